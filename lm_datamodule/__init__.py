@@ -1,0 +1,52 @@
+"""One exact, fast LightningDataModule for language-model training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lm_datamodule.errors import ConfigError, DataError, ResumeError
+
+if TYPE_CHECKING:
+    from lm_datamodule.attention import cu_seqlens, flex_mask, sdpa_mask
+    from lm_datamodule.datamodule import LMDataModule
+    from lm_datamodule.loading.batches import Batch
+    from lm_datamodule.sources.chars import Chars
+    from lm_datamodule.sources.chat import Chat
+    from lm_datamodule.sources.mix import Mix
+    from lm_datamodule.sources.qa import QA
+    from lm_datamodule.sources.shards import Shards
+    from lm_datamodule.sources.text import Text
+
+__all__ = [
+    "QA",
+    "Batch",
+    "Chars",
+    "Chat",
+    "ConfigError",
+    "DataError",
+    "LMDataModule",
+    "Mix",
+    "ResumeError",
+    "Shards",
+    "Text",
+    "cu_seqlens",
+    "flex_mask",
+    "sdpa_mask",
+]
+
+# Imported on first use, so that `lm-datamodule --help` does not wait for torch.
+_MODULES = {
+    "LMDataModule": "datamodule",
+    "Batch": "loading.batches",
+    **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "attention"),
+    **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Mix")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,105 @@
+"""Checks of a config dataclass against its own annotations."""
+
+import dataclasses
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from lm_datamodule.errors import ConfigError, brief, suggest
+
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+def check_names(given: Iterable[Any], valid: Iterable[str], owner: str) -> None:
+    names = list(valid)
+    for name in given:
+        if name not in names:
+            raise ConfigError(f'{owner} has no option "{name}". {suggest(name, names)}')
+
+
+def plain(value: Any) -> Any:
+    """Paths, NumPy numbers and OmegaConf containers as the built-in values that a checkpoint can hold."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping) and not type(value).__module__.startswith("datasets"):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [plain(item) for item in value]
+    return value
+
+
+class Checked:
+    """A frozen dataclass that refuses unknown names and wrong types, and holds plain values."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        check_names(options, _annotations(cls), _label(cls))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, annotation in _annotations(type(self)).items():
+            value = plain(getattr(self, name))
+            if not _fits(value, annotation):
+                raise ConfigError(f"{_label(type(self))}: {_mismatch(name, value, annotation)}")
+            object.__setattr__(self, name, value)
+
+    def _at_least(self, least: int, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None and value < least:
+                raise ConfigError(f"{_label(type(self))}: {name} must be at least {least}, not {value}.")
+
+
+def _label(cls: type) -> str:
+    return "LMDataModule" if cls.__name__ == "Options" else cls.__name__
+
+
+def _annotations(cls: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+
+def _members(annotation: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    return typing.get_args(annotation) if is_union else (annotation,)
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    return any(_fits_member(value, member) for member in _members(annotation))
+
+
+def _fits_member(value: Any, member: Any) -> bool:
+    origin, arguments = typing.get_origin(member), typing.get_args(member)
+    if origin is Literal:
+        return value in arguments
+    if origin is Sequence:
+        return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    if origin is Mapping:
+        return isinstance(value, dict) and all(
+            _fits(key, arguments[0]) and _fits(item, arguments[1]) for key, item in value.items()
+        )
+    if member is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return member is Any or (type(value) is int if member is int else isinstance(value, origin or member))
+
+
+def _mismatch(name: str, value: Any, annotation: Any) -> str:
+    members = _members(annotation)
+    choices = [choice for m in members if typing.get_origin(m) is Literal for choice in typing.get_args(m)]
+    if choices:
+        return f"{name} cannot be {brief(value)}. {suggest(value, choices)}"
+    words = {**_WORDS, Sequence: "a list", Mapping: "a mapping", os.PathLike: "a path"}
+    wanted = " or ".join(words.get(typing.get_origin(m) or m, "a source") for m in members)
+    if name == "storage_options":  # the value may be a secret
+        return f"{name} must be {wanted}."
+    if typing.get_origin(members[0]) in (Mapping, Sequence):
+        wanted += f" of {_WORDS.get(typing.get_args(members[0])[-1], 'mappings')} each"
+    hint = f""" In an override, quote text twice: "{name}='[SEP]'".""" if str in members else ""
+    return f"{name} must be {wanted}, not {brief(value)}.{hint}"

@@ -1,0 +1,67 @@
+"""Where a run stands, and how batches move it on."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Cursor:
+    step: int = 0
+    """Optimizer steps so far, as loggers number them."""
+    batches: int = 0
+    """Batches so far, on one rank."""
+    epoch: int = 0
+    """The Trainer's epoch."""
+    lap: int = 0
+    """Which order the epoch takes. It falls behind `epoch` when the data restarts."""
+    position: int = 0
+    """Rows consumed in this epoch, on all ranks."""
+    consumed: int = 0
+    """Rows consumed in all epochs: the position in a mix's stream."""
+
+    def next_epoch(self) -> "Cursor":
+        return replace(self, epoch=self.epoch + 1, lap=self.lap + 1, position=0)
+
+
+@dataclass(frozen=True)
+class Pace:
+    batch_size: int
+    ranks: int
+    epoch_rows: int
+    epoch_batches: int
+    """The batches that fit in an epoch, or fewer under `limit_train_batches`."""
+    accumulate: int = 1
+    overfit: bool = False
+    """Every epoch repeats the first."""
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.ranks
+
+    def index(self, position: int) -> int:
+        """The batch index at `position`. Counted back from the epoch's end, so it fits any earlier batch size."""
+        left = max(0, self.epoch_rows - position) // self.global_batch
+        return min(self.epoch_batches, self.epoch_rows // self.global_batch - left)
+
+    def advance(self, cursor: Cursor, batches: int) -> Cursor:
+        """The cursor `batches` later. At the end of an epoch, that is the start of the next."""
+        first = self.index(cursor.position)
+        epochs, index = divmod(first + batches, self.epoch_batches)
+        return Cursor(
+            step=cursor.step + self._steps(first + batches) - self._steps(first),
+            batches=cursor.batches + batches,
+            epoch=cursor.epoch + epochs,
+            lap=cursor.lap + epochs,
+            position=index * self.global_batch if epochs else cursor.position + batches * self.global_batch,
+            consumed=cursor.consumed + batches * self.global_batch,
+        )
+
+    def batches_until(self, cursor: Cursor, step: int) -> int:
+        """The batches between `cursor` and the first batch of optimizer step `step`."""
+        first = self.index(cursor.position)
+        epochs, steps = divmod(self._steps(first) + step - cursor.step, self._steps(self.epoch_batches))
+        return max(0, epochs * self.epoch_batches + steps * self.accumulate - first)
+
+    def _steps(self, batches: int) -> int:
+        """Optimizer steps in so many batches from an epoch's start. An epoch's last batch always steps."""
+        epochs, rest = divmod(batches, self.epoch_batches)
+        return epochs * -(-self.epoch_batches // self.accumulate) + rest // self.accumulate
