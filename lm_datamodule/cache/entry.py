@@ -1,0 +1,80 @@
+"""One cache entry: named arrays in `KEY.bin`, described by `KEY.json`."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from lm_datamodule.memory import Array, map_file
+
+Arrays = Mapping[str, Array]
+
+
+class Entry(Arrays):
+    """Maps its file on first use, and pickles as a path."""
+
+    def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
+        self.path, self.manifest = path, manifest
+        self._arrays: dict[str, Array] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entry, (self.path, self.manifest)
+
+    def __getitem__(self, name: str) -> Array:
+        if not self._arrays:
+            size = self.manifest["bytes"]
+            data = map_file(str(self.path), size) if size else np.empty(0, np.uint8)
+            for key, at in self.manifest["arrays"].items():
+                self._arrays[key] = np.frombuffer(data.data, at["dtype"], at["count"], at["offset"])
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self.manifest["arrays"]
+
+    def __len__(self) -> int:
+        return len(self.manifest["arrays"])
+
+    def count(self, name: str) -> int:
+        return int(self.manifest["arrays"][name]["count"]) if name in self.manifest["arrays"] else 0
+
+    def load(self, name: str) -> Array:
+        """A copy of one array. Unlike a map, it does not count against the system's limit on maps."""
+        at = self.manifest["arrays"][name]
+        return np.fromfile(self.path, at["dtype"], at["count"], offset=at["offset"])
+
+
+class Writer:
+    """Appends to named arrays in bounded memory. The first array goes straight to the file; the rest follow it."""
+
+    def __init__(self, file: IO[bytes], folder: Path, cleanup: ExitStack) -> None:
+        self._file, self._folder, self._cleanup = file, folder, cleanup
+        self._digest = xxhash.xxh3_128()
+        self._arrays: dict[str, dict[str, Any]] = {}
+        self._waiting: dict[str, IO[bytes]] = {}
+
+    def append(self, **arrays: Array) -> None:
+        for name, array in arrays.items():
+            if name not in self._arrays:
+                if self._arrays:
+                    spool = tempfile.SpooledTemporaryFile(8 << 20, dir=str(self._folder))  # noqa: SIM115
+                    self._waiting[name] = self._cleanup.enter_context(spool)
+                self._arrays[name] = {"dtype": array.dtype.str, "count": 0, "offset": 0}
+            self._arrays[name]["count"] += len(array)
+            self._waiting.get(name, self).write(np.ascontiguousarray(array, self._arrays[name]["dtype"]).data)
+
+    def write(self, data: Any) -> None:
+        self._digest.update(data)
+        self._file.write(data)
+
+    def finish(self) -> dict[str, Any]:
+        for name, spool in self._waiting.items():
+            self.write(bytes(-self._file.tell() % 8))
+            self._arrays[name]["offset"] = self._file.tell()
+            spool.seek(0)
+            shutil.copyfileobj(spool, self, 1 << 20)
+        return {"bytes": self._file.tell(), "checksum": self._digest.hexdigest(), "arrays": self._arrays}

@@ -1,0 +1,103 @@
+"""Small facts that are slow to work out, such as a file's hash. Losing one costs only time."""
+
+import contextlib
+import os
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+import xxhash
+
+from lm_datamodule.storage import File
+
+T = TypeVar("T")
+Mapper = Callable[[Callable[[File], Any], Sequence[File]], Iterable[Any]]
+
+_TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some file systems, of 2 s
+
+
+def content_key(*parts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS))
+
+
+def hash_file(file: File) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open() as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def read_json(path: Path) -> Any:
+    """The value, or None if the file is missing or damaged."""
+    try:
+        return orjson.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_json(path: Path, value: Any, indent: bool = False) -> None:
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0))
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class Notes:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def get(self, key: Any) -> Any:
+        note = read_json(self.folder / f"{content_key(key)}.json")
+        is_whole = isinstance(note, list) and len(note) == 2 and note[0] == content_key(note[1])
+        return note[1] if is_whole else None
+
+    def put(self, key: Any, value: Any) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache still works
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / f"{content_key(key)}.json", [content_key(value), value])
+
+    def recall(self, key: Any, compute: Callable[[], T]) -> T:
+        value: T | None = self.get(key)
+        if value is None:
+            value = compute()
+            self.put(key, value)
+        return value
+
+    def digests(self, files: Sequence[File], mapper: Mapper = map) -> list[str]:
+        return self.about(files, "digest", hash_file, mapper)
+
+    def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
+        """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
+        places = [os.path.split(file.name) for file in files]
+        known = {folder: self.get([topic, folder]) or {} for folder in {folder for folder, _ in places}}
+        notes: list[Any] = [known[folder].get(name) for (folder, name) in places]
+        stale = [i for i, (file, note) in enumerate(zip(files, notes)) if not _holds(note, file)]
+        settled = _wait_out_the_tick([files[i] for i in stale])
+        fresh: dict[str, dict[str, Any]] = defaultdict(dict)
+        for i, keep, value in zip(stale, settled, mapper(compute, [files[i] for i in stale])):
+            notes[i] = [files[i].size, files[i].stamp, value]
+            if keep:
+                fresh[places[i][0]][places[i][1]] = notes[i]
+        for folder, added in fresh.items():
+            self.put([topic, folder], known[folder] | added)
+        return [note[2] for note in notes]
+
+
+def _holds(note: Any, file: File) -> bool:
+    return note is not None and note[:2] == [file.size, file.stamp]
+
+
+def _wait_out_the_tick(files: Sequence[File]) -> list[bool]:
+    """Which stamps can be trusted. A second write in the same clock tick as the first would leave the same stamp."""
+    changed = [0 if file.remote else int(file.stamp.partition(":")[0]) for file in files]
+    if 0 <= (age := time.time_ns() - max(changed, default=0)) < _TICK_NS:
+        time.sleep((_TICK_NS - age) / 1e9)
+    now = time.time_ns()
+    return [bool(file.stamp) and (at % 10**9 != 0 or now - at > 2 * 10**9) for file, at in zip(files, changed)]

@@ -1,0 +1,133 @@
+"""Entries by content key: built once under a lock, published atomically, and checked before use."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_dir
+
+from lm_datamodule.cache.entry import Arrays, Entry, Writer
+from lm_datamodule.cache.notes import Notes, content_key, read_json, write_json
+from lm_datamodule.errors import DataError
+from lm_datamodule.storage import stat
+
+LAYOUT = 1
+"""Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
+
+
+class CannotWrite(DataError):
+    """The cache folder is read-only or full."""
+
+
+class Cache:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        chosen = folder or os.environ.get("LM_DATAMODULE_CACHE") or user_cache_dir("lm_datamodule")
+        self.root = Path(chosen).expanduser().absolute()
+        self.notes = Notes(self.root / "notes")
+
+    def key(self, *parts: Any) -> str:
+        return content_key(LAYOUT, parts)
+
+    def find(self, key: str) -> Entry | None:
+        """The entry, if it is there and whole."""
+        path = self._path(key, ".bin")
+        manifest = read_json(self._path(key, ".json"))
+        if not isinstance(manifest, dict) or manifest.pop("seal", None) != content_key(key, manifest):
+            return None
+        try:
+            found = path.stat()
+        except OSError:
+            return None
+        if found.st_size != manifest["bytes"]:
+            return None
+        touched = found.st_mtime_ns != manifest["written"]  # by a copy of the cache, or by damage
+        if touched and self.notes.digests([stat(str(path))]) != [manifest["checksum"]]:
+            return None
+        return Entry(path, manifest)
+
+    def build(self, key: str, write: Callable[[Writer], dict[str, Any]]) -> Entry:
+        """The entry. If it is missing, `write` fills it and returns what its manifest should say about it."""
+        if (entry := self.find(key)) is not None:
+            return entry
+        with self.writing(), self.lock(key):
+            if (entry := self.find(key)) is not None:
+                return entry
+            path, draft = self._path(key, ".bin"), self._path(key, ".tmp")
+            path.parent.mkdir(exist_ok=True)
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(draft.unlink, missing_ok=True)
+                with draft.open("wb") as file:
+                    writer = Writer(file, path.parent, cleanup)
+                    manifest = write(writer) | writer.finish()
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(draft, path)
+            manifest["written"] = path.stat().st_mtime_ns
+            write_json(self._path(key, ".json"), manifest | {"seal": content_key(key, manifest)}, indent=True)
+            return Entry(path, manifest)
+
+    def derive(self, kind: str, key: Any, compute: Callable[[], Iterable[Arrays]], keep: bool = True) -> Arrays:
+        """Arrays that follow from other entries, computed in one or more chunks.
+
+        They stay in memory if they are not worth keeping, or if the cache is read-only.
+        """
+
+        def write(writer: Writer) -> dict[str, Any]:
+            for chunk in compute():
+                writer.append(**chunk)
+            return {"kind": kind}
+
+        if keep:
+            with contextlib.suppress(CannotWrite):
+                return self.build(self.key(kind, key), write)
+        chunks = list(compute())
+        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+    def lock(self, name: str) -> FileLock:
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / f"{name}.lock")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CannotWrite(
+                f"Cannot write to the cache at {self.root}: {error.strerror or error}. Free some space, or set "
+                "cache_dir to a writable folder. The entries that were finished are kept."
+            ) from error
+
+    def manifests(self) -> dict[str, dict[str, Any]]:
+        """What the cache holds, by key. What a killed run left behind has the kind "unfinished"."""
+        found: dict[str, dict[str, Any]] = {}
+        for path in sorted((self.root / "entries").glob("*.*")):
+            key = path.name.partition(".")[0]
+            manifest = read_json(self._path(key, ".json")) or {"kind": "unfinished"}
+            with contextlib.suppress(FileNotFoundError):
+                found[key] = manifest | {"bytes": found.get(key, {}).get("bytes", 0) + path.stat().st_size}
+        if copies := self.copied_bytes():
+            found["shards"] = {"kind": "remote shards", "bytes": copies}
+        return found
+
+    def copied_bytes(self) -> int:
+        """What the local copies of remote shards take."""
+        total = 0
+        for path in (self.root / "shards").glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
+
+    def remove(self, key: str) -> None:
+        with self.writing(), self.lock(key):
+            if key == "shards":
+                shutil.rmtree(self.root / "shards")
+            for path in (self.root / "entries").glob(f"{key}.*"):
+                path.unlink()
+
+    def _path(self, key: str, suffix: str) -> Path:
+        return self.root / "entries" / (key + suffix)

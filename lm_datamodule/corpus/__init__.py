@@ -1,0 +1,1 @@
+"""Token files as one stream, and the splits of that stream."""

@@ -1,0 +1,38 @@
+"""A corpus together with what is known about its documents."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.corpus import Corpus
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where some tokens came from. Documents, lines and tokens count from 1 within the file."""
+
+    file: str
+    document: int | None = None
+    line: int | None = None
+    """The line on which the document starts; in Parquet files and data sets, its row."""
+    token: int | None = None
+
+    def __str__(self) -> str:
+        numbers = {"line": self.line, "document": self.document if self.line is None else None, "token": self.token}
+        return ", ".join([self.file, *(f"{unit} {number}" for unit, number in numbers.items() if number is not None)])
+
+
+class Collection(Protocol):
+    @property
+    def corpus(self) -> Corpus: ...
+
+    @property
+    def contents(self) -> list[tuple[str, str]]:
+        """Each input's name and content hash."""
+
+    @property
+    def index(self) -> Arrays | None:
+        """An array with a value for each document, by name; "starts" at the least. None if documents are unknown."""
+
+    def places(self, start: int, stop: int) -> list[Place]:
+        """The origins of this range of the corpus: one for each document, or else for each file."""

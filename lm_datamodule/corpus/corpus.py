@@ -1,0 +1,160 @@
+"""Token files as one stream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lm_datamodule.cache.copies import Copies
+from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
+from lm_datamodule.errors import DataError
+from lm_datamodule.memory import Array, address_of, copy_pieces, gather, map_file, read_soon
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.storage import File
+
+MAX_IDS = 2**31
+_MAX_MAPS = 25_000  # Linux allows a process 65,530
+# Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
+_LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
+_RANGE_GAP = 1 << 18  # pieces of a remote shard that are closer than this, in bytes, share a request
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    name: str
+    """What messages call it."""
+    file: File
+    offset: int
+    count: int
+    dtype: str
+
+
+class Corpus:
+    """Maps files as they are first read, and pickles as their paths."""
+
+    def __init__(self, files: Sequence[TokenFile], id_limit: int | None = None, copies: Copies | None = None) -> None:
+        """`id_limit` is the bound that ids are checked against as they are read. Cached tokens need none."""
+        self.files = [file for file in files if file.count]
+        self.edges = edges_of([file.count for file in self.files])
+        self.size = int(self.edges[-1])
+        self.remote = np.array([file.file.remote for file in self.files], bool)
+        self._id_limit, self._copies = id_limit, copies if self.remote.any() else None
+        self._dtypes = sorted({np.dtype(file.dtype) for file in self.files}, key=str) or [np.dtype(np.uint16)]
+        self._kinds = np.array([self._dtypes.index(np.dtype(file.dtype)) for file in self.files], np.int64)
+        self._itemsizes = np.array([dtype.itemsize for dtype in self._dtypes])[self._kinds]
+        common = np.result_type(*self._dtypes)
+        self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
+        self._is_large = sum(file.file.size for file in self.files) > _LARGE_BYTES
+        self._unmap()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Corpus, (self.files, self._id_limit, self._copies)
+
+    def read(self, pieces: Pieces, shape: tuple[int, int], fill: int | None = None, fetch: int = 0) -> Array:
+        """A block with the pieces in it and `fill` elsewhere. With no `fill`, piece i starts row i and rows are full.
+
+        Remote shards that hold one of the first `fetch` pieces are downloaded whole; others are read by range.
+        """
+        owners, pieces = cut(pieces, self.edges)
+        addresses, _alive = self._addresses(owners, pieces, fetch)
+        _, lengths, targets = pieces
+        rows, width = shape
+        if fill is None and self._dtypes == [self.dtype] and lengths.max() == width:
+            if len(lengths) == rows:
+                block = gather(addresses, width, self.dtype)
+            else:  # a row in several pieces is first filled from a whole row, then overwritten
+                whole = lengths == width
+                block = gather(np.where(whole[:rows], addresses[:rows], addresses[whole.argmax()]), width, self.dtype)
+                copy_pieces(block.reshape(-1), targets[~whole], addresses[~whole], lengths[~whole], self.dtype)
+        else:
+            block = np.full(shape, fill or 0, np.promote_types(self.dtype, np.min_scalar_type(fill or 0)))
+            for kind, dtype in enumerate(self._dtypes):
+                here = self._kinds[owners] == kind if len(self._dtypes) > 1 else slice(None)
+                copy_pieces(block.reshape(-1), targets[here], addresses[here], lengths[here], dtype)
+        if self._id_limit is not None:
+            self._check_ids(block, owners, pieces, self._id_limit)
+        return block
+
+    def read_soon(self, pieces: Pieces) -> None:
+        """Start the disk reads that these pieces will need."""
+        owners, pieces = cut(pieces, self.edges)
+        local = ~self.remote[owners] | (self._bases[owners] != 0)
+        if local.any():
+            owners, pieces = owners[local], Pieces(*(column[local] for column in pieces))
+            self._map(owners)
+            sizes = self._itemsizes[owners]
+            read_soon(self._bases[owners] + (pieces.starts - self.edges[owners]) * sizes, pieces.lengths * sizes)
+
+    def want(self, positions: Ints) -> None:
+        """Start to download the remote shards that hold these positions."""
+        if self._copies is not None:
+            owners = self.edges.searchsorted(positions, "right") - 1
+            self._copies.want(self.files[owner].file for owner in owners[self.remote[owners]].tolist())
+
+    def _unmap(self) -> None:
+        self._maps: dict[int, Array] = {}
+        self._bases = np.zeros(len(self.files), np.int64)
+        self._reads = 0
+
+    def _map(self, owners: Ints) -> None:
+        if len(self._maps) < len(self.files):
+            for owner in np.unique(owners[(self._bases[owners] == 0) & ~self.remote[owners]]).tolist():
+                file = self.files[owner].file
+                self._hold(owner, map_file(file.location, file.size, random=True))
+
+    def _hold(self, owner: int, data: Array) -> None:
+        self._maps[owner] = data
+        self._bases[owner] = address_of(data) + self.files[owner].offset
+
+    def _addresses(self, owners: Ints, pieces: Pieces, fetch: int) -> tuple[Ints, list[Any]]:
+        """Where each piece is in memory, and the objects that must live for as long as those addresses are used."""
+        if len(self._maps) > _MAX_MAPS or (self._is_large and self._reads > _READS_PER_MAPPING):
+            self._unmap()
+        self._reads += len(owners)
+        self._map(owners)
+        unmapped = self._map_copies(self._copies, owners, fetch) if self._copies is not None else []
+        offsets = (pieces.starts - self.edges[owners]) * self._itemsizes[owners]
+        addresses = self._bases[owners] + offsets
+        alive: list[Any] = [self._maps]
+        for owner in unmapped:
+            here = np.flatnonzero(owners == owner)
+            here = here[offsets[here].argsort()]
+            ends = np.maximum.accumulate(offsets[here] + pieces.lengths[here] * self._itemsizes[owner])
+            breaks = np.flatnonzero(offsets[here[1:]] - ends[:-1] > _RANGE_GAP) + 1
+            shard = self.files[owner]
+            for group, group_ends in zip(np.split(here, breaks), np.split(ends, breaks)):
+                low, high = int(offsets[group[0]]), int(group_ends[-1])
+                alive.append(np.frombuffer(shard.file.read(shard.offset + low, shard.offset + high), np.uint8))
+                addresses[group] = address_of(alive[-1]) + offsets[group] - low
+            shard.file.check_unchanged()
+        return addresses, alive
+
+    def _map_copies(self, copies: Copies, owners: Ints, fetch: int) -> list[int]:
+        """Map the copies that this read uses, and return the remote shards that have none."""
+        used = np.unique(owners[self.remote[owners]]).tolist()
+        needed = set(np.unique(owners[:fetch]).tolist()) & set(used)
+        if copies.limit is not None:  # an evicted copy takes up the disk for as long as it is mapped
+            for owner in [owner for owner in self._maps if self.remote[owner] and owner not in used]:
+                del self._maps[owner]
+                self._bases[owner] = 0
+        missing = [owner for owner in used if owner not in self._maps]
+        for i, owner in enumerate(missing):
+            if owner in needed:
+                copies.want(self.files[later].file for later in missing[i : i + 16] if later in needed)
+            if (data := copies.map(self.files[owner].file, owner in needed)) is not None:
+                self._hold(owner, data)
+        return [owner for owner in missing if owner not in self._maps]
+
+    def _check_ids(self, block: Array, owners: Ints, pieces: Pieces, limit: int) -> None:
+        kind = np.iinfo(block.dtype)
+        if (kind.max < limit or block.max() < limit) and (kind.min == 0 or block.min() >= 0):
+            return
+        values = block.reshape(-1)
+        at = int(np.flatnonzero((values < 0) | (values >= limit))[0])
+        piece = np.flatnonzero((pieces.targets <= at) & (at < pieces.targets + pieces.lengths))[0]
+        token = pieces.starts[piece] + at - pieces.targets[piece] - self.edges[owners[piece]]
+        raise DataError(
+            f"{self.files[owners[piece]].name}, token {token + 1:,}: id {values[at]} is outside the vocabulary "
+            f"(0 to {limit - 1:,}). Check dtype and vocab_size, and which tokenizer wrote the file."
+        )

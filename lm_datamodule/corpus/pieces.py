@@ -1,0 +1,52 @@
+"""Runs of tokens on their way into a block."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from lm_datamodule.order.permutation import Ints
+
+
+class Pieces(NamedTuple):
+    starts: Ints
+    lengths: Ints
+    targets: Ints
+    """Where each piece goes in the flattened block."""
+
+
+def ragged(firsts: Ints, counts: Ints) -> Ints:
+    """The ranges `firsts[i]` to `firsts[i] + counts[i]`, joined."""
+    ends = counts.cumsum()
+    offsets: Ints = (firsts - ends + counts).repeat(counts)
+    return offsets + np.arange(len(offsets))
+
+
+def edges_of(lengths: Ints | list[int]) -> Ints:
+    """0, then the running total."""
+    edges = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=edges[1:])
+    return edges
+
+
+def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:
+    """Cut the pieces at ascending `edges`, and say between which two edges each result lies.
+
+    The head of piece i is result i. The other results follow the heads.
+    """
+    starts, lengths, targets = pieces
+    if len(edges) == 2:
+        return np.zeros(len(starts), np.int64), pieces
+    owners = edges.searchsorted(starts, "right") - 1
+    room = edges[1:][owners] - starts
+    crossing = np.flatnonzero(lengths > room)
+    if not len(crossing):
+        return owners, pieces
+    ends = starts[crossing] + lengths[crossing]
+    counts = edges.searchsorted(ends) - 1 - owners[crossing]
+    later = ragged(owners[crossing] + 1, counts)
+    tail_starts = edges[later]
+    return np.concatenate([owners, later]), Pieces(
+        np.concatenate([starts, tail_starts]),
+        np.concatenate([np.minimum(lengths, room), np.minimum(edges[later + 1], ends.repeat(counts)) - tail_starts]),
+        np.concatenate([targets, tail_starts + (targets[crossing] - starts[crossing]).repeat(counts)]),
+    )

@@ -1,0 +1,42 @@
+"""A split's tokens: spans of a corpus, joined."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+
+
+def spans_of(starts: Ints | list[int], stops: Ints | list[int]) -> dict[str, Ints]:
+    """Span i starts at `starts[i]` in the corpus and at `edges[i]` in the stream. Empty spans are left out."""
+    lengths = np.subtract(stops, starts, dtype=np.int64)
+    return {"starts": np.asarray(starts, np.int64)[lengths > 0], "edges": edges_of(lengths[lengths > 0])}
+
+
+@dataclass(frozen=True)
+class Stream:
+    corpus: Corpus
+    spans: Arrays
+
+    @property
+    def size(self) -> int:
+        return int(self.spans["edges"][-1])
+
+    def pieces(self, starts: Ints, lengths: Ints, width: int) -> Pieces:
+        """Where in the corpus these runs of the stream are, for a block that has one run in each row."""
+        edges = self.spans["edges"]
+        owners, pieces = cut(Pieces(starts, lengths, np.arange(0, len(starts) * width, width)), edges)
+        return pieces._replace(starts=pieces.starts + (self.spans["starts"][owners] - edges[owners]))
+
+    def read(self, start: int, stop: int) -> Array:
+        pieces = self.pieces(np.array([start]), np.array([stop - start]), stop - start)
+        return self.corpus.read(pieces, (1, stop - start), fill=0)[0]  # type: ignore[no-any-return]
+
+    def documents(self, starts: Ints) -> tuple[Ints, Ints]:
+        """For each span: the first document that it touches, and how many. `starts` are the corpus's documents."""
+        firsts = starts.searchsorted(self.spans["starts"], "right") - 1
+        return firsts, starts.searchsorted(self.spans["starts"] + np.diff(self.spans["edges"])) - firsts

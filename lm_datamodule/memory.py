@@ -1,0 +1,111 @@
+"""Mapped files, and copies out of them by address.
+
+Working with addresses lets one NumPy index gather from any number of files at once, so a thousand shards cost what one
+does. The views made here span the gaps between mappings: they are only ever indexed at addresses inside a mapping that
+the caller keeps alive, and never leave this module.
+"""
+
+import ctypes
+import mmap
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lm_datamodule.errors import DataError
+
+Array = NDArray[Any]
+_Ints = NDArray[np.int64]
+
+_FEW_PIECES = 200  # below this, a Python loop beats sorting the pieces by size
+
+if sys.platform == "win32":
+
+    def _advise(address: int, size: int, advice: str) -> None:
+        """Windows has no madvise; its own read-ahead applies."""
+
+    def disk_reads() -> int:
+        return 0
+
+else:
+    import resource
+
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+    def _advise(address: int, size: int, advice: str) -> None:
+        slack = address % mmap.PAGESIZE
+        _madvise(address - slack, size + slack, getattr(mmap, advice))
+
+    def disk_reads() -> int:
+        """A counter that moves whenever this process has to read from storage."""
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        return usage.ru_inblock + usage.ru_majflt
+
+
+def map_file(path: str, size: int, random: bool = False) -> Array:
+    """The file's bytes. The map holds no descriptor. With `random`, a page fault reads one page and no more."""
+    try:
+        with pa.memory_map(path) as file:
+            data = np.frombuffer(file.read_buffer(), np.uint8)
+    except OSError as error:
+        raise DataError(f"{path} can no longer be read: {error}") from None
+    if len(data) != size:
+        raise DataError(f"{path} changed while it was in use: it had {size:,} bytes and now has {len(data):,}.")
+    if random:
+        _advise(address_of(data), size, "MADV_RANDOM")
+    return data
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def read_soon(addresses: _Ints, sizes: _Ints) -> None:
+    """Have the system read these ranges in the background, all at once."""
+    for address, size in zip(addresses.tolist(), sizes.tolist()):
+        _advise(address, size, "MADV_WILLNEED")
+
+
+def gather(addresses: _Ints, length: int, dtype: np.dtype[Any]) -> Array:
+    """`length` values from each address, as rows."""
+    low, high, size = int(addresses.min()), int(addresses.max()), length * dtype.itemsize
+    if (high - low) * size >= 2**62:  # NumPy cannot describe a view this large
+        rows = np.empty((len(addresses), length), dtype)
+        _copy_each(rows.reshape(-1), np.arange(len(rows)) * length, addresses, np.full(len(rows), length), dtype)
+        return rows
+    return _items(low, high, size)[addresses - low].view(dtype).reshape(-1, length)
+
+
+def copy_pieces(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dtype: np.dtype[Any]) -> None:
+    """Copy `lengths[i]` values from `addresses[i]` to `out[targets[i]:]`."""
+    if len(lengths) < _FEW_PIECES or dtype != out.dtype:
+        _copy_each(out, targets, addresses, lengths, dtype)
+        return
+    # A piece of 2**k to 2**(k + 1) values is its first 2**k and its last 2**k: two copies of a fixed size.
+    exponents = np.frexp(lengths)[1]
+    for exponent in np.flatnonzero(np.bincount(exponents)).tolist():
+        here, length = np.flatnonzero(exponents == exponent), 1 << (exponent - 1)
+        at, source, rest = targets[here], addresses[here], lengths[here] - length
+        item = f"V{length * dtype.itemsize}"
+        slots = np.ndarray(len(out) - length + 1, item, out, strides=out.strides)
+        values = gather(np.concatenate([source, source + rest * dtype.itemsize]), length, dtype)
+        slots[np.concatenate([at, at + rest])] = values.view(item)[:, 0]
+
+
+def _copy_each(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dtype: np.dtype[Any]) -> None:
+    if len(lengths):
+        ends = addresses + lengths * dtype.itemsize
+        low = int(addresses.min())
+        memory = _items(low, int(ends.max()) - 1, 1)
+        for at, length, start, end in np.stack([targets, lengths, addresses - low, ends - low], 1).tolist():
+            out[at : at + length] = memory[start:end].view(dtype)
+
+
+def _items(low: int, high: int, size: int) -> Array:
+    """An array whose item i is the `size` bytes at address `low + i`."""
+    interface = {"data": (low, True), "shape": (high - low + 1,), "strides": (1,), "typestr": f"|V{size}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
