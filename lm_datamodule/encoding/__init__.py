@@ -1,0 +1,1 @@
+"""Text to cached token files."""

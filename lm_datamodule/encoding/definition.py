@@ -1,0 +1,138 @@
+"""Every way to name a tokenizer, reduced to the same two things: its content and its settings."""
+
+import base64
+import contextlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import xxhash
+
+from lm_datamodule.cache.entry import Writer
+from lm_datamodule.cache.notes import content_key
+from lm_datamodule.cache.store import Cache, CannotWrite
+from lm_datamodule.errors import ConfigError, brief
+
+# tiktoken pins the very files of this repo for "gpt2", and the Hub is reachable from more places than its own host.
+_ALIASES = {"gpt2": "openai-community/gpt2"}
+_TIKTOKEN_NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base", "o200k_harmony")
+
+
+@dataclass(frozen=True)
+class Definition:
+    content: bytes
+    """The JSON of a tokenizer.json, or of a tiktoken encoding's ranks, pattern and special tokens."""
+    settings: dict[str, Any]
+    """`eos_token` and the like as text, `additional_special_tokens` and `chat_template`."""
+
+    @property
+    def digest(self) -> str:
+        return content_key(xxhash.xxh3_128_hexdigest(self.content), self.settings)
+
+
+def define(tokenizer: Any, cache: Cache) -> Definition:
+    if not isinstance(tokenizer, str):
+        return _from_object(tokenizer)
+    path = Path(os.path.expanduser(tokenizer))
+    is_name = tokenizer in _ALIASES or tokenizer in _TIKTOKEN_NAMES
+    if not is_name and (path.exists() or path.is_absolute() or tokenizer.startswith(".") or path.suffix == ".json"):
+        main = path / "tokenizer.json" if path.is_dir() else path
+        return _from_files(str(main), lambda name: main if name == "tokenizer.json" else main.parent / name)
+
+    # A name keeps the meaning that it first had, so that a warm start needs no server.
+    key = cache.key("tokenizer", tokenizer)
+    if (entry := cache.find(key)) is not None:
+        return Definition(entry.load("content").tobytes(), entry.manifest["settings"])
+    definition = _download(tokenizer)
+
+    def write(writer: Writer) -> dict[str, Any]:
+        writer.append(content=np.frombuffer(definition.content, np.uint8))
+        return {"kind": "tokenizer", "inputs": [tokenizer], "settings": definition.settings}
+
+    with contextlib.suppress(CannotWrite):
+        cache.build(key, write)
+    return definition
+
+
+def _download(name: str) -> Definition:
+    try:
+        if name in _TIKTOKEN_NAMES:
+            import tiktoken
+
+            return _from_object(tiktoken.get_encoding(name))
+        return _from_files(name, lambda file: _hub_file(_ALIASES.get(name, name), file))
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"tokenizer={name!r} is no local path and cannot be downloaded ({type(error).__name__}). Check the name, "
+            "the network and, for a gated model, your login; or give the path of a tokenizer.json."
+        ) from error
+
+
+def _hub_file(repo: str, name: str) -> Path | None:
+    import huggingface_hub as hub
+
+    if (cached := hub.try_to_load_from_cache(repo, name)) is not None:
+        return Path(cached) if isinstance(cached, str) else None
+    try:
+        return Path(hub.hf_hub_download(repo, name))
+    except hub.errors.LocalEntryNotFoundError:  # offline: a downloaded repo does not record which files it lacks
+        if name.startswith("tokenizer"):
+            raise
+    except hub.errors.EntryNotFoundError:
+        pass
+    return None
+
+
+def _from_files(label: str, locate: Callable[[str], Path | None]) -> Definition:
+    def read(name: str) -> bytes:
+        path = locate(name)
+        return path.read_bytes().removeprefix(b"\xef\xbb\xbf") if path is not None and path.is_file() else b""
+
+    if not (content := read("tokenizer.json")):
+        raise ConfigError(f"tokenizer: there is no tokenizer.json at {label}. Save one with save_pretrained().")
+    config: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        try:
+            config |= {key: value for key, value in orjson.loads(read(name) or b"{}").items() if value is not None}
+        except (ValueError, AttributeError) as error:
+            raise ConfigError(f"tokenizer: the {name} of {label} is not valid JSON ({error}). Fix it.") from None
+    template = read("chat_template.jinja").decode().replace("\r\n", "\n")
+    return Definition(content, _settings(config, template or config.get("chat_template")))
+
+
+def _settings(config: dict[str, Any], template: Any) -> dict[str, Any]:
+    def spelling(token: Any) -> str:
+        return str(token["content"] if isinstance(token, dict) else token)
+
+    settings: dict[str, Any] = {
+        key: spelling(value)
+        for key, value in config.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+    others = config.get("additional_special_tokens") or config.get("extra_special_tokens") or []
+    settings["additional_special_tokens"] = list(map(spelling, others.values() if isinstance(others, dict) else others))
+    if isinstance(template, list):
+        template = {item["name"]: item["template"] for item in template}
+    return settings | {"chat_template": template.get("default") if isinstance(template, dict) else template}
+
+
+def _from_object(tokenizer: Any) -> Definition:
+    if hasattr(tokenizer, "_mergeable_ranks"):
+        ranks = {base64.b64encode(token).decode(): rank for token, rank in tokenizer._mergeable_ranks.items()}
+        content = {"ranks": ranks, "pattern": tokenizer._pat_str, "special": tokenizer._special_tokens}
+        return Definition(orjson.dumps(content), _settings({}, None))
+    if hasattr(tokenizer, "backend_tokenizer"):
+        config = {**tokenizer.special_tokens_map, "additional_special_tokens": tokenizer.all_special_tokens}
+        return Definition(tokenizer.backend_tokenizer.to_str().encode(), _settings(config, tokenizer.chat_template))
+    if hasattr(tokenizer, "to_str"):
+        return Definition(tokenizer.to_str().encode(), _settings({}, None))
+    raise ConfigError(
+        "tokenizer must be a name, a path, a tiktoken.Encoding, a tokenizers.Tokenizer or a fast transformers "
+        f"tokenizer, not {brief(tokenizer)}."
+    )

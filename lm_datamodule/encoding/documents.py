@@ -1,0 +1,122 @@
+"""Plain text and table rows to documents of tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lm_datamodule.encoding.encoder import HASHED_CHARS, Documents, read_ahead, text_hashes
+from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
+from lm_datamodule.reading import text as reading
+from lm_datamodule.reading.columns import Columns
+from lm_datamodule.reading.inputs import FileInput, Part
+from lm_datamodule.reading.text import LineError
+
+_MARKER = END_OF_TEXT.encode()
+
+
+@dataclass
+class _Batch:
+    texts: list[str] = field(default_factory=list)
+    lines: list[int] = field(default_factory=list)
+    origins: list[int] = field(default_factory=list)
+    eos: list[bool] = field(default_factory=list)
+    continued: bool = False
+    """The first text goes on with a document that began earlier."""
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class DocumentEncoder:
+    tokenizer: Tokenizer
+    column: str
+    append_eos: bool
+
+    @property
+    def options(self) -> dict[str, Any]:
+        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
+        return {"kind": "text", **tokenizer, "column": self.column, "append_eos": self.append_eos}
+
+    def encode(self, job: Sequence[Part], out: Documents) -> None:
+        with read_ahead(self._batches(job)) as batches:
+            bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
+            for batch in batches:
+                ids, edges = self.tokenizer.encode_all(batch.texts, batch.continued)
+                opens = np.diff(edges) > 0
+                closes = opens & batch.eos
+                if batch.continued:
+                    opens[0], closes[0] = False, batch.eos[0]
+                eos = self.tokenizer.require_eos() if closes.any() else 0
+                # Each text has a slot per BOS id and one for EOS, in order; np.insert keeps that order.
+                places = np.stack([*[edges[:-1]] * len(bos), edges[1:]], 1)
+                used = np.stack([*[opens] * len(bos), closes], 1)
+                tokens = np.insert(ids.astype(dtype), places[used], np.broadcast_to([*bos, eos], used.shape)[used])
+                added = used.sum(1)
+                starts = edges[:-1] + np.cumsum(added) - added
+                lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
+                out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.texts)[opens])
+
+    def _batches(self, job: Sequence[Part]) -> Iterator[_Batch]:
+        """Small files share a batch, so that every core has work."""
+        batch = _Batch()
+        for origin, part in enumerate(job):
+            for texts, lines, eos, continued in self._read(part):
+                if batch.texts and (continued or batch.size >= reading.CHUNK_BYTES // 2):
+                    yield batch
+                    batch = _Batch()
+                batch.continued |= continued
+                batch.texts += texts
+                batch.lines += lines
+                batch.origins += [origin] * len(texts)
+                batch.eos += [eos] * len(texts)
+                batch.size += sum(map(len, texts)) + 16 * len(texts)
+        if batch.texts:
+            yield batch
+
+    def _read(self, part: Part) -> Iterator[tuple[list[str], Sequence[int], bool, bool]]:
+        """Texts, their lines, whether each ends with EOS, and whether the first continues a document."""
+        if isinstance(part.input, FileInput) and part.input.format == "text":
+            with part.blamed():
+                yield from self._read_plain(part, part.input)
+        else:
+            for table in part.tables(Columns([self.column])):
+                yield table.values[0], table.lines, self.append_eos, False
+
+    def _read_plain(self, part: Part, input: FileInput) -> Iterator[tuple[list[str], Sequence[int], bool, bool]]:
+        held, line = "", 1
+        continued = None
+        for chunk in input.text(part, self._boundary):
+            if continued is None:
+                reading.refuse_binary(chunk if not part.index else "")
+                continued = part.start > 0 and input.file.read(part.start - len(_MARKER), part.start) != _MARKER
+            *ended, held = (held + chunk).split(END_OF_TEXT)
+            for text in ended:
+                if continued or text.strip("\n"):
+                    yield [text], [line], True, continued
+                line, continued = line + text.count("\n"), False
+            if len(held) > reading.CHUNK_BYTES // 2 + 2 * HASHED_CHARS:
+                if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS)) is not None:
+                    yield [held[:at]], [line], False, continued
+                    line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True
+                elif len(held) > reading.ROW_BYTES:
+                    raise LineError(line, f"there is no gap between words in {reading.ROW_BYTES >> 20} MiB. Add some.")
+        if continued or held.strip("\n"):
+            yield [held], [line], self.append_eos and part.stop == input.size, bool(continued)
+
+    def _boundary(self, data: bytes) -> int | None:
+        """After a marker, or else so deep inside a document that its hash is already decided."""
+        if (marker := data.find(_MARKER)) >= 0:
+            return marker + len(_MARKER)
+        text = data.decode(errors="surrogateescape")
+        if len(text) < 4 * HASHED_CHARS:
+            return None
+        start = len(text) - HASHED_CHARS
+        window = text[start:].encode(errors="replace").decode()  # it may end inside a character
+        at = self.tokenizer.cut(window.replace("\r\n", "\n").replace("\r", "\n"), 1024)
+        if at is None:
+            return None
+        for pair in re.finditer("\r\n", window):  # back from the text as it is read to the text as it is stored
+            at += pair.start() < at
+        return len(text[: start + at].encode(errors="surrogateescape"))

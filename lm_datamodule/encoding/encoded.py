@@ -1,0 +1,71 @@
+"""Cache entries as one collection."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.corpus.collection import Place
+from lm_datamodule.corpus.corpus import Corpus, TokenFile
+from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.encoding.jobs import Runner, encode_missing
+from lm_datamodule.reading.inputs import Input, jobs_of
+from lm_datamodule.storage import File
+
+_WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
+
+
+class Encoded:
+    def __init__(self, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> None:
+        jobs = jobs_of(inputs)
+        self.contents = [(input.name, input.digest) for input in inputs if input.size]
+        self._cache = cache
+        self._entries = encode_missing(jobs, encoder, cache, runner)
+        self._names = [[part.input.name for part in job] for job in jobs]
+        self._parts = [job[0].index for job in jobs]
+        self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
+        self._document_edges = edges_of([entry.count("starts") for entry in self._entries])
+        self.documents = int(self._document_edges[-1])
+        self.is_large = self.documents >= _WORTH_KEEPING
+        self.key = cache.key([entry.path.stem for entry in self._entries])
+        self.corpus = Corpus(
+            [
+                TokenFile(names[0], File(str(entry.path), entry.manifest["bytes"], ""), 0, at["count"], at["dtype"])
+                for entry, names in zip(self._entries, self._names)
+                if (at := entry.manifest["arrays"].get("tokens"))
+            ]
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}
+
+    @cached_property
+    def index(self) -> Arrays:
+        def chunks() -> Iterator[Arrays]:
+            for entry, first in zip(self._entries, self._token_edges):
+                if entry.count("starts"):
+                    arrays = {name: entry.load(name) for name in entry if name not in ("tokens", "lines", "origins")}
+                    yield arrays | {"starts": arrays["starts"] + first}
+
+        if not self.documents:
+            return {"starts": np.empty(0, np.int64)}
+        if len(self._entries) == 1:
+            return self._entries[0]
+        return self._cache.derive("index", self.key, chunks, keep=self.is_large)
+
+    def places(self, start: int, stop: int) -> list[Place]:
+        starts = self.index["starts"]
+        return [self.place(n) for n in range(int(starts.searchsorted(start, "right")) - 1, starts.searchsorted(stop))]
+
+    def place(self, document: int) -> Place:
+        job = int(self._document_edges.searchsorted(document, "right")) - 1
+        entry, local = self._entries[job], document - int(self._document_edges[job])
+        origin = int(entry["origins"][local])
+        earlier = self._entries[job - self._parts[job] : job]  # the file's other parts
+        number = local - int(entry["origins"].searchsorted(origin)) + sum(part.count("starts") for part in earlier)
+        line = int(entry["lines"][local]) + sum(part.manifest["lines"] for part in earlier)
+        return Place(self._names[job][origin], number + 1, line)

@@ -1,0 +1,82 @@
+"""What the encoders have in common: their interface, the index that they write, and reading ahead."""
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import xxhash
+
+from lm_datamodule.cache.entry import Writer
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.reading.inputs import Part
+
+T = TypeVar("T")
+
+HASHED_CHARS = 1 << 16
+_BATCHES_AHEAD = 32
+
+
+class Encoder(Protocol):
+    @property
+    def options(self) -> dict[str, Any]:
+        """Everything but the input that decides the tokens. It goes into the cache key and the manifest."""
+
+    def encode(self, job: Sequence[Part], out: "Documents") -> None: ...
+
+
+class Documents:
+    """Writes an entry's tokens and, for each document, where it starts and where it came from."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.writer, self._size = writer, 0
+
+    def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
+        """`starts` count from the first of `tokens`; `origins` are indices into the job."""
+        self.writer.append(
+            tokens=tokens,
+            starts=starts + self._size,
+            lines=np.asarray(lines, np.int64),
+            origins=np.broadcast_to(np.asarray(origins, np.uint16), len(starts)),
+            **more,
+        )
+        self._size += len(tokens)
+
+
+def text_hashes(texts: Iterable[str]) -> Array:
+    """These decide the splits, and so are part of the stored format."""
+    return np.fromiter((xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode()) for text in texts), np.uint64)
+
+
+@contextmanager
+def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Produce `items` on a thread. Tokenizers release the GIL, so parsing goes on while they load and encode."""
+    ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(_BATCHES_AHEAD)
+    stop = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((item,))
+                if stop.is_set():
+                    return
+            ready.put(None)
+        except BaseException as error:
+            ready.put(error)
+
+    def consume() -> Iterator[T]:
+        while (item := ready.get()) is not None:
+            if isinstance(item, BaseException):
+                raise item
+            yield item[0]
+
+    threading.Thread(target=produce, daemon=True).start()
+    try:
+        yield consume()
+    finally:
+        stop.set()
+        while not ready.empty():
+            ready.get()

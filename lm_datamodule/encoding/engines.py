@@ -1,0 +1,147 @@
+"""The libraries that turn text into ids, behind one protocol: fastokens where it can, and tokenizers elsewhere."""
+
+import base64
+import itertools
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import fastokens
+import numpy as np
+import orjson
+
+from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.encoding.definition import Definition
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+
+
+class Engine(Protocol):
+    def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
+        """All ids, and the edges between the texts. Text that spells a special token stays text."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def add(self, tokens: list[dict[str, Any]]) -> list[int]:
+        """Add ordinary tokens, given as tokenizer.json lists them, and return their ids."""
+
+
+class Vocabulary:
+    """What a definition says about its tokens, with everything that would cut, pad or randomise taken out."""
+
+    def __init__(self, definition: Definition) -> None:
+        try:
+            self.spec: dict[str, Any] = orjson.loads(definition.content)
+            self.ids, added = _ranked_ids(self.spec) if "ranks" in self.spec else _listed_ids(self.spec)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ConfigError(f"tokenizer: this is not a tokenizer.json ({error!r}). Check the path.") from None
+        named = {value for key, value in definition.settings.items() if key.endswith("_token")}
+        named.update(definition.settings["additional_special_tokens"])
+        for token in added:
+            token["special"] = token["special"] or token["content"] in named
+            self.ids[token["content"]] = token["id"]
+        self.specials = {token["content"]: token for token in added if token["special"]}
+        if "ranks" not in self.spec:
+            self.spec.update(truncation=None, padding=None)
+            if self.spec["model"].get("dropout"):
+                self.spec["model"]["dropout"] = None
+
+
+def _listed_ids(spec: dict[str, Any]) -> tuple[dict[str, int], list[dict[str, Any]]]:
+    vocab = spec["model"]["vocab"]
+    ids = dict(vocab) if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
+    return ids, spec.get("added_tokens") or []
+
+
+def _ranked_ids(spec: dict[str, Any]) -> tuple[dict[str, int], list[dict[str, Any]]]:
+    """Spelt as byte-level tokenizer.json files spell them, so that one vocabulary has one hash in both forms."""
+    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    visible = {byte: 256 + i for i, byte in enumerate(hidden)}
+    ids = {base64.b64decode(token).decode("latin-1").translate(visible): i for token, i in spec["ranks"].items()}
+    flags = dict.fromkeys(_FLAGS, False)
+    return ids, [{"content": token, "id": i, "special": True, **flags} for token, i in spec["special"].items()]
+
+
+def load_engine(spec: dict[str, Any], hide_specials: bool = True) -> Engine:
+    """Without `hide_specials`, the engine is for decoding only."""
+    try:
+        if "ranks" in spec:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "ranks.tiktoken")
+                path.write_text("".join(f"{token} {rank}\n" for token, rank in spec["ranks"].items()))
+                return _Fastokens(fastokens.Tokenizer.from_tiktoken(str(path), spec["pattern"], spec["special"]))
+        content = orjson.dumps(_without_special_pieces(spec) if hide_specials else spec).decode()
+        try:
+            return _Fastokens(fastokens.Tokenizer.from_json_str(content))
+        except ValueError:
+            return _Tokenizers(content)
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise ConfigError(
+            f"tokenizer: it cannot be loaded ({error}). If a newer release of tokenizers saved it, install that one."
+        ) from None
+
+
+def _without_special_pieces(spec: dict[str, Any]) -> dict[str, Any]:
+    """A Unigram model lists special tokens among its pieces, and would find them in text. Misspell them there."""
+    pieces = spec["model"]["vocab"]
+    if isinstance(pieces, dict):
+        return spec
+    added = spec.get("added_tokens") or []
+    hidden = {token["content"] for token in added if token["special"] and token["id"] < len(pieces)}
+    vocab = [[f"\ufdd2{piece}" if piece in hidden else piece, score] for piece, score in pieces]
+    kept = [token for token in added if token["content"] not in hidden]
+    return {**spec, "model": {**spec["model"], "vocab": vocab}, "added_tokens": kept}
+
+
+class _Fastokens:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
+        ids, edges = self._tokenizer.encode_batch_flat(texts, with_template, split_special_tokens=True)
+        return np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def add(self, tokens: list[dict[str, Any]]) -> list[int]:
+        added = [SimpleNamespace(content=t["content"], special=False, **{f: t[f] for f in _FLAGS}) for t in tokens]
+        self._tokenizer.add_tokens(added)
+        return [self._tokenizer.token_to_id(token["content"]) for token in tokens]
+
+
+class _Tokenizers:
+    """Release 1.0 moved encoding to a compiled object, and made `encode_special_tokens` an argument."""
+
+    def __init__(self, content: str) -> None:
+        import tokenizers
+
+        self._source = tokenizers.Tokenizer.from_str(content)
+        self._compile()
+
+    def _compile(self) -> None:
+        if hasattr(self._source, "compile"):
+            self._tokenizer = self._source.compile()
+            self._encode, self._options = self._tokenizer.encode_batch, {"encode_special_tokens": True}
+        else:
+            self._source.encode_special_tokens = True
+            self._tokenizer, self._encode, self._options = self._source, self._source.encode_batch_fast, {}
+
+    def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
+        ids = [found.ids for found in self._encode(texts, add_special_tokens=with_template, **self._options)]
+        return np.fromiter(itertools.chain.from_iterable(ids), np.uint32), edges_of(list(map(len, ids)))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def add(self, tokens: list[dict[str, Any]]) -> list[int]:
+        import tokenizers
+
+        self._source.add_tokens([tokenizers.AddedToken(t["content"], **{f: t[f] for f in _FLAGS}) for t in tokens])
+        self._compile()
+        return [self._tokenizer.token_to_id(token["content"]) for token in tokens]

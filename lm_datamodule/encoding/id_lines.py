@@ -1,0 +1,47 @@
+"""Files of one decimal id per line, parsed once into token files. A file is a document."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lm_datamodule.corpus.corpus import MAX_IDS
+from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.errors import brief
+from lm_datamodule.memory import Array
+from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
+from lm_datamodule.reading.text import LineError, line_batches
+
+
+@dataclass(frozen=True)
+class IdLineEncoder:
+    vocab_size: int | None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"kind": "ids", "vocab_size": self.vocab_size}
+
+    def encode(self, job: Sequence[Part], out: Documents) -> None:
+        for origin, part in enumerate(job):
+            assert isinstance(part.input, FileInput)
+            opens = not part.index
+            with part.blamed():
+                for first, lines in line_batches(text.encode() for text in part.input.text(part, after_line_end)):
+                    if len(ids := self._parse(lines, first)):
+                        out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
+                        opens = False
+
+    def _parse(self, lines: list[bytes], first: int) -> Array:
+        limit, data = self.vocab_size or MAX_IDS, b"".join(lines)
+        words = data.split() if not data.translate(None, b"0123456789\n") else []
+        if words and max(map(len, words)) <= 10:
+            ids = pa.array(words, pa.binary()).cast(pa.int64()).to_numpy()
+            if ids.max() < limit:
+                return ids.astype(np.uint32)  # type: ignore[no-any-return]
+        for number, line in enumerate(lines, first):
+            if (word := line.strip()) and not (word.isdigit() and len(word) < 20 and int(word) < limit):
+                problem = f"{brief(word.decode())} is not an id from 0 to {limit - 1:,}"
+                raise LineError(number, f"{problem}. Fix the line, or check vocab_size. Each line holds one id.")
+        return np.array(list(map(int, data.split())), np.uint32)

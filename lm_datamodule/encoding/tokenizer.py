@@ -1,0 +1,220 @@
+"""A tokenizer that loads only when there is text to encode. What else is asked of it is remembered in the cache."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lm_datamodule.cache.notes import content_key
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.encoding.definition import Definition
+from lm_datamodule.encoding.engines import Engine, Vocabulary, load_engine
+from lm_datamodule.errors import ConfigError, brief
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+
+END_OF_TEXT = "<|endoftext|>"
+PIECE_CHARS = 1 << 17
+"""Longer texts are cut into pieces, which bounds a tokenizer's memory and spreads one document over the cores."""
+
+# Checkpoints store a hash of this text's ids, so it never changes.
+_PROBE = "The quick brown fox isn't 12345.6 years OLD.\n\n  def f(x):\treturn x  # café, naïve, 你好"
+# A piece is encoded behind this, whose ids are then dropped: tokenizers may add a space at the very start of a text.
+_ANCHOR = "a"
+_CUTS = (re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), re.compile(r"(?<=\w)\W"), re.compile(r"(?<=\S)\s"))
+_CONTEXT, _TRIES = 256, 8
+_MARK = "\ufdd0c1b7e04d{:x}\ufdd1"
+
+
+class Tokenizer:
+    def __init__(self, definition: Definition, eos_token: str | None, cache: Cache) -> None:
+        self._definition, self._eos_token, self._cache = definition, eos_token, cache
+        self.digest = definition.digest
+        self.settings = definition.settings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._definition, self._eos_token, self._cache)
+
+    @property
+    def size(self) -> int:
+        return int(self._facts["size"])
+
+    @property
+    def name(self) -> str:
+        """A hash of which token has which id."""
+        return str(self._facts["vocabulary"])
+
+    @property
+    def behaviour(self) -> str:
+        """A hash of how a sample is encoded."""
+        return str(self._facts["probe"])
+
+    @property
+    def bos(self) -> list[int]:
+        """What the tokenizer's own template puts before a text."""
+        return list(self._facts["bos"])
+
+    @property
+    def newline(self) -> list[int]:
+        return list(self._facts["newline"])
+
+    @property
+    def dtype(self) -> type[np.uint16 | np.uint32]:
+        return np.uint16 if self.size <= 2**16 else np.uint32
+
+    @property
+    def eos_token(self) -> str:
+        return self._eos_token or self.settings.get("eos_token") or END_OF_TEXT
+
+    @cached_property
+    def eos_id(self) -> int | None:
+        return self.token_id(self._eos_token, "eos_token") if self._eos_token else self._find(self.eos_token)
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        return self._find(self.settings["pad_token"]) if self.settings.get("pad_token") else None
+
+    def require_eos(self) -> int:
+        if self.eos_id is None:
+            raise ConfigError(
+                f"The tokenizer names no EOS and has no {END_OF_TEXT}. Set eos_token to one of its tokens."
+            )
+        return self.eos_id
+
+    def token_id(self, token: str, option: str) -> int:
+        if (found := self._find(token)) is None:
+            hint = " A backslash in an override is not an escape: pass the character itself." if "\\" in token else ""
+            raise ConfigError(f"{option}={brief(token)} is not one token of the vocabulary. Name one that is.{hint}")
+        return found
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0].tolist()  # type: ignore[no-any-return]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._decoder.decode(ids)
+
+    def encode_all(self, texts: Sequence[str], continued: bool = False, marked: bool = False) -> tuple[Array, Ints]:
+        """The ids of all texts, and the edges between them.
+
+        With `continued`, the first text is what follows a `cut`. With `marked`, the texts may come from `mark`.
+        """
+        engine = self._marking[0] if marked else self._engine
+        if not continued and max(map(len, texts), default=0) <= PIECE_CHARS:
+            ids, edges = engine.encode(texts)
+        else:
+            ids, edges = self._encode_in_pieces(engine, texts, continued)
+        return (self._marking[1][ids] if marked else ids), edges
+
+    def cut(self, text: str, start: int) -> int | None:
+        """A place from `start` on where the text can be cut without changing its ids."""
+        for pattern in _CUTS:
+            at = start
+            for _ in range(_TRIES):
+                if (found := pattern.search(text, at, min(start + PIECE_CHARS, len(text) - _CONTEXT))) is None:
+                    break
+                at = found.start()
+                left, right = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
+                ids, edges = self._engine.encode([left + right, left, _ANCHOR + right])
+                whole, before, after = np.split(ids, edges[1:-1])
+                rejoined = np.concatenate([before, after[self._anchor_ids :]])
+                if np.array_equal(whole, rejoined) and "\ufdd0" not in left + right:
+                    return at
+                at += 1
+        return None
+
+    def mark(self, literal: str) -> str:
+        """A template's own text, with each special token replaced by a mark that users' text does not hold.
+
+        Marks are ordinary added tokens with their special token's flags. So a whole rendered text is encoded in one go,
+        exactly as its tokenizer would, while whatever spells a special token between the marks stays text.
+        """
+        marks = self._marks
+        return self._special_pattern.sub(lambda found: marks[found[0]], literal) if marks else literal
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        return [token["id"] for token in self._vocabulary.specials.values()]
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._definition)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return load_engine(self._vocabulary.spec)
+
+    @cached_property
+    def _decoder(self) -> Engine:
+        return load_engine(self._vocabulary.spec, hide_specials=False)
+
+    @cached_property
+    def _anchor_ids(self) -> int:
+        return len(self._engine.encode([_ANCHOR])[0])
+
+    @cached_property
+    def _marks(self) -> dict[str, str]:
+        return {content: _MARK.format(token["id"]) for content, token in self._vocabulary.specials.items()}
+
+    @cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, sorted(self._marks, key=len, reverse=True))))
+
+    @cached_property
+    def _marking(self) -> tuple[Engine, Array]:
+        """An engine that knows the marks, and the real id for each id that it gives."""
+        engine = load_engine(self._vocabulary.spec)
+        specials = self._vocabulary.specials.values()
+        ids = engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
+        real = np.arange(max([self.size - 1, *ids]) + 1, dtype=np.uint32)
+        real[ids] = self.special_ids
+        return engine, real
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        def work_out() -> dict[str, Any]:
+            ids = self._vocabulary.ids
+            bare, framed = (self._engine.encode([_ANCHOR], template)[0].tolist() for template in (False, True))
+            return {
+                "size": max(ids.values()) + 1,
+                "vocabulary": content_key(ids),
+                "probe": content_key(self.encode(_PROBE)),
+                "newline": self.encode("\n"),
+                "bos": framed[: framed.index(bare[0])] if bare else [],
+            }
+
+        return self._cache.notes.recall(self._cache.key("tokenizer facts", self.digest), work_out)
+
+    def _find(self, token: str) -> int | None:
+        """The id of a vocabulary entry, or of text that encodes to one token, such as a newline."""
+
+        def work_out() -> list[int]:
+            if token in self._vocabulary.ids:
+                return [self._vocabulary.ids[token]]
+            ids = self.encode(token)
+            return ids if len(ids) == 1 and self.decode(ids) == token else []
+
+        return next(iter(self._cache.notes.recall(self._cache.key("token", self.digest, token), work_out)), None)
+
+    def _encode_in_pieces(self, engine: Engine, texts: Sequence[str], continued: bool) -> tuple[Array, Ints]:
+        pieces: list[str] = []
+        firsts, anchored = [], []
+        for number, text in enumerate(texts):
+            firsts.append(len(pieces))
+            cuts = [0]
+            for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 4, PIECE_CHARS):
+                if (at := self.cut(text, near)) is not None:
+                    cuts.append(at)
+            for start, stop in zip(cuts, [*cuts[1:], len(text)]):
+                if start or (continued and not number):
+                    anchored.append(len(pieces))
+                    pieces.append(_ANCHOR + text[start:stop])
+                else:
+                    pieces.append(text[start:stop])
+        ids, edges = engine.encode(pieces)
+        lengths = np.diff(edges)
+        lengths[anchored] -= self._anchor_ids
+        runs = zip([0, *(edges[anchored] + self._anchor_ids)], [*edges[anchored], len(ids)])
+        return np.concatenate([ids[start:stop] for start, stop in runs]), edges_of(lengths)[[*firsts, len(pieces)]]

@@ -1,0 +1,1 @@
+"""Paths to files; files to text, table rows or token ranges."""

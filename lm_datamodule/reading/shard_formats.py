@@ -1,0 +1,162 @@
+"""Where the tokens, and the document boundaries, are in each kind of token file."""
+
+import os
+import struct
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lm_datamodule.errors import DataError
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.reading.inputs import extensions
+from lm_datamodule.storage import File
+
+LLMC_HEADER_BYTES = 1024
+LLMC_FORMATS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
+"""The magic number and the version, by dtype."""
+
+_LLMC_OTHERS = {20240522: "evaluation", 20240326: "model", 20240803: "model", 20240328: "tokenizer"}
+_LLMC_OTHERS |= {20240327: "state", 20240527: "state"}
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_TOKEN_EXTENSIONS = (".bin", ".npy", ".ds", ".txt")
+_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: str
+    offset: int
+    count: int
+
+
+def index_location(location: str) -> str | None:
+    """Where the file's document index would be."""
+    stem, extension = os.path.splitext(location)
+    return {".bin": stem + ".idx", ".ds": location + ".index", ".BIN": stem + ".IDX"}.get(extension)
+
+
+def token_files(files: list[File]) -> list[File]:
+    """The token files among those in a folder. An index goes with its token file."""
+    kept = [file for file in files if extensions(file.name)[0] in _TOKEN_EXTENSIONS]
+    known = {name for file in kept for name in (file.name, index_location(file.name), file.name + ".metadata")}
+    others = [file.name for file in files if file.name not in known]
+    if others and kept:
+        warnings.warn(
+            f"{len(others)} file(s) are not named as token files ({', '.join(_TOKEN_EXTENSIONS)}) and are left out, "
+            f"such as {others[0]}. To use them, give them in a list; to silence this, use a glob.",
+            stacklevel=2,
+        )
+    return kept or files
+
+
+def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
+    """Raises if the file is no token file, is cut short, or is not of `dtype`."""
+    if extensions(file.name)[1]:
+        raise DataError(f"{file.name} is compressed, and token files are read in place. Decompress it first.")
+    if index is not None:
+        layout = _megatron(file, index) if index.name.lower().endswith(".idx") else _datatrove(file, index)
+    else:
+        head = file.read(0, LLMC_HEADER_BYTES)
+        layout = _numpy(file) if head.startswith(b"\x93NUMPY") else _llmc(file, head) or _headerless(file, head, dtype)
+    size = layout.offset + layout.count * np.dtype(layout.dtype).itemsize
+    if size != file.size:
+        raise DataError(
+            f"{file.name} has {file.size:,} bytes, but {layout.count:,} tokens of {np.dtype(layout.dtype).name} "
+            f"take {size:,}. It is cut short, overlong or of another dtype: check it, or fetch it again."
+        )
+    if dtype is not None and layout.count and np.dtype(layout.dtype).name != dtype:
+        raise DataError(f"{file.name} says that it holds {np.dtype(layout.dtype).name}, not {dtype}. Leave dtype out.")
+    return layout
+
+
+def sample_digest(file: File, layout: Layout) -> str:
+    """A hash of the dtype, the length, and 4 KiB each at the start, middle and end. Checkpoints store it."""
+    size = file.size - layout.offset
+    digest = xxhash.xxh3_128(f"{layout.dtype} {layout.count}".encode())
+    for at in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+        digest.update(file.read(layout.offset + at, layout.offset + at + _SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def document_starts(index: File, layout: Layout) -> Ints:
+    """The first token of each document that has any."""
+    data = index.read(0, index.size)
+    if index.name.lower().endswith(".idx"):
+        *_, sequences, marks = _MEGATRON_HEADER.unpack_from(data)
+        lengths = np.frombuffer(data, "<i4", sequences, _MEGATRON_HEADER.size)
+        edges = np.append(0, np.cumsum(lengths, dtype=np.int64))
+        starts = edges[np.frombuffer(data, "<i8", marks, _MEGATRON_HEADER.size + 12 * sequences).clip(0, sequences)]
+    else:
+        starts = np.frombuffer(data, "<u8").astype(np.int64)
+    if (np.diff(starts) < 0).any():
+        raise DataError(f"{index.name} is damaged: its documents are out of order. Fetch or write it again.")
+    return np.union1d([0], starts[starts < layout.count])
+
+
+def _llmc(file: File, head: bytes) -> Layout | None:
+    magic, version, count = struct.unpack_from("<iii", head.ljust(12, b"\0"))
+    if magic in _LLMC_OTHERS:
+        raise DataError(f"{file.name} is an llm.c {_LLMC_OTHERS[magic]} file, not tokens. Leave it out with a glob.")
+    for dtype, (known, wanted) in LLMC_FORMATS.items():
+        if magic == known:
+            if version != wanted:
+                raise DataError(f"{file.name} has llm.c version {version}, not {wanted}. Write it again.")
+            return Layout(dtype, LLMC_HEADER_BYTES, count)
+    return None
+
+
+def _headerless(file: File, head: bytes, dtype: str | None) -> Layout:
+    if head.startswith((b"MMIDIDX", b"PK\x03\x04", b"version https://git-lfs")):
+        raise DataError(f"{file.name} is an index, an archive or a Git LFS pointer. Name the token file itself.")
+    if dtype is None and file.size:
+        raise DataError(
+            f"{file.name} has no known header (its magic number would be {int.from_bytes(head[:4], 'little')}). "
+            'If it holds bare token ids, set dtype, such as "uint16" for nanoGPT files. Otherwise it is damaged.'
+        )
+    kind = np.dtype(dtype or "uint16").newbyteorder("<")
+    return Layout(kind.str, 0, -(-file.size // kind.itemsize))
+
+
+def _numpy(file: File) -> Layout:
+    head = BytesIO(file.read(0, 1 << 14))
+    readers: Mapping[int, Any] = {1: np.lib.format.read_array_header_1_0}
+    try:
+        shape, by_column, dtype = readers.get(np.lib.format.read_magic(head)[0], np.lib.format.read_array_header_2_0)(
+            head
+        )
+    except Exception as error:
+        raise DataError(f"{file.name} has a damaged NumPy header ({error}). Write it again.") from None
+    if dtype.kind not in "iu" or (by_column and len(shape) > 1):
+        found = "in Fortran order" if dtype.kind in "iu" else f"of {dtype}"
+        raise DataError(f"{file.name} is an array {found}. Save whole numbers in C order.")
+    return Layout(dtype.str, head.tell(), int(np.prod(shape)))
+
+
+def _megatron(file: File, index: File) -> Layout:
+    head = index.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size)
+    magic, version, code, sequences, marks = _MEGATRON_HEADER.unpack(head)
+    is_whole = index.size >= _MEGATRON_HEADER.size + 12 * sequences + 8 * marks
+    if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_DTYPES or not is_whole:
+        raise DataError(f"{index.name} is not a whole Megatron index of token ids. Fetch or write it again.")
+    dtype = _MEGATRON_DTYPES[code]
+    if not sequences:
+        return Layout(dtype, 0, 0)
+    length, offset = _integers(index, [_MEGATRON_HEADER.size + n * sequences for n in (4, 12)], [4, 8])
+    return Layout(dtype, 0, offset // np.dtype(dtype).itemsize + length)
+
+
+def _datatrove(file: File, index: File) -> Layout:
+    if index.size % 8:
+        raise DataError(f"{index.name} is not a whole datatrove index. Fetch or write it again.")
+    (count,) = _integers(index, [index.size], [8]) if index.size else [0]
+    return Layout("<u4" if file.size > 2 * count else "<u2", 0, count)
+
+
+def _integers(file: File, ends: Sequence[int], sizes: Sequence[int]) -> list[int]:
+    return [int.from_bytes(file.read(end - size, end), "little") for end, size in zip(ends, sizes)]

@@ -1,0 +1,117 @@
+"""Bytes to text, in bounded memory."""
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+
+from lm_datamodule.errors import DataError
+from lm_datamodule.storage import File
+
+CHUNK_BYTES = 1 << 20
+ROW_BYTES = 64 << 20
+"""The limit on one row, and on a stretch of plain text that has no place to cut it."""
+
+DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    **dict.fromkeys((".zst", ".zstd"), lambda stream: pa.input_stream(stream, compression="zstd")),
+}
+
+
+class LineError(Exception):
+    """A fault at a line, counted from where the reader started. Whoever knows the file makes it a DataError."""
+
+    def __init__(self, line: int, problem: str, column: int | None = None) -> None:
+        self.line, self.problem, self.column = line, problem, column
+
+
+def too_long(line: int) -> LineError:
+    return LineError(line, f"this row is larger than the limit of {ROW_BYTES >> 20} MiB. Split it into several rows.")
+
+
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+def count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # ten times as fast as bytes.count
+
+
+def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    """The file's content. `start` and `stop` are for files that are not compressed."""
+    with file.open() as raw, contextlib.ExitStack() as cleanup:
+        if not compression or not file.size:
+            raw.seek(start)
+            stop = file.size if stop is None else stop
+            for at in range(start, stop, CHUNK_BYTES):
+                yield raw.read(min(CHUNK_BYTES, stop - at))
+            return
+        try:
+            stream = cleanup.enter_context(DECOMPRESSORS[compression](raw))
+            while chunk := stream.read(CHUNK_BYTES):
+                yield chunk
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise DataError(
+                f"{file.name} is not a whole {compression} file ({error}). Fetch or write it again."
+            ) from None
+
+
+def decoded(chunks: Iterator[bytes], encoding: str, at_start: bool = True) -> Iterator[str]:
+    """Text without a leading BOM, and with "\\n" for every kind of line end."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    lines = 0
+    try:
+        for chunk in chunks:
+            if text := decoder.decode(chunk):
+                yield text.removeprefix("\ufeff") if at_start else text
+                at_start = False
+                lines += count_lines(chunk) if is_utf8(encoding) else text.count("\n")
+        yield decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            lines += error.object[: error.start].decode(encoding, "replace").count("\n")
+        raise undecodable(lines + 1, error, encoding) from None
+
+
+def undecodable(line: int, error: UnicodeError, encoding: str) -> LineError:
+    what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "this"
+    return LineError(
+        line,
+        f'{what} is not valid {encoding}. Set encoding to what the file was saved in (such as "cp1252" or "utf-16"), '
+        "or leave the file out if it is not text.",
+    )
+
+
+def refuse_binary(text: str) -> None:
+    """NULs are valid UTF-8, so UTF-16 with no BOM and archives would otherwise pass for text."""
+    if text.count("\0", 0, 1024) > max(1, min(len(text), 1024) // 4):
+        raise LineError(1, 'this is full of NUL bytes. Set encoding="utf-16-le" if it is text, or leave the file out.')
+
+
+def line_batches(chunks: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    """The number of a line, and some lines from there on."""
+    line, held, size = 1, [], 0
+    for chunk in chunks:
+        lines = io.BytesIO(chunk).readlines()  # several times as fast as bytes.split
+        if lines and (size := size + len(lines[0])) > ROW_BYTES:
+            raise too_long(line)
+        if b"\n" not in chunk:
+            held.append(chunk)
+            continue
+        lines[0] = b"".join([*held, lines[0]])
+        held = [] if lines[-1].endswith(b"\n") else [lines.pop()]
+        size = sum(map(len, held))
+        yield line, lines
+        line += len(lines)
+    if size:
+        yield line, [b"".join(held)]
