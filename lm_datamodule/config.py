@@ -1,0 +1,194 @@
+"""YAML, mappings and overrides to plain options, and back."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from omegaconf import Container, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from lm_datamodule import storage
+from lm_datamodule.checking import check_names, plain
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.options import Options
+from lm_datamodule.sources.chat import Chat
+from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.mix import Member, Mix, Source
+from lm_datamodule.sources.qa import QA
+from lm_datamodule.sources.shards import Shards
+from lm_datamodule.sources.text import Text
+
+_OBJECT = "<object: pass it again>"
+_HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
+
+
+def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Interpolations are left for `resolved`, so that overrides reach them."""
+    import yaml
+
+    try:
+        config = OmegaConf.to_container(OmegaConf.load(os.fspath(path)))
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+        mark = getattr(error, "problem_mark", None)  # the error's own text quotes the line, which may hold a secret
+        problem = f", line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else f": {type(error).__name__}"
+        raise ConfigError(f"{path}{problem}. It must be YAML, saved as UTF-8.") from None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{path} must hold a mapping of options, not a list.")
+    return {str(key): value for key, value in config.items()}
+
+
+def arguments(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
+    """The arguments of LMDataModule from a YAML file or a mapping. They may stand under `data`."""
+    is_path = isinstance(config, str | os.PathLike)
+    if not is_path and not isinstance(config, Mapping):
+        raise ConfigError(f"A config must be a path or a mapping, not a {type(config).__name__}.")
+    # Part of a larger OmegaConf config may refer to the rest, which is out of reach once it is copied.
+    is_part = isinstance(config, Container) and config._get_parent() is not None
+    whole = load_yaml(config) if is_path else as_mapping(config, resolve=is_part)
+    is_nested = "source" not in whole and isinstance(whole.get("data"), dict)
+    apply_overrides(whole["data"] if is_nested else whole, overrides)
+    return data_arguments(resolved(whole, "data" if is_nested else ""))
+
+
+def data_arguments(options: Mapping[Any, Any]) -> dict[str, Any]:
+    found = {str(key): value for key, value in options.items() if key not in _HYDRA_KEYS}
+    check_names(found, ["source", *(field.name for field in dataclasses.fields(Options))], "LMDataModule")
+    if "source" not in found:
+        raise ConfigError("The config needs a source, such as source: {backend: text, path: corpus/}.")
+    return found
+
+
+def as_mapping(config: Any, resolve: bool) -> Any:
+    """Plain containers, with sources as mappings, so that overrides can reach into them."""
+    if isinstance(config, Container):
+        try:
+            return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+        except OmegaConfBaseException as error:
+            raise _unresolved(error) from None
+    if isinstance(config, Source):
+        config = vars(config)
+    if isinstance(config, Mapping) and not type(config).__module__.startswith("datasets"):
+        return {key: as_mapping(value, resolve) for key, value in config.items()}
+    return plain(config)
+
+
+def apply_overrides(config: dict[str, Any], overrides: Iterable[str]) -> None:
+    """Hydra's grammar, except that a key need not exist: `+` is never needed."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    parser = OverridesParser.create()
+    for text in [overrides] if isinstance(overrides, str) else overrides:
+        key = text.partition("=")[0]
+        try:
+            (override,) = parser.parse_overrides([text])
+            is_single = not override.is_sweep_override()
+        except HydraException:
+            is_single = False
+        if not is_single:
+            raise ConfigError(
+                f"The override of {storage.redact(key)!r} cannot be read. Write key=value, and quote a value that has "
+                f"""spaces or punctuation twice, as in "sep_token='<|sep|>'"."""
+            )
+        *steps, last = override.key_or_group.split(".")
+        node: Any = config
+        try:
+            for step in steps:
+                if isinstance(node, dict) and node.get(step) is None:
+                    node[step] = {}
+                node = node[int(step) if isinstance(node, list) else step]
+            slot: Any = int(last) if isinstance(node, list) else last
+            if override.is_delete():
+                del node[slot]
+            else:
+                node[slot] = merged(node.get(slot) if isinstance(node, dict) else None, override.value())
+        except (LookupError, TypeError, ValueError):
+            raise ConfigError(f"{key} leads nowhere in the config. Check each part of the name.") from None
+
+
+def merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: merged(old.get(key), value) for key, value in new.items()}
+    return new
+
+
+def resolved(config: Mapping[str, Any], key: str = "") -> Any:
+    """The config, or its part under `key`, with `${...}` filled in. Objects pass through untouched."""
+    objects: dict[str, Any] = {}
+
+    def hide(value: Any) -> Any:
+        if type(value) in (dict, list):
+            return {k: hide(v) for k, v in value.items()} if isinstance(value, dict) else list(map(hide, value))
+        if value is None or isinstance(value, str | int | float):
+            return value
+        objects[name := f"{_OBJECT} {len(objects)}"] = value
+        return name
+
+    def show(value: Any) -> Any:
+        if isinstance(value, dict | list):
+            return {k: show(v) for k, v in value.items()} if isinstance(value, dict) else list(map(show, value))
+        return objects.get(value, value) if isinstance(value, str) else value
+
+    try:
+        whole = OmegaConf.create(hide(config))
+        return show(as_mapping(whole[key] if key else whole, resolve=True))
+    except OmegaConfBaseException as error:
+        raise _unresolved(error) from None
+
+
+def _unresolved(error: OmegaConfBaseException) -> ConfigError:
+    if "Missing mandatory value" in str(error):
+        return ConfigError(f"{error.full_key} needs a value. Add {error.full_key}=... to the overrides.")
+    return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
+
+
+def members_of(source: Source) -> dict[str, Member]:
+    """A source that is no Mix is its own only member, and has no name."""
+    return dict(source.sources) if isinstance(source, Mix) else {"": source}
+
+
+def is_padded(source: Source) -> bool:
+    return any(isinstance(member, ExampleSource) for member in members_of(source).values())
+
+
+def is_segmented(source: Source, options: Options) -> bool:
+    return options.isolate_documents or any(getattr(member, "pack", False) for member in members_of(source).values())
+
+
+def check_together(source: Source, options: Options) -> None:
+    """Refuse what is fine in the source and fine in the options, but not in both."""
+    members = members_of(source).values()
+    if isinstance(options.tokenizer, str) and options.tokenizer == _OBJECT:
+        raise ConfigError("The tokenizer was an object, which checkpoints do not hold. Pass tokenizer= again.")
+    if any(isinstance(dataset := getattr(member, "dataset", None), str) and dataset == _OBJECT for member in members):
+        raise ConfigError("The source's dataset was an object, which checkpoints do not hold. Pass source= again.")
+    if options.batch_format == "tuple" and is_segmented(source, options):
+        raise ConfigError(
+            'batch_format="tuple" cannot say where documents start, so they would see each other. '
+            'Use "dict" or "hf", or turn off pack and isolate_documents.'
+        )
+    if options.tokenizer is not None:
+        return
+    guesses = any(isinstance(member, Text | QA) for member in members)
+    reasons = {
+        "Chat, whose template comes with it": any(isinstance(member, Chat) for member in members),
+        'batch_format="hf": it must be the model\'s own': guesses and options.batch_format == "hf",
+        "a Mix of Shards and text: it must be the one that wrote the shards": guesses
+        and any(isinstance(member, Shards) for member in members),
+    }
+    for reason in (reason for reason, applies in reasons.items() if applies):
+        raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
+
+
+def hyperparameters(source: Source, options: Options) -> dict[str, Any]:
+    """The config as a checkpoint may hold it: plain values, no credentials, and markers in place of objects."""
+
+    def marked(values: dict[str, Any], name: str) -> dict[str, Any]:
+        return values if isinstance(values.get(name), str | None) else values | {name: _OBJECT}
+
+    members = {name: marked(member.public_options(), "dataset") for name, member in members_of(source).items()}
+    described = {**vars(source), "sources": members} if isinstance(source, Mix) else members[""]
+    return {"source": described, **marked(dict(vars(options)), "tokenizer")}

@@ -1,0 +1,72 @@
+"""The options of LMDataModule, and their defaults."""
+
+import re
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal
+
+from lm_datamodule.checking import Checked
+from lm_datamodule.errors import ConfigError
+
+BatchFormat = Literal["dict", "tuple", "hf"]
+OnChange = Literal["error", "restart"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Checked):
+    seq_len: int = 1024
+    """Tokens in a row."""
+    batch_size: int = 8
+    """Rows per device."""
+    tokenizer: Any = None
+    """A tiktoken name, a Hub id, a path or a tokenizer object. None means "gpt2" for Text and QA."""
+    eos_token: str | None = None
+    """In place of the tokenizer's own."""
+    stride: int | None = None
+    """The distance between training windows. None means `seq_len`."""
+    eval_stride: int | None = None
+    """The same for evaluation. The overlap is context only."""
+    val_fraction: float = 0.01
+    """Held out of each source that names no validation split."""
+    test_fraction: float = 0.0
+    """Held out of each source that names no test split."""
+    shuffle: bool = True
+    seed: int = 0
+    num_workers: int = 0
+    """Loader processes. The batches are the same for every value."""
+    pin_memory: bool | None = None
+    """None means: when training on CUDA."""
+    batch_format: BatchFormat = "dict"
+    isolate_documents: bool = False
+    """Say where documents start inside a window."""
+    trim_padding: bool = False
+    """Cut each batch to its longest row, rounded up to 8."""
+    on_change: OnChange = "error"
+    """What to do when a checkpoint's data is not this data."""
+    cache_dir: str | PathLike[str] | None = None
+    """None means $LM_DATAMODULE_CACHE, or else the user's cache folder."""
+    cache_limit: int | str | None = None
+    """The most that local copies of remote shards may take: bytes, or text such as "50GB"."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "seq_len", "batch_size", "stride", "eval_stride")
+        self._at_least(0, "val_fraction", "test_fraction", "num_workers")
+        if self.val_fraction + self.test_fraction >= 1:
+            raise ConfigError(
+                f"val_fraction={self.val_fraction} and test_fraction={self.test_fraction} leave nothing to train on. "
+                "They are fractions: together they must be below 1."
+            )
+        if (self.eval_stride or 0) > self.seq_len:
+            raise ConfigError(f"eval_stride={self.eval_stride} would skip targets. Make it {self.seq_len} or less.")
+        if self.cache_bytes is not None and self.cache_bytes < 1:
+            raise ConfigError(f"cache_limit={self.cache_limit!r} leaves no room. Raise it, or leave it out.")
+
+    @property
+    def cache_bytes(self) -> int | None:
+        if not isinstance(self.cache_limit, str):
+            return self.cache_limit
+        found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?", self.cache_limit.strip().upper())
+        if found is None:
+            raise ConfigError(f'cache_limit={self.cache_limit!r} is not a size. Write it like "50GB" or "512MiB".')
+        return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))

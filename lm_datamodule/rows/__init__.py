@@ -1,0 +1,1 @@
+"""Row numbers in, a block of tokens out."""

@@ -1,0 +1,85 @@
+"""The rows of several batches, in compact dtypes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+
+IGNORE = -100
+
+
+@dataclass
+class Block:
+    tokens: Array
+    """[rows, T + 1]. The inputs are all but the last column."""
+    targets: Array | None = None
+    """[rows, T] int32. None where every target is simply the next token."""
+    lengths: Ints | None = None
+    """[rows]: the inputs that are not padding. None where rows are full."""
+    position_ids: Array | None = None
+    document_ids: Array | None = None
+    source_ids: Ints | None = None
+
+    def shifted(self) -> Array:
+        """The targets, as an array that may be written to."""
+        if self.targets is None:
+            self.targets = self.tokens[:, 1:].astype(np.int32)
+        return self.targets
+
+    def keep_targets(self, starts: Ints, stops: Ints) -> None:
+        """Mask all targets but these ascending runs, which are given as flat positions in [rows, T]."""
+        following = self.tokens[:, 1:]
+        edges = np.empty(2 * len(starts) + 2, np.int64)
+        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, stops, following.size
+        ceilings = np.full(len(edges) - 1, IGNORE, np.int32)
+        ceilings[1::2] = np.iinfo(np.int32).max
+        targets = ceilings.repeat(edges[1:] - edges[:-1]).reshape(following.shape)
+        self.targets = np.minimum(targets, following, out=targets, dtype=np.int32, casting="unsafe")
+
+    def segment(self, starts: Ints) -> None:
+        """Number the documents that start at these flat positions. Each row, and its padding, also starts one."""
+        rows, width = len(self.tokens), self.tokens.shape[1] - 1
+        firsts = np.arange(rows) * width
+        padding = firsts[:0] if self.lengths is None else (firsts + self.lengths)[self.lengths < width]
+        starts = np.sort(np.concatenate([firsts, padding, starts]), kind="stable")
+        lengths = np.diff(starts, append=rows * width)
+        row, column = np.divmod(starts, width)
+        number: Ints = np.cumsum(lengths > 0) - (lengths > 0)
+        dtype = np.min_scalar_type(max(width, 256))
+        self.document_ids = (
+            (number - number[starts.searchsorted(firsts)][row]).astype(dtype).repeat(lengths).reshape(rows, width)
+        )
+        offsets = column.astype(dtype).repeat(lengths).reshape(rows, width)
+        self.position_ids = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
+
+
+class Usage(NamedTuple):
+    """Of all the positions in some rows: how many hold a real input, and how many have a target."""
+
+    inputs: int
+    targets: int
+
+
+class Rows(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    def gather(self, rows: Ints) -> Block: ...
+
+    def read_soon(self, rows: Ints) -> None:
+        """Start the disk reads for these rows."""
+
+    def want(self, rows: Ints) -> None:
+        """Start to download the remote shards that these rows start in."""
+
+
+class SourceRows(Rows, Protocol):
+    """The rows of one source."""
+
+    def ranges(self, row: int) -> list[tuple[int, int]]:
+        """The ranges of the corpus that the row is made of."""
+
+    def usage(self) -> Usage: ...

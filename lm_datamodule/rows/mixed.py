@@ -1,0 +1,59 @@
+"""The rows of several sources, numbered one source after the other."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.rows.block import Block, Rows
+
+
+class Mixed:
+    def __init__(self, members: Sequence[Rows | None]) -> None:
+        """A source that lacks this split is None."""
+        self._members = members
+        self.edges = edges_of([0 if rows is None else rows.count for rows in members])
+        self.count = int(self.edges[-1])
+
+    def gather(self, rows: Ints) -> Block:
+        sources = self._sources(rows)
+        places, blocks = zip(*((where, member.gather(own)) for member, where, own in self._divide(rows, sources)))
+
+        def merged(arrays: list[Array]) -> Array:
+            out = np.empty((len(rows), *arrays[0].shape[1:]), np.result_type(*arrays))
+            for where, array in zip(places, arrays):
+                out[where] = array
+            return out
+
+        mixed = Block(merged([block.tokens for block in blocks]), source_ids=sources)
+        if any(block.targets is not None for block in blocks):
+            mixed.targets = merged([block.shifted() for block in blocks])
+        if any(block.lengths is not None for block in blocks):
+            full = np.array(mixed.tokens.shape[1] - 1)
+            mixed.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
+        if blocks[0].position_ids is not None:
+            mixed.position_ids = merged([block.position_ids for block in blocks])
+            mixed.document_ids = merged([block.document_ids for block in blocks])
+        return mixed
+
+    def read_soon(self, rows: Ints) -> None:
+        for member, _, own in self._divide(rows, self._sources(rows)):
+            member.read_soon(own)
+
+    def want(self, rows: Ints) -> None:
+        for member, _, own in self._divide(rows, self._sources(rows)):
+            member.want(own)
+
+    def _sources(self, rows: Ints) -> Ints:
+        return self.edges.searchsorted(rows, "right") - 1
+
+    def _divide(self, rows: Ints, sources: Ints) -> Iterator[tuple[Rows, Ints, Ints]]:
+        """Each source that has some of the rows, where those are among the rows, and its own numbers for them."""
+        order = sources.astype(np.min_scalar_type(len(self._members))).argsort(kind="stable")
+        own = (rows - self.edges[sources])[order]
+        edges = edges_of(np.bincount(sources)).tolist()
+        for member, low, high in zip(self._members, edges, edges[1:]):
+            if member is not None and low < high:
+                yield member, order[low:high], own[low:high]

@@ -1,0 +1,133 @@
+"""Sliding windows over a stream."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.pieces import Pieces, ragged
+from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.rows.block import IGNORE, Block, Usage
+
+_SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """Where documents start: after each `eos_id`, at each `bos_id`, or else at the index's "starts"."""
+
+    index: Arrays | None = None
+    eos_id: int | None = None
+    bos_id: int | None = None
+
+    def find(self, tokens: Array, pieces: Pieces) -> Ints:
+        """Flat positions in `tokens`. Some may be in a row's first column, or in its padding."""
+        if self.eos_id is not None:
+            return np.flatnonzero(tokens == self.eos_id) + 1
+        if self.index is None:
+            return np.flatnonzero(tokens == self.bos_id)
+        starts = self.index["starts"]
+        firsts = starts.searchsorted(pieces.starts)
+        counts = starts.searchsorted(pieces.starts + pieces.lengths) - firsts
+        return starts[ragged(firsts, counts)] + (pieces.targets - pieces.starts).repeat(counts)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Window i covers tokens `i * stride` to `i * stride + seq_len`.
+
+    For evaluation there is a last, padded window, and each target counts only in the first window that has it.
+    """
+
+    stream: Stream
+    seq_len: int
+    stride: int
+    evaluating: bool
+    pad_id: int = 0
+    segmented: bool = False
+    boundaries: Boundaries | None = None
+
+    @property
+    def count(self) -> int:
+        return self._windows if self._kept is None else len(self._kept)
+
+    def gather(self, rows: Ints) -> Block:
+        return self._gather(self._numbers(rows))
+
+    def read_soon(self, rows: Ints) -> None:
+        self.stream.corpus.read_soon(self._pieces(self._numbers(rows))[0])
+
+    def want(self, rows: Ints) -> None:
+        self.stream.corpus.want(self._pieces(rows)[0].starts[: len(rows)])
+
+    def ranges(self, row: int) -> list[tuple[int, int]]:
+        pieces, _ = self._pieces(self._numbers(np.array([row])))
+        return [(start, start + length) for start, length in zip(pieces.starts.tolist(), pieces.lengths.tolist())]
+
+    def usage(self) -> Usage:
+        """The targets of isolated windows are estimated from a sample, where they do not fit in one block."""
+        inputs = targets = self._windows * self.seq_len
+        if self.evaluating and inputs:
+            targets = self.stream.size - 1
+            inputs = targets + (self._windows - 1) * (self.seq_len - self.stride)
+        if self.boundaries is not None and self.count:
+            sample = min(self.count, max(1, 4 * _STEP_TOKENS // self.seq_len))
+            first = 0 if self.stream.corpus.remote.any() else self.count // sample  # nearby rows share a download
+            found = np.count_nonzero(self.gather(np.arange(sample) * max(1, first)).shifted() != IGNORE)
+            targets = round(found * self.count / sample)
+        return Usage(inputs - (self._windows - self.count) * self.seq_len, targets)
+
+    @cached_property
+    def _windows(self) -> int:
+        spare = self.stream.size - 1 - self.seq_len
+        if self.evaluating:
+            return 1 + -(-max(0, spare) // self.stride) if self.stream.size > 1 else 0
+        return max(0, spare // self.stride + 1)
+
+    @cached_property
+    def _kept(self) -> Ints | None:
+        """The windows that have a target, where isolation leaves some without: their mean loss would be NaN.
+
+        That takes a run of one-token documents, so in a long stream only the short last window is looked at.
+        """
+        if not self.evaluating or self.boundaries is None or not self._windows:
+            return None
+        is_long = self._windows * self.seq_len > _SCAN_TOKENS and self.stride > 4
+        step, empty = max(1, _STEP_TOKENS // self.seq_len), []
+        for start in range(self._windows - 1 if is_long else 0, self._windows, step):
+            numbers = np.arange(start, min(start + step, self._windows))
+            empty += numbers[(self._gather(numbers).shifted() == IGNORE).all(1)].tolist()
+        return np.delete(np.arange(self._windows), empty) if empty else None
+
+    def _numbers(self, rows: Ints) -> Ints:
+        return rows if self._kept is None else self._kept[rows]
+
+    def _pieces(self, numbers: Ints) -> tuple[Pieces, Ints]:
+        starts = numbers * self.stride
+        sizes = np.minimum(self.seq_len + 1, self.stream.size - starts)
+        return self.stream.pieces(starts, sizes, self.seq_len + 1), sizes
+
+    def _gather(self, numbers: Ints) -> Block:
+        width = self.seq_len
+        pieces, sizes = self._pieces(numbers)
+        short = np.flatnonzero(sizes <= width) if self.evaluating else ()
+        fill, fetch = self.pad_id if len(short) else None, 0 if self.evaluating else len(numbers)
+        block = Block(self.stream.corpus.read(pieces, (len(numbers), width + 1), fill, fetch))
+        if len(short) or (self.evaluating and self.stride < width):
+            firsts = np.arange(len(numbers)) * width
+            block.lengths = sizes - 1
+            block.keep_targets(firsts + np.where(numbers > 0, width - self.stride, 0), firsts + block.lengths)
+        starts = numbers[:0]
+        if self.boundaries is not None:
+            row, column = np.divmod(self.boundaries.find(block.tokens, pieces), width + 1)
+            row, column = row[column > 0], column[column > 0]
+            block.shifted()[row, column - 1] = IGNORE
+            starts = (row * width + column)[column < sizes[row] - 1]
+        if len(short):
+            block.tokens[short, sizes[short] - 1] = self.pad_id  # the stream's last token is a target and no input
+        if self.segmented:
+            block.segment(starts)
+        return block

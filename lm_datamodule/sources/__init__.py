@@ -1,0 +1,1 @@
+"""The dataclasses that users configure. Each opens into rows."""

@@ -1,0 +1,47 @@
+"""Sliding windows over characters."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.files import TextSource, encode_splits
+from lm_datamodule.sources.windowed import open_windows, tail_splits
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Chars(TextSource):
+    """Plain text, one token per character. Files are joined with nothing between."""
+
+    backend: Literal["chars"] = "chars"
+    alphabet: Literal["ascii", "bytes", "corpus"] = "ascii"
+    """Code points below 128, with 0 as padding; UTF-8 bytes; or the sorted characters of all splits."""
+    characters: str | None = None
+    """An alphabet of your own, in place of `alphabet`. A character's id is its place in it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.characters is None:
+            return
+        if self.alphabet != Chars.alphabet:
+            raise ConfigError(f"Chars takes characters or alphabet={self.alphabet!r}, not both. Leave one out.")
+        if not self.characters or len(set(self.characters)) < len(self.characters):
+            raise ConfigError("characters must list each character once. Remove the repeats.")
+
+    def vocabulary(self, context: Context) -> Vocabulary:
+        alphabet = self._alphabet(context)
+        return Vocabulary(alphabet.size, alphabet.name, pad_id=0, codec=alphabet)
+
+    def open(self, context: Context) -> OpenSource:
+        encoded = encode_splits(self._file_inputs(context), CharacterEncoder(self._alphabet(context)), context)
+        shares = self._shares(context, encoded)
+        return open_windows(encoded, tail_splits(encoded["train"], shares, by_documents=False), shares, context, 0, {})
+
+    def _alphabet(self, context: Context) -> Alphabet:
+        if self.characters is not None or self.alphabet != "corpus":
+            return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
+        inputs = [input for found in self._file_inputs(context).values() for input in found]
+        key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
+        return Alphabet(context.cache.notes.recall(key, partial(characters_in, inputs)))

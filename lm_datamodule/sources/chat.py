@@ -1,0 +1,40 @@
+"""Conversations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lm_datamodule.encoding.chat import ChatEncoder
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.reading.columns import Columns
+from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.files import encode_splits
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Chat(ExampleSource):
+    """Rows of messages, through a chat template. The assistant's replies and their end tokens are the targets."""
+
+    backend: Literal["chat"] = "chat"
+    column: str = "messages"
+    chat_template: str | None = None
+    """Jinja text, in place of the tokenizer's own template."""
+    template_options: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Variables for the template, such as `date_string` or `enable_thinking`."""
+
+    def vocabulary(self, context: Context) -> Vocabulary:
+        return context.tokenizer_vocabulary()
+
+    def open(self, context: Context) -> OpenSource:
+        template = self.chat_template or context.tokenizer.settings["chat_template"]
+        if not template:
+            raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
+        # ShareGPT files have another name for the column.
+        columns = Columns(
+            [self.column], as_text=False, other_name="conversations" if self.column == Chat.column else None
+        )
+        encoder = ChatEncoder(context.tokenizer, columns, template, self.template_options or {})
+        encoded = encode_splits(self._inputs(context, columns), encoder, context)
+        identity = {"column": self.column, "chat_template": encoder.options["template"]}
+        return self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)

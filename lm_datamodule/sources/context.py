@@ -1,0 +1,91 @@
+"""What a source is given to open itself, and what it gives back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from lm_datamodule.cache.copies import Copies
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.encoding.definition import define
+from lm_datamodule.encoding.jobs import Runner
+from lm_datamodule.encoding.tokenizer import Tokenizer
+from lm_datamodule.options import Options
+from lm_datamodule.order.shuffle import Locality
+from lm_datamodule.rows.block import SourceRows
+
+
+class Codec(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Whatever is not known is None."""
+
+    size: int | None = None
+    name: str | None = None
+    """A hash of which token has which id."""
+    eos_id: int | None = None
+    pad_id: int | None = None
+    codec: Codec | None = None
+
+    def agrees_with(self, size: int | None, name: str | None) -> bool:
+        if self.name is not None and name is not None:
+            return self.name == name
+        return self.size is None or size is None or self.size == size
+
+
+def run_here(function: Any, items: Any) -> Iterator[Any]:
+    return map(function, items)
+
+
+@dataclass
+class Context:
+    options: Options
+    segmented: bool
+    """Batches say where documents start."""
+    runner: Runner = run_here
+    shared: Vocabulary = field(default_factory=Vocabulary)
+    """In a mix, the vocabulary of all its sources."""
+
+    @cached_property
+    def cache(self) -> Cache:
+        return Cache(self.options.cache_dir)
+
+    @cached_property
+    def copies(self) -> Copies:
+        return Copies(self.cache, self.options.cache_bytes)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        chosen = "gpt2" if self.options.tokenizer is None else self.options.tokenizer
+        return Tokenizer(define(chosen, self.cache), self.options.eos_token, self.cache)
+
+    def tokenizer_vocabulary(self) -> Vocabulary:
+        tokenizer = self.tokenizer
+        pad_id = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
+        return Vocabulary(tokenizer.size, tokenizer.name, tokenizer.eos_id, pad_id, tokenizer)
+
+
+@dataclass(frozen=True)
+class OpenSplit:
+    rows: SourceRows
+    collection: Collection
+    stream: Stream
+    """The split's documents, before any is cut or dropped."""
+    truncated: int = 0
+    dropped: int = 0
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    splits: dict[Split, OpenSplit]
+    identity: dict[str, Any]
+    """Everything but the files that decides the training rows. Checkpoints store it."""
+    locality: Locality | None = None

@@ -1,0 +1,83 @@
+"""What QA and Chat share: examples that are fitted to rows."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.splits import SPLITS, Shares, Split, chosen_documents, spans_of_chosen
+from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.errors import DataError
+from lm_datamodule.rows.examples import Examples, plan_examples
+from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
+from lm_datamodule.sources.files import TableSource
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ExampleSource(TableSource):
+    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    """What happens to an example of more than `seq_len + 1` tokens."""
+    pack: bool = False
+    """Put several examples in a row."""
+
+    def _open_examples(
+        self,
+        encoded: Mapping[Split, Encoded],
+        context: Context,
+        pad_id: int,
+        identity: dict[str, Any],
+        whole: bool = False,
+    ) -> OpenSource:
+        shares = self._shares(context, encoded)
+        splits = {}
+        for split in SPLITS:
+            if split in shares.splits:
+                splits[split] = self._open_split(encoded["train"], shares, split, context, pad_id, whole)
+            elif split in encoded:
+                splits[split] = self._open_split(encoded[split], Shares(), "train", context, pad_id, whole)
+        if any(found.truncated or found.dropped for found in splits.values()):
+            counts = "; ".join(
+                f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
+            )
+            warnings.warn(
+                f"{encoded['train'].contents[0][0]}: some examples do not fit seq_len={context.options.seq_len} "
+                f"or have no target ({counts}). A larger seq_len keeps more.",
+                stacklevel=2,
+            )
+        train = splits["train"]
+        fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
+        common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
+        return OpenSource(splits, {**identity, **fitting, **common, **shares.identity})
+
+    def _open_split(
+        self, encoded: Encoded, shares: Shares, split: Split, context: Context, pad_id: int, whole: bool
+    ) -> OpenSplit:
+        seq_len, size = context.options.seq_len, encoded.corpus.size
+        fitting = (seq_len, self.overlong == "truncate", whole, self.pack)
+
+        def compute() -> list[Arrays]:
+            index = encoded.index
+            chosen = chosen_documents(
+                index["hashes"], shares, split, lambda held: bool(index["span_counts"][held].any())
+            )
+            spans = spans_of_chosen(index["starts"], size, chosen)
+            plan = plan_examples(index, size, np.flatnonzero(chosen), *fitting)
+            return [{**plan, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
+
+        keep = self.pack or encoded.is_large
+        plan = context.cache.derive("plan", [encoded.key, shares, split, fitting], compute, keep)
+        if self.overlong == "error" and len(plan["first_overlong"]):
+            document, length = plan["first_overlong"].tolist()
+            raise DataError(
+                f"{encoded.place(document)}: this example has {length:,} tokens, and seq_len={seq_len} takes "
+                f'{seq_len + 1:,}. Raise seq_len, or set overlong to "truncate" or "drop".'
+            )
+        stream = Stream(
+            encoded.corpus, {"starts": np.array(plan["split_starts"]), "edges": np.array(plan["split_edges"])}
+        )
+        rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.segmented)
+        return OpenSplit(rows, encoded, stream, *plan["truncated_dropped"].tolist())

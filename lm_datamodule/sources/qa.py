@@ -1,0 +1,65 @@
+"""Questions and answers."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from lm_datamodule.encoding.qa import QAEncoder, parse_template
+from lm_datamodule.errors import DataError
+from lm_datamodule.reading.columns import Columns, table_of
+from lm_datamodule.reading.text import LineError
+from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.files import encode_splits
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class QA(ExampleSource):
+    """Each row becomes question, separator, answer, end token. The answer and the end token are the targets."""
+
+    backend: Literal["qa"] = "qa"
+    question: str = "question"
+    answer: str = "answer"
+    template: str | None = None
+    """A format string over a row's columns, in place of the question."""
+    sep_token: str | None = None
+    """None means a newline, or nothing after a template."""
+    end_token: str | None = None
+    """None means EOS."""
+    pad_token: str | None = None
+    """None means the tokenizer's, or else the end token."""
+    train_on_question: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.template is not None:
+            parse_template(self.template)
+
+    def vocabulary(self, context: Context) -> Vocabulary:
+        return dataclasses.replace(context.tokenizer_vocabulary(), pad_id=self._pad_id(context))
+
+    def prompt(self, question: str | Mapping[str, Any], context: Context) -> list[int]:
+        encoder = self._encoder(context)
+        if isinstance(question, str) and len(set(encoder.fields)) > 1:
+            raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
+        row = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
+        try:
+            return encoder.prompt([column[0] for column in table_of([row], [1], Columns(encoder.fields)).values])
+        except LineError as error:
+            raise DataError(f"prompt(): {error.problem}") from None
+
+    def open(self, context: Context) -> OpenSource:
+        encoder = self._encoder(context)
+        encoded = encode_splits(self._inputs(context, Columns([*encoder.fields, self.answer])), encoder, context)
+        identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
+        identity |= {"sep_token": encoder.separator, "end_token": encoder.end_id}
+        return self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
+
+    def _encoder(self, context: Context) -> QAEncoder:
+        return QAEncoder(context.tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token)
+
+    def _pad_id(self, context: Context) -> int:
+        if self.pad_token is not None:
+            return context.tokenizer.token_id(self.pad_token, "pad_token")
+        return self._encoder(context).end_id if context.tokenizer.pad_id is None else context.tokenizer.pad_id

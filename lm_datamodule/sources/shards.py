@@ -1,0 +1,112 @@
+"""Sliding windows over files of token ids."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lm_datamodule import storage
+from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.corpus import MAX_IDS
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.encoding.id_lines import IdLineEncoder
+from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.order.shuffle import Locality
+from lm_datamodule.reading.inputs import extensions
+from lm_datamodule.reading.shard_formats import token_files
+from lm_datamodule.reading.shard_set import ShardSet
+from lm_datamodule.rows.windows import Boundaries
+from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
+from lm_datamodule.sources.windowed import open_windows, tail_splits
+from lm_datamodule.storage import File
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Shards(FileSource):
+    """Token files, read in place: llm.c, Megatron, datatrove, NumPy, headerless, or one id per line."""
+
+    backend: Literal["shards"] = "shards"
+    dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
+    """Needed for files that do not say."""
+    vocab_size: int | None = None
+    eos_id: int | None = None
+    """The id that ends each document."""
+    bos_id: int | None = None
+    """Or the id that starts each."""
+    shuffle_shards: int | None = None
+    """Shuffle the shards, then the rows within this many at a time, so that remote shards can stream."""
+    format: Literal["binary", "lines"] | None = None
+    """None means one id per line for .txt files, and binary for the rest."""
+    encoding: str = "utf-8"
+    """For files of one id per line."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.dtype, np.dtype | type):
+            object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        super().__post_init__()
+        self._at_least(1, "vocab_size", "shuffle_shards")
+        self._at_least(0, "eos_id", "bos_id")
+        if self.eos_id is not None and self.bos_id is not None:
+            raise ConfigError("Shards takes eos_id or bos_id, not both. Keep the one that every document has.")
+        if (delimiter := self.eos_id or self.bos_id or 0) >= (self.vocab_size or MAX_IDS):
+            raise ConfigError(
+                f"eos_id or bos_id is {delimiter}, outside vocab_size={self.vocab_size}. Fix one of them."
+            )
+
+    def vocabulary(self, context: Context) -> Vocabulary:
+        known = Vocabulary() if context.options.tokenizer is None else context.tokenizer_vocabulary()
+        if self.vocab_size is not None and self.vocab_size < (known.size or 0):
+            raise ConfigError(f"vocab_size={self.vocab_size}, but the tokenizer has {known.size} ids. Fix one of them.")
+        eos_id = known.eos_id if self.eos_id is None else self.eos_id
+        pad_id = (eos_id or 0) if known.pad_id is None and (self.vocab_size or eos_id is not None) else known.pad_id
+        return dataclasses.replace(known, size=self.vocab_size or known.size, eos_id=eos_id, pad_id=pad_id)
+
+    def open(self, context: Context) -> OpenSource:
+        vocabulary = self.vocabulary(context)
+        size = vocabulary.size or context.shared.size
+        files = self._files(context, list if self.format else token_files)
+        collections = {split: self._collect(split, found, size, context) for split, found in files.items()}
+        shares = self._shares(context, collections)
+        spans = tail_splits(collections["train"], shares, by_documents=True)
+        delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
+        options = context.options
+        identity = {
+            "shuffle_shards": self.shuffle_shards if options.shuffle else None,
+            "eos_id": self.eos_id if options.isolate_documents else None,
+            "bos_id": self.bos_id if options.isolate_documents else None,
+        }
+        opened = open_windows(collections, spans, shares, context, vocabulary.pad_id, identity, delimiters)
+        train = opened.splits["train"]
+        group = self.shuffle_shards if options.shuffle else int(train.stream.corpus.remote.any())
+        if not group or not train.rows.count:
+            return opened
+        # A row belongs to the shard that it starts in.
+        edges = np.unique(
+            np.minimum(-(-train.stream.corpus.edges // (options.stride or options.seq_len)), train.rows.count)
+        )
+        return dataclasses.replace(opened, locality=Locality(edges, group))
+
+    def _resolve(self, paths: Any) -> Any:
+        """Megatron names a pair of files by their common stem."""
+        if not isinstance(paths, str):
+            return [self._resolve(path) for path in paths]
+        stem, extension = os.path.splitext(paths)
+        if extension == ".idx":
+            return stem + ".bin"
+        is_stem = not extension and "*" not in paths and not paths.endswith("/") and not os.path.exists(paths)
+        return paths + ".bin" if is_stem and not storage.is_url(paths) and os.path.exists(paths + ".idx") else paths
+
+    def _collect(self, split: Split, files: list[File], size: int | None, context: Context) -> Collection:
+        as_lines = {self.format == "lines" if self.format else extensions(file.name)[0] == ".txt" for file in files}
+        if len(as_lines) > 1:
+            raise DataError(f"{PATH_OPTIONS[split]} holds both .txt and binary files. Pick one kind with a glob.")
+        if True in as_lines:
+            inputs = file_inputs(files, "text", self.encoding, context)
+            return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
+        shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies)
+        if not shards.corpus.size:
+            raise DataError(f"The {split} data ({files[0].name}) is empty. Check {PATH_OPTIONS[split]}.")
+        return shards

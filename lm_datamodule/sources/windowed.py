@@ -1,0 +1,64 @@
+"""How Text, Chars and Shards turn their collections into splits of windows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.splits import SPLITS, Shares, Split, tail_spans
+from lm_datamodule.corpus.stream import Stream, spans_of
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.rows.windows import Boundaries, Windows
+from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
+
+
+def tail_splits(collection: Collection, shares: Shares, by_documents: bool) -> dict[Split, Arrays]:
+    """Hold out the tail. Without `by_documents`, `fraction` counts tokens even where documents are known."""
+    spans: dict[Split, Arrays] = {split: tail_spans(collection.corpus.size, shares, split) for split in shares.splits}
+    if shares.keeps_all:
+        return spans
+    stop = int(spans["train"]["edges"][-1])
+    if collection.index is None and shares.max_documents is not None:
+        raise ConfigError("max_documents needs token files with an index of their documents. Use fraction.")
+    if collection.index is None or not by_documents:
+        stop, shares = shares.kept(stop, "tokens"), dataclasses.replace(shares, fraction=1)
+    if collection.index is not None:
+        starts = collection.index["starts"]
+        kept = shares.kept(int(starts.searchsorted(stop)), "documents")
+        stop = min(stop, int(starts[kept])) if kept < len(starts) else stop
+    return spans | {"train": spans_of([0], [stop])}
+
+
+def open_windows(
+    collections: Mapping[Split, Collection],
+    spans: Mapping[Split, Arrays],
+    shares: Shares,
+    context: Context,
+    pad_id: int | None,
+    identity: Mapping[str, Any],
+    delimiters: Boundaries | None = None,
+) -> OpenSource:
+    """`spans` are the splits of the training collection. The other collections are splits as they stand."""
+    options = context.options
+    strides = {
+        split: (options.stride if split == "train" else options.eval_stride) or options.seq_len for split in SPLITS
+    }
+    splits = {}
+    for split in (split for split in SPLITS if split in spans or split in collections):
+        collection = collections["train" if split in spans else split]
+        stream = Stream(collection.corpus, spans[split] if split in spans else spans_of([0], [collection.corpus.size]))
+        boundaries = None
+        if options.isolate_documents:
+            if delimiters is None and collection.index is None:
+                raise ConfigError(
+                    "isolate_documents needs to know where the documents in these token files start. Set eos_id if "
+                    "the delimiter follows each document (nanoGPT), or bos_id if it comes first (llm.c)."
+                )
+            boundaries = delimiters or Boundaries(collection.index)
+        rows = Windows(
+            stream, options.seq_len, strides[split], split != "train", pad_id or 0, context.segmented, boundaries
+        )
+        splits[split] = OpenSplit(rows, collection, stream)
+    windows = {"stride": strides["train"], "isolate_documents": options.isolate_documents}
+    return OpenSource(splits, {**identity, **windows, **shares.identity})
