@@ -1,0 +1,104 @@
+"""The small GPT that `lm-datamodule train` fits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lm_datamodule.attention import sdpa_mask
+from lm_datamodule.checking import Checked
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.rows.block import IGNORE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model(Checked):
+    width: int = 128
+    layers: int = 2
+    heads: int = 4
+    learning_rate: float = 3e-3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "width", "layers", "heads")
+        self._at_least(0, "learning_rate")
+        if self.width % self.heads:
+            raise ConfigError(f"model.width={self.width} must be a multiple of model.heads={self.heads}.")
+
+
+class _Layer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)  # type: ignore[no-any-return]
+
+
+class GPT(LightningModule):
+    def __init__(self, vocab_size: int, seq_len: int, **options: Any) -> None:
+        super().__init__()
+        self.options = Model(**options)
+        self.seq_len, width = seq_len, self.options.width
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(seq_len, width)
+        self.layers = nn.ModuleList(_Layer(width, self.options.heads) for _ in range(self.options.layers))
+        self.norm = nn.LayerNorm(width)
+        for embedding in (self.tokens, self.positions):
+            nn.init.normal_(embedding.weight, std=0.02)
+
+    def hidden(
+        self, input_ids: Tensor, position_ids: Tensor | None = None, document_ids: Tensor | None = None
+    ) -> Tensor:
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        x = self.tokens(input_ids) + self.positions(position_ids)
+        mask = None if document_ids is None else sdpa_mask(document_ids)
+        for layer in self.layers:
+            x = layer(x, mask)
+        return self.norm(x)  # type: ignore[no-any-return]
+
+    def forward(self, batch: dict[str, Any]) -> Tensor:
+        """The mean loss over the batch's targets."""
+        hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), batch.get("document_ids"))
+        logits = functional.linear(hidden, self.tokens.weight).flatten(0, 1)
+        total = functional.cross_entropy(logits, batch["targets"].flatten(), ignore_index=IGNORE, reduction="sum")
+        return total / batch["num_targets"]  # type: ignore[no-any-return]
+
+    def training_step(self, batch: dict[str, Any]) -> Tensor:
+        loss: Tensor = self(batch)
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: dict[str, Any]) -> None:
+        self.log("val_loss", self(batch), batch_size=batch["num_targets"], sync_dist=True, prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(self.parameters(), self.options.learning_rate, betas=(0.9, 0.95))
+        steps = self.trainer.estimated_stepping_batches
+        steps = steps if steps > 0 else math.inf
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / 10, max(0.1, 1 - step / steps))
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    @torch.no_grad()
+    def generate(self, ids: list[int], count: int, stop: int | None) -> list[int]:
+        ids = list(ids)
+        for _ in range(count):
+            hidden = self.hidden(torch.tensor([ids[-self.seq_len :]], device=self.device))[0, -1]
+            ids.append(int(torch.multinomial((self.tokens.weight @ hidden / 0.7).softmax(0), 1)))
+            if ids[-1] == stop:
+                break
+        return ids

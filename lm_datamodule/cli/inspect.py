@@ -1,0 +1,25 @@
+import argparse
+from pathlib import Path
+
+from lm_datamodule.cli.compose import open_data, wants_colour
+from lm_datamodule.errors import ConfigError
+from lm_datamodule.reports.page import page
+from lm_datamodule.reports.summary import summarise
+from lm_datamodule.reports.terminal import legend, origin, row_text
+from lm_datamodule.reports.trace import sample_rows
+
+
+def run(arguments: argparse.Namespace) -> None:
+    data, colour = open_data(arguments), wants_colour(arguments)
+    summary = summarise(data, data.context.options.batch_size, arguments.ranks or 1)
+    rows = sample_rows(data, arguments.rows)
+    if arguments.html:
+        try:
+            Path(arguments.html).write_text(page(data, summary, rows), "utf-8")
+        except OSError as error:
+            raise ConfigError(f"--html {arguments.html} cannot be written: {error.strerror}.") from None
+    print(summary)
+    if rows:
+        print(f"\n{legend(colour)}")
+    for row in rows:
+        print(f"\n── {origin(row)}\n{row_text(row, colour)}")

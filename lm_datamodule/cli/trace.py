@@ -1,0 +1,18 @@
+import argparse
+
+from lm_datamodule.cli.compose import open_data, wants_colour
+from lm_datamodule.loading.state import Run
+from lm_datamodule.loading.training import whole_epochs
+from lm_datamodule.order.pace import Cursor
+from lm_datamodule.reports.terminal import legend, origin, row_text
+from lm_datamodule.reports.trace import trace_step
+
+
+def run(arguments: argparse.Namespace) -> None:
+    data, colour = open_data(arguments), wants_colour(arguments)
+    checkpoint = arguments.checkpoint or Run.fresh(data).state(Cursor(), data.vocabulary)
+    pace = whole_epochs(data, data.context.options.batch_size, arguments.ranks or 1)
+    rows = trace_step(data, checkpoint, arguments.step, pace)
+    print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
+    for row in rows:
+        print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row, colour)}")

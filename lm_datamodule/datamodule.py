@@ -1,0 +1,342 @@
+"""Lightning's hooks."""
+
+import copy
+import dataclasses
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lm_datamodule import config, lightning_progress
+from lm_datamodule.cache.notes import content_key
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.errors import ConfigError, DataError, ResumeError
+from lm_datamodule.loading.batches import Form
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.identity import identify
+from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
+from lm_datamodule.loading.state import check_version, vocabulary_change
+from lm_datamodule.loading.training import Epoch, whole_epochs
+from lm_datamodule.options import BatchFormat, OnChange, Options
+from lm_datamodule.order.pace import Pace
+from lm_datamodule.progress import Progress
+from lm_datamodule.reports.summary import Summary, summarise
+from lm_datamodule.reports.trace import TracedRow, trace_step
+from lm_datamodule.sources.context import Codec, Context, Vocabulary, run_here
+from lm_datamodule.sources.mix import Mix, Source, source_from
+from lm_datamodule.sources.qa import QA
+
+
+class LMDataModule(LightningDataModule):
+    """Batches for language-model training that depend only on the data, the config and a position.
+
+    `source` is a Text, Chars, Shards, QA, Chat or Mix, or a mapping with `backend` and the same options.
+    The other options are described in `lm_datamodule.options.Options`.
+    """
+
+    def __init__(
+        self,
+        source: dict[str, Any] | Source,
+        *,
+        seq_len: int = Options.seq_len,
+        batch_size: int = Options.batch_size,
+        tokenizer: Any = Options.tokenizer,
+        eos_token: str | None = Options.eos_token,
+        stride: int | None = Options.stride,
+        eval_stride: int | None = Options.eval_stride,
+        val_fraction: float = Options.val_fraction,
+        test_fraction: float = Options.test_fraction,
+        shuffle: bool = Options.shuffle,
+        seed: int = Options.seed,
+        num_workers: int = Options.num_workers,
+        pin_memory: bool | None = Options.pin_memory,
+        batch_format: BatchFormat = Options.batch_format,
+        isolate_documents: bool = Options.isolate_documents,
+        trim_padding: bool = Options.trim_padding,
+        on_change: OnChange = Options.on_change,
+        cache_dir: str | os.PathLike[str] | None = Options.cache_dir,
+        cache_limit: int | str | None = Options.cache_limit,
+        **misspelt: Any,
+    ) -> None:
+        arguments = locals()
+        self.options = Options(
+            **{field.name: arguments[field.name] for field in dataclasses.fields(Options)}, **misspelt
+        )
+        self.source = source_from(source if isinstance(source, Source) else config.as_mapping(source, resolve=True))
+        config.check_together(self.source, self.options)
+        super().__init__()
+        self._set_hparams(config.hyperparameters(self.source, self.options))
+        self._log_hyperparams = False  # Lightning refuses to log a name that the model's hparams also have
+        self._context = Context(self.options, config.is_segmented(self.source, self.options))
+        self._opened: Data | None = None
+        self._known_vocabulary: Vocabulary | None = None
+        self._progress: Progress | None = None
+        self._loaded: Mapping[str, Any] | None = None
+        """A state that came before it was known whether training or evaluation would follow."""
+        self._placement: tuple[int, int] | None = None
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    @classmethod
+    def from_config(cls, config_or_path: Any, overrides: Iterable[str] = ()) -> Self:
+        """From a YAML file or a mapping, with overrides in Hydra's grammar, such as "source.path=train.jsonl"."""
+        return cls(**config.arguments(config_or_path, overrides))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakSet())
+
+    def __str__(self) -> str:
+        """Lightning's own would open and measure every split."""
+        return f"{type(self).__name__}({self.source!r}, seq_len={self.seq_len}, batch_size={self.batch_size})"
+
+    # What users read
+
+    @property
+    def seq_len(self) -> int:
+        return self.options.seq_len
+
+    @property
+    def batch_size(self) -> int:
+        return self.options.batch_size
+
+    @batch_size.setter
+    def batch_size(self, value: int) -> None:
+        if lightning_progress.is_fitting(self.trainer):  # the Tuner doubles it until it is past the data
+            value = min(value, max(1, self._data.epoch_rows // self._rank_and_size()[1]))
+        self.options = dataclasses.replace(self.options, batch_size=value)
+
+    @property
+    def hparams(self) -> Any:
+        hparams = super().hparams
+        if "batch_size" in hparams and hasattr(self, "options"):  # the Tuner writes to both, and reads this one
+            hparams["batch_size"] = self.batch_size
+        return hparams
+
+    @property
+    def vocab_size(self) -> int:
+        """The largest id, plus 1."""
+        return self._known(self._vocabulary.size, "vocab_size")
+
+    @property
+    def eos_id(self) -> int | None:
+        """None where the vocabulary has no EOS, as with Chars."""
+        eos_id = self._vocabulary.eos_id
+        return eos_id if self._vocabulary.codec is not None else self._known(eos_id, "eos_id")
+
+    @property
+    def pad_id(self) -> int:
+        pad_id = self._vocabulary.pad_id
+        return pad_id or 0 if self._vocabulary.codec is not None else self._known(pad_id, "vocab_size")
+
+    @property
+    def source_names(self) -> list[str]:
+        """What `source_ids` index."""
+        return list(self.source.sources) if isinstance(self.source, Mix) else [self.source.backend]
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next training batch belongs to."""
+        return self._training.cursor().epoch
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone: no BOS or EOS, and what spells a special token stays text."""
+        return self._codec.encode(text)
+
+    def decode(self, ids: Iterable[int] | torch.Tensor) -> str:
+        """Masked targets (-100) are passed over."""
+        return self._codec.decode([int(i) for i in (ids.tolist() if isinstance(ids, torch.Tensor) else ids) if i >= 0])
+
+    def prompt(self, question: str | Mapping[str, Any], source: str | None = None) -> list[int]:
+        """The ids that training puts before an answer. In a Mix with several QA sources, name one."""
+        members = config.members_of(self.source)
+        found = [member for name, member in members.items() if isinstance(member, QA) and source in (None, name)]
+        if len(found) != 1:
+            raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
+        return found[0].prompt(question, self._context)
+
+    def summary(self, ranks: int | None = None) -> Summary:
+        """The sizes and shares of each source and split. Print it for a table."""
+        return summarise(self._data, self.batch_size, ranks or self._rank_and_size()[1])
+
+    def trace(self, step: int, checkpoint: Any = None, ranks: int | None = None) -> list[TracedRow]:
+        """The rows of optimizer step `step` on all ranks, and where they came from. Steps count from 0.
+
+        `checkpoint` is a path, a loaded checkpoint or a `state_dict()`. Without one, this traces the module's own run,
+        or else a new run on `ranks` ranks.
+        """
+        return trace_step(self._data, self.state_dict() if checkpoint is None else checkpoint, step, self._pace(ranks))
+
+    def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
+        """Write the tokens of each split as shards: see `lm_datamodule.export.export_shards`."""
+        from lm_datamodule.export import export_shards
+
+        return export_shards(self._data, folder, **options)
+
+    # Lightning's hooks
+
+    @property
+    def trainer(self) -> Trainer | None:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        self._trainer = trainer
+        members = config.members_of(self.source).values()
+        has_no_split = not any(member.may_validate(self.options.val_fraction) for member in members)
+        if trainer is not None and has_no_split and type(self).val_dataloader is LMDataModule.val_dataloader:
+            lightning_progress.hide_val_dataloader(trainer)
+
+    def prepare_data(self, ray_address: str | None = None) -> None:
+        """Encode what the cache lacks: here, or on the Ray cluster at `ray_address` ("auto", "local" or host:port)."""
+        if ray_address is not None:
+            from lm_datamodule.encoding.ray_runner import ray_runner
+
+            with ray_runner(ray_address) as self._context.runner:
+                try:
+                    _ = self._data
+                finally:
+                    self._context.runner = run_here
+        _ = self._data
+
+    def setup(self, stage: str = "fit", *, rank: int | None = None, world_size: int | None = None) -> None:
+        """`rank` and `world_size` are for loops with no Trainer, where they are not torch.distributed's."""
+        if rank is not None or world_size is not None:
+            if rank is None or world_size is None or not 0 <= rank < world_size:
+                raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
+            self._placement = (rank, world_size)
+        data, trainer = self._data, self._running
+        if stage != "fit":
+            if self._loaded is not None:
+                self._check_vocabulary(self._loaded)
+            return
+        if trainer is not None and self._progress is not None and not self._progress.is_waiting:
+            goes_on = self._progress.follows(trainer) and (trainer.ckpt_path is None or trainer.global_step > 0)
+            self._progress = self._progress if goes_on else None
+        _ = self._training
+        if trainer is not None and trainer.world_size > 1 and self._checked_ranks is not trainer.strategy:
+            self._checked_ranks = trainer.strategy
+            if (own := content_key(identify(data))) != trainer.strategy.broadcast(own):
+                raise DataError(
+                    f"Rank {trainer.global_rank} has other data or options than rank 0. Make them the same."
+                )
+
+    def teardown(self, stage: str | None = None) -> None:
+        for loader in self._loaders:
+            loader.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown()
+
+    def train_dataloader(self) -> TrainLoader:
+        self._loaders.add(loader := TrainLoader(self._data, self, self._begin))
+        return loader
+
+    def val_dataloader(self) -> EvalLoader | list[Any]:
+        """With no validation split there is nothing to iterate, and `fit` skips validation."""
+        is_asked_for = self._running is not None and self._running.state.fn == TrainerFn.VALIDATING
+        return self._eval_loader("val") if self._data.has("val") or is_asked_for else []
+
+    def test_dataloader(self) -> EvalLoader:
+        return self._eval_loader("test")
+
+    def predict_dataloader(self) -> EvalLoader:
+        return self._eval_loader("test" if self._data.has("test") else "val", predicting=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return copy.deepcopy(dict(self._loaded))
+        if self._running is not None and self._progress is None:  # only evaluation so far
+            return {}
+        return self._training.run.state(self._training.cursor(whole_steps=True), self._vocabulary)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
+        trainer = self._running
+        if trainer is not None and not lightning_progress.is_fitting(trainer):
+            self._check_vocabulary(state_dict)
+        elif self._progress is None and trainer is None:
+            self._loaded = copy.deepcopy(state_dict)
+        else:
+            self._loaded, self._progress = None, Progress(self._data, state_dict)
+            if trainer is not None:
+                cursor = self._progress.cursor()
+                lightning_progress.rewrite_checkpoint(trainer, cursor, self._pace().index(cursor.position))
+
+    # The rest
+
+    _checked_ranks: object = None
+
+    @property
+    def _running(self) -> Trainer | None:
+        return self.trainer if lightning_progress.is_running(self.trainer) else None
+
+    @property
+    def _data(self) -> Data:
+        if self._opened is None:
+            self._opened = Data(self.source, self._context)
+        return self._opened
+
+    @property
+    def _training(self) -> Progress:
+        if self._progress is None:
+            self._progress, self._loaded = Progress(self._data, self._loaded), None
+        return self._progress
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        if self._known_vocabulary is None:
+            self._known_vocabulary = self.source.vocabulary(self._context)
+        return self._known_vocabulary
+
+    @property
+    def _codec(self) -> Codec:
+        if self._vocabulary.codec is None:
+            raise ConfigError("Token files do not say what their ids mean. Set tokenizer to encode or decode.")
+        return self._vocabulary.codec
+
+    def _known(self, value: int | None, option: str) -> int:
+        if value is None:
+            raise ConfigError(f"Token files do not say what their vocabulary is. Set {option} on Shards, or tokenizer.")
+        return value
+
+    def _check_vocabulary(self, state: Mapping[str, Any]) -> None:
+        if not self._vocabulary.agrees_with(**state["vocabulary"]):
+            change = vocabulary_change(state, self._vocabulary)
+            raise ResumeError(
+                f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
+            )
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        """Of data parallelism: the ranks of one tensor-parallel replica share a data rank."""
+        if self._running is not None:
+            sampler = self._running.distributed_sampler_kwargs
+            return (sampler["rank"], sampler["num_replicas"]) if sampler else (0, 1)
+        if self._placement is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return self._placement or (0, 1)
+
+    def _pace(self, ranks: int | None = None) -> Pace:
+        return whole_epochs(self._data, self.batch_size, ranks or self._rank_and_size()[1])
+
+    def _form(self) -> Form:
+        options, trainer = self.options, self._running
+        on_cuda = torch.cuda.is_initialized() if trainer is None else trainer.strategy.root_device.type == "cuda"
+        pin = on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
+        return Form(options.batch_format, config.is_padded(self.source), options.trim_padding, pin)
+
+    def _begin(self, batch_size: int) -> tuple[Epoch, Tally]:
+        return self._training.begin(self._running, whole_epochs(self._data, batch_size, self._rank_and_size()[1]))
+
+    def _eval_loader(self, split: Split, predicting: bool = False) -> EvalLoader:
+        if not self._data.has(split):
+            raise ConfigError(
+                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path."
+            )
+        self._loaders.add(loader := EvalLoader(self._data, split, self, predicting))
+        return loader

@@ -1,0 +1,82 @@
+"""The only module that touches Lightning's private loop state. The resume tests guard it for each allowed version.
+
+The cursor is the truth, and Lightning's counters are set from it: on its own, Lightning shortens, repeats or mislabels
+the epoch after several kinds of checkpoint.
+"""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from lm_datamodule.order.pace import Cursor
+
+_STAGES = ("ready", "started", "processed", "completed")
+
+
+def is_running(trainer: Trainer | None) -> bool:
+    return trainer is not None and trainer.state.status == TrainerStatus.RUNNING
+
+
+def is_fitting(trainer: Trainer | None) -> bool:
+    return trainer is not None and is_running(trainer) and trainer.state.fn == TrainerFn.FITTING
+
+
+def is_in_epoch(trainer: Trainer) -> bool:
+    epochs: Any = trainer.fit_loop.epoch_progress.current
+    return bool(trainer.training and epochs.started > epochs.processed)
+
+
+def counters(trainer: Trainer) -> dict[str, int]:
+    """The fields of a cursor that are the Trainer's to say. A batch counts once its step has run."""
+    loop: Any = trainer.fit_loop
+    return {
+        "step": loop.epoch_loop._batches_that_stepped,
+        "batches": loop.epoch_loop.batch_progress.total.processed,
+        "epoch": loop.epoch_progress.current.processed,
+    }
+
+
+def has_ended_epoch(trainer: Trainer) -> bool:
+    """True from an epoch's last batch on, also where a hook ended the epoch early."""
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress
+    return bool(batches.is_last_batch and batches.current.processed == batches.current.ready)
+
+
+def continue_at(trainer: Trainer, step: int, index: int) -> None:
+    """Make the next batch number `index` of its epoch."""
+    loop: Any = trainer.fit_loop
+    current = loop.epoch_loop.batch_progress.current
+    if current.processed != index:
+        loop._data_fetcher.fetched += index - current.ready
+        vars(current).update(dict.fromkeys(_STAGES, index))
+    if current.ready == current.completed:  # between batches, and not in a hook that only looks at the loader
+        loop.epoch_loop._batches_that_stepped = step
+
+
+def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
+    """Make the checkpoint that is being restored say "just before batch `index` of the cursor's epoch".
+
+    This runs before Lightning reads the loop state, and so before it decides whether any epoch is left.
+    """
+    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
+    if loop is None:
+        return
+    has_begun = loop["epoch_progress"]["current"]["started"] > cursor.epoch  # on_train_epoch_start has run
+    epochs = dict(zip(_STAGES, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+    for key, total, current in (("epoch_loop", cursor.batches, index), ("epoch_loop.val_loop", 0, 0)):
+        loop[f"{key}.batch_progress"] = {
+            "total": dict.fromkeys(_STAGES, total),
+            "current": dict.fromkeys(_STAGES, current),
+            "is_last_batch": False,
+        }
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step
+
+
+def hide_val_dataloader(trainer: Trainer) -> None:
+    """Lightning warns of a val_dataloader with no validation_step, even where there is no validation split."""
+    model = trainer._data_connector._datahook_selector.model  # type: ignore[union-attr]
+    if not is_overridden("validation_step", model):
+        trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model

@@ -1,0 +1,1 @@
+"""Rows to batches: rank slices, workers, batch formats and the saved state."""

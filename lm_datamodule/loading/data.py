@@ -1,0 +1,114 @@
+"""An opened source or mix: its rows in each split, and their order."""
+
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from lm_datamodule.config import members_of
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.order.mixture import interleave
+from lm_datamodule.order.permutation import Ints, order_key
+from lm_datamodule.order.schedule import Change, Schedule
+from lm_datamodule.order.shuffle import Shuffle
+from lm_datamodule.rows.block import Rows
+from lm_datamodule.rows.mixed import Mixed
+from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.mix import Mix, Source
+
+
+class Data:
+    def __init__(self, source: Source, context: Context) -> None:
+        self.source, self.context = source, context
+        self.mix = source if isinstance(source, Mix) else None
+        if self.mix is not None:
+            context.shared = self.vocabulary
+        self.members: dict[str, OpenSource] = {name: m.open(context) for name, m in members_of(source).items()}
+        self.sizes = {name: member.splits["train"].rows.count for name, member in self.members.items()}
+        self.epoch_rows = (self.mix.epoch_rows if self.mix else None) or sum(self.sizes.values())
+        options = context.options
+        self.shuffles = {
+            name: Shuffle(self.sizes[name], order_key(options.seed, name) if options.shuffle else None, member.locality)
+            for name, member in self.members.items()
+        }
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self.source.vocabulary(self.context)
+
+    def has(self, split: Split) -> bool:
+        return any(split in member.splits for member in self.members.values())
+
+    def rows(self, split: Split) -> Rows:
+        members = [member.splits[split].rows if split in member.splits else None for member in self.members.values()]
+        return members[0] if self.mix is None and members[0] is not None else Mixed(members)
+
+    def evaluation_rows(self, split: Split, positions: Ints) -> Ints:
+        """A mix's sources take turns in proportion to their sizes, so a first part of the split is a fair sample."""
+        if self.mix is None:
+            return positions
+        sizes = [member.splits[split].rows.count if split in member.splits else 0 for member in self.members.values()]
+        rows = np.empty_like(positions)
+        sizes = [size for size in sizes if size]
+        for source, (where, own) in enumerate(interleave(positions, sizes)):
+            rows[where] = own + sum(sizes[:source])
+        return rows
+
+    def schedule(self, past: Sequence[Change] = (), position: int = 0) -> Schedule | None:
+        if self.mix is None:
+            return None
+        weighted = [self.mix.weights or self.sizes, *(phase["weights"] for phase in self.mix.phases or ())]
+        for name in self.sizes:
+            if not self.sizes[name] and (self.mix.weights is None or any(weights[name] for weights in weighted)):
+                raise DataError(f'Mix source "{name}": {self.shortage(name, 1, 1)} Or give it the weight 0.')
+        return Schedule(self.mix.plan(self.sizes, self.context.options.seq_len), past, position)
+
+    def shortage(self, name: str, batch_size: int, ranks: int) -> str:
+        """Why the source cannot fill a batch, and what would."""
+        train, options = self.members[name].splits["train"], self.context.options
+        rows, needed, tokens = train.rows.count, batch_size * ranks, train.stream.size
+        fixes = [f"batch_size={rows // ranks}"] if rows >= ranks else []
+        if "stride" in self.members[name].identity:
+            seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
+            fixes += [f"seq_len={seq_len}"] if seq_len > 0 else []
+        elif train.dropped:
+            fixes.append(f"a larger seq_len, since {train.dropped:,} examples were dropped")
+        fix = f"Use {' or '.join(fixes)}, or add data." if fixes else "Add data, or hold less of it out."
+        return (
+            f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and a batch takes "
+            f"{needed:,} (batch_size={batch_size} on {ranks} rank{'s' * (ranks > 1)}). {fix}"
+        )
+
+    def check_room(self) -> None:
+        """Refuse an order that would download remote shards again and again."""
+        needs, pairs = 0, 0
+        for member in self.members.values():
+            sizes = sorted(shard.file.size for shard in member.splits["train"].stream.corpus.files if shard.file.remote)
+            # The group that is being read, and the next.
+            needs += sum(sizes if member.locality is None else sizes[-2 * member.locality.group :])
+            pairs += sum(sizes[-2:])
+        limit = self.context.options.cache_bytes
+        if limit is not None and needs > limit:
+            group = f"shuffle_shards={limit // pairs} on each remote source, or " if limit >= pairs else ""
+            least = "" if group else f" With shuffle_shards=1, {pairs} is enough."
+            raise ConfigError(
+                f"cache_limit is {limit:,} bytes, but this order reads from {needs:,} bytes of remote shards at a "
+                f"time, so they would be downloaded again and again. Set {group}cache_limit={needs}.{least}"
+            )
+        if limit is None and needs:
+            self._check_disk()
+
+    def _check_disk(self) -> None:
+        cache = self.context.cache
+        files = [shard.file for m in self.members.values() for shard in m.splits["train"].stream.corpus.files]
+        total = sum(file.size for file in files if file.remote)
+        with cache.writing():
+            cache.root.mkdir(parents=True, exist_ok=True)
+            room = shutil.disk_usage(cache.root).free + cache.copied_bytes()
+        if total > room:
+            raise ConfigError(
+                f"The remote shards take {total:,} bytes, and {cache.root} has room for {room:,}. "
+                f"Set cache_limit={room // 2} and shuffle_shards, so that they stream."
+            )

@@ -1,0 +1,88 @@
+"""Evaluation rows, dealt so that every target counts once and every rank gets the same number of full batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.errors import DataError
+from lm_datamodule.loading.blocks import Job
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.training import block_sizes
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.rows.block import IGNORE, Rows
+
+
+@dataclass(frozen=True)
+class Deal:
+    """Batch j, counted over all ranks, goes to rank `j % ranks` at step `j // ranks`."""
+
+    data: Data
+    split: Split
+    rows: Rows
+    batch_size: int
+    ranks: int
+    predicting: bool
+
+    @cached_property
+    def steps(self) -> int:
+        if not self.rows.count:
+            raise DataError(
+                f"The {self.split} split has no targets: it is a single token, or all its examples were dropped. "
+                f"Raise seq_len or {self.split}_fraction, or set it to 0 and name no {self.split}_path."
+            )
+        return -(-self.rows.count // (self.batch_size * self.ranks))
+
+    def check(self) -> None:
+        """Raise now what the first batch would."""
+        if self.rows.count < self.steps * self.ranks:
+            _ = self._divided
+
+    def jobs(self, rank: int, block_batches: int) -> Iterator[Job]:
+        done = 0
+        for steps in block_sizes(self.steps, block_batches):
+            batches = np.arange(done, done + steps) * self.ranks + rank
+            firsts, counts, shares = self._batches(batches)
+            slots = np.arange(self.batch_size)
+            is_real = (slots < counts[:, None]).ravel()
+            positions = (firsts[:, None] + slots % np.maximum(counts, 1)[:, None]).ravel()
+            shares = shares.repeat(self.batch_size, 0) * is_real[:, None]
+            row_ids = np.where(is_real, positions, -1) if self.predicting else None
+            yield Job(self.data.evaluation_rows(self.split, positions), shares, row_ids)
+            done += steps
+
+    def _batches(self, batches: Ints) -> tuple[Ints, Ints, Ints]:
+        """Each batch's first position, its number of real rows, and which share of their targets it keeps."""
+        each, extra = divmod(self.rows.count, self.steps * self.ranks)
+        shares = np.tile([0, 1], (len(batches), 1))
+        if each:
+            return batches * each + np.minimum(batches, extra), each + (batches < extra), shares
+        if self.predicting:  # a row is predicted once, whole
+            return np.minimum(batches, extra - 1), (batches < extra).astype(np.int64), shares
+        first, tail = self._divided
+        positions, is_late = batches.copy(), batches >= first
+        positions[is_late], shares[is_late] = tail[batches[is_late] - first, 0], tail[batches[is_late] - first, 1:]
+        return positions, np.ones_like(batches), shares
+
+    @cached_property
+    def _divided(self) -> tuple[int, Ints]:
+        """With fewer rows than batches, the last rows each serve several.
+
+        Gives the first such batch, and from there on each batch's position, share and number of shares.
+        """
+        position, spare = self.rows.count, self.steps * self.ranks - self.rows.count
+        tail: list[tuple[int, int, int]] = []
+        while spare and not self.predicting:
+            if not position:
+                raise DataError(
+                    f"The {self.split} split has {len(tail)} targets, too few for {len(tail) + spare} batches on "
+                    f"{self.ranks} ranks. Hold out more, or evaluate on fewer devices."
+                )
+            position -= 1
+            row = self.data.evaluation_rows(self.split, np.array([position]))
+            copies = min(spare + 1, int(np.count_nonzero(self.rows.gather(row).shifted() != IGNORE)))
+            tail[:0] = [(position, share, copies) for share in range(copies)]
+            spare -= copies - 1
+        return position, np.array(tail, np.int64)

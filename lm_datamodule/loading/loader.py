@@ -1,0 +1,126 @@
+"""The iterables that the DataModule hands out. They are no DataLoaders, so Lightning adds no sampler to them."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Protocol
+
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.loading.batches import Form, batches_of
+from lm_datamodule.loading.blocks import Job, blocks_here
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.evaluation import Deal
+from lm_datamodule.loading.training import Epoch, whole_epochs
+from lm_datamodule.loading.workers import Workers
+
+BLOCK_TOKENS = 1 << 20
+
+
+class Setting(Protocol):
+    """What a loader reads when it is measured or iterated, and never before."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def _rank_and_size(self) -> tuple[int, int]: ...
+
+    def _form(self) -> Form: ...
+
+
+class Loader:
+    def __init__(self, data: Data, split: Split, setting: Setting) -> None:
+        self._data, self._split, self._setting = data, split, setting
+        self._rows = data.rows(split)
+        self.batch_size = setting.batch_size
+        self._idle: Workers | None = None
+        self._started: weakref.WeakSet[Workers] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle": None, "_started": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _started=weakref.WeakSet())
+
+    def close(self) -> None:
+        """End the worker processes. Iterating again starts new ones."""
+        for workers in self._started:
+            workers.close()
+        self._idle = None
+        self._started.clear()
+
+    @property
+    def _block_batches(self) -> int:
+        return max(1, BLOCK_TOKENS // (self.batch_size * self._data.context.options.seq_len))
+
+    def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:
+        """The batches of each block."""
+        form, count = self._setting._form(), self._data.context.options.num_workers
+        # Taken, not shared: a second loop over this loader may run inside the first.
+        workers, self._idle = self._idle or (Workers(self._rows, count) if count else None), None
+        if workers is not None:
+            self._started.add(workers)
+        try:
+            for job, block in blocks_here(self._rows, jobs) if workers is None else workers.blocks(jobs):
+                yield batches_of(block, self.batch_size, form, job.row_ids)
+        except Exception:
+            self.close()
+            raise
+        finally:
+            if workers in self._started:
+                self._idle = workers
+
+
+class Tally:
+    """Counts the batches that a loop with no Trainer was handed."""
+
+    batches = 0
+
+
+class TrainLoader(Loader):
+    def __init__(self, data: Data, setting: Setting, begin: Callable[[int], tuple[Epoch, Tally]]) -> None:
+        super().__init__(data, "train", setting)
+        self._begin = begin
+
+    @property
+    def dataset(self) -> range:
+        """The positions in an epoch. Lightning's Tuner reads its length."""
+        return range(self._data.epoch_rows)
+
+    def __len__(self) -> int:
+        """The whole epoch, also after a resume."""
+        return whole_epochs(self._data, self.batch_size, self._setting._rank_and_size()[1]).epoch_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
+        epoch, tally = self._begin(self.batch_size)
+        blocks_ahead = 2 + 2 * self._data.context.options.num_workers
+        jobs = epoch.jobs(self._rows, self._setting._rank_and_size()[0], self._block_batches, blocks_ahead)
+        for batches in self._blocks(jobs):
+            for batch in batches:
+                tally.batches += 1
+                yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the state is the DataModule's. Lightning warns on resume unless a loader has both methods."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """See `state_dict`."""
+
+
+class EvalLoader(Loader):
+    def __init__(self, data: Data, split: Split, setting: Setting, predicting: bool = False) -> None:
+        super().__init__(data, split, setting)
+        self._predicting = predicting
+
+    def __len__(self) -> int:
+        return self._deal().steps
+
+    def __iter__(self) -> Iterator[Any]:
+        for batches in self._blocks(self._deal().jobs(self._setting._rank_and_size()[0], self._block_batches)):
+            yield from batches
+
+    def _deal(self) -> Deal:
+        ranks = self._setting._rank_and_size()[1]
+        deal = Deal(self._data, self._split, self._rows, self.batch_size, ranks, self._predicting)
+        deal.check()
+        return deal

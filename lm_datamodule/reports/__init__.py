@@ -1,0 +1,1 @@
+"""What the model is fed, for people to read."""

@@ -1,0 +1,126 @@
+"""The summary, two plots and some rows as one HTML page, with no scripts and no outside resources."""
+
+import html
+from collections.abc import Sequence
+
+import numpy as np
+
+from lm_datamodule.config import members_of
+from lm_datamodule.errors import printable
+from lm_datamodule.loading.data import Data
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
+from lm_datamodule.reports.terminal import origin
+from lm_datamodule.reports.trace import TracedRow
+
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 1000px; margin: 2em auto;
+  padding: 0 1em }
+h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
+.wide { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: right; padding: .3em .6em; border-bottom: 1px solid #d8dee4 }
+th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
+figure { display: inline-block; margin: 0 1em 1em 0; max-width: 100% } svg { max-width: 100%; height: auto }
+svg text { font-size: 11px; fill: #57606a } figcaption, .origin { color: #57606a; overflow-wrap: anywhere }
+.origin { margin: 1em 0 .2em; font-size: .85em }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; border: 1px solid #d8dee4;
+  border-radius: 6px; max-height: 16em; overflow-y: auto; font-size: 13px }
+.loss { background: #d2f4dc } .masked { background: #eaeef2; color: #57606a } .padding { color: #0550ae }
+.boundary { color: #a40e8b; font-weight: bold }
+.key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em }
+"""
+
+
+def page(data: Data, summary: Summary, rows: Sequence[TracedRow]) -> str:
+    names = {name: name or source.backend for name, source in members_of(data.source).items()}
+    colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
+    table = [_cells("th", HEADINGS), *(_cells("td", split.cells()) for split in summary.splits)]
+    histograms = [
+        _histogram(names[name], lengths, colours[name], summary.seq_len)
+        for name, member in data.members.items()
+        if (lengths := document_lengths(member.splits["train"])) is not None and len(lengths)
+    ]
+    parts = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f"<title>What the model is fed</title><style>{_STYLE}</style><h1>What the model is fed</h1>",
+        f'<div class="wide"><table>{"".join(table)}</table></div><p>{summary.footer}</p>',
+        "<h2>Lengths of the training documents</h2>",
+        *(histograms or ["<p>These token files have no index of their documents.</p>"]),
+    ]
+    if (schedule := data.schedule()) is not None:
+        parts += ["<h2>The mix over time</h2>", _mix_plot(schedule, data.epoch_rows, summary.seq_len, colours)]
+    parts += ['<h2>Rows</h2><p><span class="loss">loss</span> <span class="masked">no loss</span> ']
+    parts += ['<span class="boundary">┃</span> boundary</p>', *map(_row, rows), "</html>"]
+    return "\n".join(parts)
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
+
+
+def _cells(tag: str, cells: Sequence[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _row(row: TracedRow) -> str:
+    shown = ((kind, {"boundary": " ┃ ", "padding": f" [{text}]"}.get(kind, text)) for kind, text in row.runs)
+    spans = "".join(f'<span class="{kind}">{_text(text)}</span>' for kind, text in shown)
+    return f'<p class="origin">{_text(origin(row))}</p><pre>{spans}</pre>'
+
+
+def _short(number: float) -> str:
+    unit = min(4, int(np.log10(max(number, 1))) // 3)
+    return f"{number / 1000**unit:.3g}{' kMBT'[unit].strip()}"
+
+
+def _label(x: float, y: float, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text}</text>'
+
+
+def _bar(x: float, y: float, width: float, height: float, colour: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{colour}"/>'
+
+
+def _figure(width: int, height: int, marks: list[str], caption: str) -> str:
+    svg = f'<svg role="img" width="{width}" height="{height}" viewBox="0 0 {width} {height}">{"".join(marks)}</svg>'
+    return f"<figure>{svg}<figcaption>{caption}</figcaption></figure>"
+
+
+def _histogram(name: str, lengths: Ints, colour: str, seq_len: int) -> str:
+    """On a logarithmic axis, four bars to each doubling, with a line at seq_len."""
+    low = int(np.log2(min(lengths.min(), seq_len)))
+    high = int(np.log2(max(lengths.max(), seq_len))) + 1
+    counts = np.histogram(np.log2(lengths), 4 * (high - low), (low, high))[0]
+    scale = 410 / (high - low)
+    heights = 120 * counts / counts.max()
+    marks = [_bar(40 + i * scale / 4, 140 - h, scale / 4 - 1, h, colour) for i, h in enumerate(heights) if h]
+    marks += [
+        _bar(40, 140, 410, 1, "#57606a"),
+        _label(34, 28, _short(counts.max()), "end"),
+        _label(34, 142, "0", "end"),
+    ]
+    marks += [_label(40 + (p - low) * scale, 155, _short(2**p)) for p in range(low, high + 1, 1 + (high - low) // 10)]
+    at = 40 + (np.log2(seq_len) - low) * scale
+    marks += [_bar(at, 14, 1, 126, "#1c2128"), _label(at, 10, "seq_len")]
+    caption = f"{_text(name)}: documents by tokens. Median {np.median(lengths):,.0f}, longest {lengths.max():,}."
+    return _figure(470, 160, marks, caption)
+
+
+def _mix_plot(schedule: Schedule, epoch_rows: int, seq_len: int, colours: dict[str, str]) -> str:
+    end = max(epoch_rows, schedule.changes[-1]["position"] * 5 // 4, 1)
+    edges = [50 + 880 * change["position"] / end for change in schedule.changes] + [930]
+    marks = [_label(44, 174 - 160 * share, f"{share:.0%}", "end") for share in (0, 0.5, 1)]
+    for change, left, right in zip(schedule.changes, edges, edges[1:]):
+        top = 10.0
+        for name, weight in change["weights"].items():
+            height = 160 * weight / sum(change["weights"].values())
+            marks.append(_bar(left, top, right - left, height, colours[name]))
+            top += height
+    marks += [_label(50 + 220 * i, 186, _short(end * seq_len * i / 4)) for i in range(5)]
+    keys = "".join(
+        f'<span class="key" style="background:{colour}"></span>{_text(name)}' for name, colour in colours.items()
+    )
+    return _figure(960, 192, marks, f"Share of rows, by tokens trained on.{keys}")

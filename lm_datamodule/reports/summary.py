@@ -1,0 +1,117 @@
+"""The sizes and shares of each source and split."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from lm_datamodule.config import members_of
+from lm_datamodule.corpus.pieces import ragged
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.errors import printable
+from lm_datamodule.loading.data import Data
+from lm_datamodule.order.permutation import Ints
+from lm_datamodule.sources.context import OpenSplit
+
+HEADINGS = (
+    "source",
+    "split",
+    "files",
+    "documents",
+    "tokens",
+    "rows",
+    "truncated",
+    "dropped",
+    "padding",
+    "loss",
+    "passes",
+)
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    source: str
+    split: Split
+    files: int
+    """The files that the split is drawn from. A held-out fraction shares them with training."""
+    documents: int | None
+    """Those with a token in the split. None for token files with no index."""
+    tokens: int
+    rows: int
+    truncated: int
+    dropped: int
+    padding_share: float
+    loss_share: float
+    """Of all positions, padding included."""
+    passes: float | None
+    """How often the first epoch goes over these training rows."""
+
+    def cells(self) -> list[str]:
+        counts = (self.files, self.documents, self.tokens, self.rows, self.truncated, self.dropped)
+        return [
+            printable(self.source),
+            self.split,
+            *("-" if count is None else f"{count:,}" for count in counts),
+            f"{self.padding_share:.1%}",
+            f"{self.loss_share:.1%}",
+            "-" if self.passes is None else f"{self.passes:.2f}",
+        ]
+
+
+@dataclass(frozen=True)
+class Summary:
+    splits: list[SplitSummary]
+    steps_per_epoch: int
+    batch_size: int
+    seq_len: int
+    ranks: int
+
+    @property
+    def footer(self) -> str:
+        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        return f"{self.steps_per_epoch:,} steps per epoch of {self.batch_size} x {self.seq_len} tokens on {ranks}"
+
+    def __str__(self) -> str:
+        table = [list(HEADINGS), *(split.cells() for split in self.splits)]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        lines = [
+            "  ".join(
+                cell.ljust(width) if i < 2 else cell.rjust(width) for i, (cell, width) in enumerate(zip(row, widths))
+            )
+            for row in table
+        ]
+        return "\n".join([*lines, self.footer])
+
+
+def summarise(data: Data, batch_size: int, ranks: int) -> Summary:
+    seq_len = data.context.options.seq_len
+    steps = data.epoch_rows // (batch_size * ranks)
+    consumed, schedule = steps * batch_size * ranks, data.schedule()
+    drawn = {"": consumed} if schedule is None else schedule.cursors(consumed)
+    splits = []
+    for name, source in members_of(data.source).items():
+        for split, opened in data.members[name].splits.items():
+            rows, index = opened.rows.count, opened.collection.index
+            usage, positions = opened.rows.usage(), max(1, rows * seq_len)
+            splits.append(
+                SplitSummary(
+                    source=name or source.backend,
+                    split=split,
+                    files=len(opened.collection.contents),
+                    documents=None if index is None else int(opened.stream.documents(index["starts"])[1].sum()),
+                    tokens=opened.stream.size,
+                    rows=rows,
+                    truncated=opened.truncated,
+                    dropped=opened.dropped,
+                    padding_share=1 - usage.inputs / positions if rows else 0.0,
+                    loss_share=usage.targets / positions,
+                    passes=drawn.get(name, 0) / max(1, rows) if split == "train" else None,
+                )
+            )
+    return Summary(splits, steps, batch_size, seq_len, ranks)
+
+
+def document_lengths(opened: OpenSplit) -> Ints | None:
+    if (index := opened.collection.index) is None:
+        return None
+    lengths: Ints = np.diff(index["starts"], append=opened.stream.corpus.size)
+    return lengths[ragged(*opened.stream.documents(index["starts"]))]

@@ -1,0 +1,30 @@
+"""Rows for a terminal. Control characters in the corpus are spelt out, so they cannot steer it."""
+
+from lm_datamodule.errors import printable
+from lm_datamodule.reports.trace import Kind, TracedRow
+
+_COLOURS: dict[Kind, str] = {"loss": "32", "masked": "90", "boundary": "1;35", "padding": "34"}
+_PLAIN: dict[Kind, str] = {"loss": "{}", "masked": "⟦{}⟧", "boundary": "{}", "padding": "{}"}
+_PLACES_SHOWN = 3
+
+
+def styled(kind: Kind, text: str, colour: bool) -> str:
+    text = {"boundary": " ┃ ", "padding": f" [{text}]"}.get(kind, printable(text))
+    return f"\x1b[{_COLOURS[kind]}m{text}\x1b[0m" if colour else _PLAIN[kind].format(text)
+
+
+def legend(colour: bool) -> str:
+    loss, masked = styled("loss", "loss", colour), styled("masked", "no loss", colour)
+    return f"{loss}  {masked} {styled('boundary', '', colour)}boundary"
+
+
+def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
+    if row.row is None:
+        return f"{printable(row.source)}: this source is not in the config"
+    places = [printable(str(place)) for place in row.places[:most]]
+    more = f"; and {len(row.places) - len(places)} more" if len(row.places) > len(places) else ""
+    return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"
+
+
+def row_text(row: TracedRow, colour: bool) -> str:
+    return "".join(styled(kind, text, colour) for kind, text in row.runs)

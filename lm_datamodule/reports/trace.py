@@ -1,0 +1,133 @@
+"""From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from lm_datamodule.config import members_of
+from lm_datamodule.corpus.collection import Place
+from lm_datamodule.errors import ConfigError, ResumeError
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.state import RESTART_HINT, Leg, Run, check_version
+from lm_datamodule.loading.training import Epoch
+from lm_datamodule.order.pace import Pace
+from lm_datamodule.rows.block import IGNORE
+
+Kind = Literal["loss", "masked", "boundary", "padding"]
+
+
+@dataclass(frozen=True)
+class TracedRow:
+    """A row of a source that has since left the mix has only its source's name."""
+
+    step: int
+    batch: int
+    """Which of the step's accumulated batches it was in, from 0."""
+    rank: int
+    source: str
+    row: int | None = None
+    """Its number among the source's training rows, in corpus order."""
+    places: list[Place] = field(default_factory=list)
+    input_ids: list[int] = field(default_factory=list, repr=False)
+    targets: list[int] = field(default_factory=list, repr=False)
+    runs: list[tuple[Kind, str]] = field(default_factory=list, repr=False)
+    """The text, by whether it is a target, with the boundaries and the padding marked."""
+
+    @property
+    def text(self) -> str:
+        """The decoded tokens, or their ids where there is no tokenizer."""
+        return "".join(text for kind, text in self.runs if kind in ("loss", "masked"))
+
+
+def trace_step(data: Data, checkpoint: Any, step: int, pace: Pace) -> list[TracedRow]:
+    """`pace` is assumed for a run that has not begun."""
+    try:
+        run = Run.restored(_data_state(checkpoint), data)
+    except ResumeError as error:
+        raise ResumeError(str(error).replace(RESTART_HINT, "Trace with the config of that run.")) from None
+    legs = run.legs or [Leg(run.start, pace)]
+    if step < legs[0].start.step:
+        raise ConfigError(f"This data starts at step {legs[0].start.step}, so step {step} cannot be traced in it.")
+    rows: list[TracedRow] = []
+    batch = 0
+    for (start, pace), following in zip(legs, [*legs[1:], None]):
+        stop = pace.batches_until(start, step + 1)
+        stop = stop if following is None else min(stop, following.start.batches - start.batches)
+        for number in range(pace.batches_until(start, step), stop):
+            cursor = pace.advance(start, number)
+            rows += _trace_batch(Epoch(data, run.schedule, cursor, pace), step, batch)
+            batch += 1
+    return rows
+
+
+def _trace_batch(epoch: Epoch, step: int, batch: int) -> list[TracedRow]:
+    offsets, rows = np.arange(epoch.pace.global_batch), {}
+    for name, where, own in epoch.draws(offsets):
+        for i, offset in enumerate(offsets[where].tolist()):
+            rank = offset // epoch.pace.batch_size
+            known: dict[str, Any] = {"source": name} if own is None else _describe(epoch.data, name, int(own[i]))
+            rows[offset] = TracedRow(step, batch, rank, **known)
+    return [rows[offset] for offset in sorted(rows)]
+
+
+def sample_rows(data: Data, count: int) -> list[TracedRow]:
+    """The first `count` rows that each source gives in a new run."""
+    return [
+        TracedRow(0, 0, 0, **_describe(data, name, row))
+        for name, shuffle in data.shuffles.items()
+        if shuffle.size and count
+        for row in shuffle.rows(np.arange(min(count, shuffle.size)), 0).tolist()
+    ]
+
+
+def _describe(data: Data, name: str, row: int) -> dict[str, Any]:
+    train = data.members[name].splits["train"]
+    block = train.rows.gather(np.array([row]))
+    inputs, targets = block.tokens[0, :-1].tolist(), block.shifted()[0].tolist()
+    length = len(inputs) if block.lengths is None else int(block.lengths[0])
+    starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[0, :length] == 0).tolist()
+    codec, size = data.vocabulary.codec, data.vocabulary.size
+
+    def decode(ids: list[int]) -> str:
+        return "".join(f"{i} " for i in ids) if codec is None or size is None else codec.decode(ids)
+
+    runs: list[tuple[Kind, str]] = []
+    for start, stop in zip(starts, [*starts[1:], length]):
+        # Each input is shown as the target that it is of the position before it. The last target follows them.
+        tokens = [(False, inputs[start]), *((targets[i - 1] != IGNORE, inputs[i]) for i in range(start + 1, stop))]
+        tokens += [(True, targets[stop - 1])] * (targets[stop - 1] != IGNORE)
+        runs += [("boundary", "")] * (start > 0)
+        for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
+            runs.append(("loss" if is_target else "masked", decode([token for _, token in group])))
+    if length < len(inputs):
+        runs.append(("padding", f"{len(inputs) - length} padding"))
+    return {
+        "source": name or members_of(data.source)[name].backend,
+        "row": row,
+        "places": [place for start, stop in train.rows.ranges(row) for place in train.collection.places(start, stop)],
+        "input_ids": inputs,
+        "targets": targets,
+        "runs": runs,
+    }
+
+
+def _data_state(checkpoint: Any) -> Mapping[str, Any]:
+    if isinstance(checkpoint, str | os.PathLike):
+        import torch
+
+        try:
+            checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True, mmap=True)
+        except Exception as error:
+            raise ResumeError(
+                f"{checkpoint} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
+                "If it holds objects that you trust, load it yourself and pass the result to trace()."
+            ) from None
+    candidates = [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []
+    for state in (state for state in candidates if isinstance(state, Mapping) and "legs" in state):
+        check_version(state)
+        return state
+    raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")
