@@ -3,7 +3,6 @@ trainer:
   max_steps: 1200
   devices: 1
   gradient_clip_val: 1.0
-  check_val_every_n_epoch: 1000000 # the command validates before and after
   num_sanity_val_steps: 0
   logger: false
   enable_checkpointing: false

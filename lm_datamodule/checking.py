@@ -62,8 +62,8 @@ def _label(cls: type) -> str:
 
 
 def _annotations(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    """Each field's type. Of `Annotated[Any, T]`, that is T."""
+    return {field.name: getattr(field.type, "__metadata__", [field.type])[0] for field in dataclasses.fields(cls)}
 
 
 def _members(annotation: Any) -> tuple[Any, ...]:

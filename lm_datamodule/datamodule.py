@@ -77,6 +77,7 @@ class LMDataModule(LightningDataModule):
         self._progress: Progress | None = None
         self._loaded: Mapping[str, Any] | None = None
         """A state that came before it was known whether training or evaluation would follow."""
+        self._ranks_agree = False
         self._placement: tuple[int, int] | None = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
@@ -188,12 +189,11 @@ class LMDataModule(LightningDataModule):
     def trainer(self, trainer: Trainer | None) -> None:
         self._trainer = trainer
         members = config.members_of(self.source).values()
-        has_no_split = not any(member.may_validate(self.options.val_fraction) for member in members)
-        if trainer is not None and has_no_split and type(self).val_dataloader is LMDataModule.val_dataloader:
-            lightning_progress.hide_val_dataloader(trainer)
+        if not any(member.may_validate(self.options.val_fraction) for member in members):
+            self._skip_validation(is_set_up=False)
 
     def prepare_data(self, ray_address: str | None = None) -> None:
-        """Encode what the cache lacks: here, or on the Ray cluster at `ray_address` ("auto", "local" or host:port)."""
+        """Encode what the cache lacks: here, or on the Ray cluster at `ray_address` ("auto" or host:port)."""
         if ray_address is not None:
             from lm_datamodule.encoding.ray_runner import ray_runner
 
@@ -211,6 +211,8 @@ class LMDataModule(LightningDataModule):
                 raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
             self._placement = (rank, world_size)
         data, trainer = self._data, self._running
+        if trainer is not None and trainer.world_size > 1:
+            lightning_progress.keep_weights_whole(trainer)
         if stage != "fit":
             if self._loaded is not None:
                 self._check_vocabulary(self._loaded)
@@ -219,12 +221,13 @@ class LMDataModule(LightningDataModule):
             goes_on = self._progress.follows(trainer) and (trainer.ckpt_path is None or trainer.global_step > 0)
             self._progress = self._progress if goes_on else None
         _ = self._training
-        if trainer is not None and trainer.world_size > 1 and self._checked_ranks is not trainer.strategy:
-            self._checked_ranks = trainer.strategy
-            if (own := content_key(identify(data))) != trainer.strategy.broadcast(own):
-                raise DataError(
-                    f"Rank {trainer.global_rank} has other data or options than rank 0. Make them the same."
-                )
+        if trainer is not None and not data.has("val"):
+            self._skip_validation(is_set_up=True)
+        if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
+            own = torch.tensor(int(content_key(identify(data))[:15], 16), device=trainer.strategy.root_device)
+            self._ranks_agree = bool((trainer.strategy.all_gather(own) == own).all())
+            if not self._ranks_agree:
+                raise DataError("Some rank has other data or options than the rest. Give every node the same.")
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in self._loaders:
@@ -270,8 +273,6 @@ class LMDataModule(LightningDataModule):
 
     # The rest
 
-    _checked_ranks: object = None
-
     @property
     def _running(self) -> Trainer | None:
         return self.trainer if lightning_progress.is_running(self.trainer) else None
@@ -299,6 +300,10 @@ class LMDataModule(LightningDataModule):
         if self._vocabulary.codec is None:
             raise ConfigError("Token files do not say what their ids mean. Set tokenizer to encode or decode.")
         return self._vocabulary.codec
+
+    def _skip_validation(self, is_set_up: bool) -> None:
+        if self.trainer is not None and type(self).val_dataloader is LMDataModule.val_dataloader:
+            lightning_progress.hide_val_dataloader(self.trainer, is_set_up)
 
     def _known(self, value: int | None, option: str) -> int:
         if value is None:

@@ -4,6 +4,7 @@ The cursor is the truth, and Lightning's counters are set from it: on its own, L
 the epoch after several kinds of checkpoint.
 """
 
+import functools
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -75,8 +76,26 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step
 
 
-def hide_val_dataloader(trainer: Trainer) -> None:
-    """Lightning warns of a val_dataloader with no validation_step, even where there is no validation split."""
+def keep_weights_whole(trainer: Trainer) -> None:
+    """Have evaluation add up the `batch_size` of `self.log` as a float.
+
+    Lightning averages that sum over the ranks in its own dtype. As an integer it is rounded down, which raises the
+    logged mean whenever the ranks do not divide the number of targets.
+    """
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.fit_loop.epoch_loop.val_loop):
+        vars(loop._results)["update_metrics"] = functools.partial(_update_with_float_weight, loop._results)
+
+
+def _update_with_float_weight(results: Any, key: str, value: Any, batch_size: int) -> None:
+    type(results).update_metrics(results, key, value, float(batch_size))
+
+
+def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:
+    """Have `fit` act as if the DataModule had no val_dataloader. An empty one would draw a warning.
+
+    So would a val_dataloader with no validation_step, and the reverse. Lightning checks those before `setup`, so until
+    then the hook is hidden only from a model that has no such step.
+    """
     model = trainer._data_connector._datahook_selector.model  # type: ignore[union-attr]
-    if not is_overridden("validation_step", model):
+    if is_set_up or not is_overridden("validation_step", model):
         trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         sub[name].add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="overrides, in Hydra's grammar")
         sub[name].add_argument("--config", metavar="FILE", help="your own YAML, in place of a built-in group")
     add = sub["prepare"].add_argument
-    add("--ray", metavar="ADDRESS", help='encode on Ray: "auto", "local" or host:port')
+    add("--ray", metavar="ADDRESS", help='encode on a running Ray cluster: "auto" or host:port')
     add = sub["inspect"].add_argument
     add("--rows", type=_count, default=2, help="rows to show of each source (default: %(default)s)")
     add("--html", metavar="FILE", help="also write a self-contained page with plots")

@@ -1,7 +1,6 @@
 import argparse
 import inspect
 import logging
-import os
 import warnings
 from typing import Any
 
@@ -14,6 +13,7 @@ from lm_datamodule.cli.compose import compose
 from lm_datamodule.cli.gpt import GPT
 from lm_datamodule.datamodule import LMDataModule
 from lm_datamodule.errors import ConfigError, DataError, ResumeError, printable
+from lm_datamodule.loading.state import state_in
 from lm_datamodule.rows.block import IGNORE
 
 _SAMPLE_TOKENS, _PROMPT_TOKENS = 200, 8
@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     if data.options.batch_format != "dict":
         raise ConfigError('The built-in GPT takes "dict" batches. Add data.batch_format=dict.')
     checkpoint = config["ckpt_path"]
-    if checkpoint is not None and not os.path.exists(str(checkpoint)):
-        raise ConfigError(f"ckpt_path={checkpoint} does not exist. Check the path.")
+    if checkpoint is not None:
+        state_in(checkpoint := str(checkpoint))
     check_names(config["trainer"], inspect.signature(Trainer).parameters, "trainer")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")

@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 import xxhash
 
-from lm_datamodule.cache.entry import Writer
+from lm_datamodule.cache.entry import Entry, Writer
+from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import Part
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 HASHED_CHARS = 1 << 16
 _BATCHES_AHEAD = 32
+_PER_SPAN = ("span_starts", "span_stops", "span_ends")  # every other array has a value per document
 
 
 class Encoder(Protocol):
@@ -33,17 +35,29 @@ class Documents:
 
     def __init__(self, writer: Writer) -> None:
         self.writer, self._size = writer, 0
+        self.first_origin = 0
 
     def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
-        """`starts` count from the first of `tokens`; `origins` are indices into the job."""
+        """`starts` count from the first of `tokens`, and `origins` from `first_origin` in the job."""
         self.writer.append(
             tokens=tokens,
             starts=starts + self._size,
             lines=np.asarray(lines, np.int64),
-            origins=np.broadcast_to(np.asarray(origins, np.uint16), len(starts)),
+            origins=np.broadcast_to(np.asarray(origins, np.uint16) + self.first_origin, len(starts)),
             **more,
         )
         self._size += len(tokens)
+
+    def copy(self, entry: Entry, origin: int) -> None:
+        """Add the documents that one input has in another entry."""
+        arrays = {name: entry[name] for name in entry}
+        low, high = arrays.pop("origins").searchsorted([origin, origin + 1]) if arrays else (0, 0)
+        if low < high:
+            tokens, starts = arrays.pop("tokens"), arrays.pop("starts")
+            own = tokens[starts[low] : starts[high] if high < len(starts) else len(tokens)]
+            spans = slice(*edges_of(arrays["span_counts"])[[low, high]]) if "span_counts" in arrays else slice(0)
+            rest = {name: array[spans if name in _PER_SPAN else slice(low, high)] for name, array in arrays.items()}
+            self.add(own, starts[low:high] - starts[low], origins=0, **rest)
 
 
 def text_hashes(texts: Iterable[str]) -> Array:

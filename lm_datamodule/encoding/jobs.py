@@ -1,6 +1,7 @@
 """Inputs to cache entries: only those that are missing, here or on Ray."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -16,6 +17,9 @@ from lm_datamodule.reading.inputs import Part
 T = TypeVar("T")
 R = TypeVar("R")
 
+_Found = tuple[Entry, int] | None
+"""A bundle that already holds a part's tokens, and the part's place in it."""
+
 
 class Runner(Protocol):
     """The built-in `map`, or one that runs the calls elsewhere."""
@@ -24,16 +28,21 @@ class Runner(Protocol):
 
 
 def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
-    keys = [_key(job, encoder, cache) for job in jobs]
+    options = encoder.options
+    keys = [cache.key(options, list(map(_identity, job))) for job in jobs]
     entries = {key: cache.find(key) for key in keys}
     missing = {key: job for key, job in zip(keys, jobs) if entries[key] is None}
     if missing:
+        bundles = [entry for key in cache.notes.get(cache.key("bundles", options)) or [] if (entry := cache.find(key))]
+        bundled = {member: (entry, i) for entry in bundles for i, member in enumerate(entry.manifest["members"])}
+        if added := [key for key, job in missing.items() if len(job) > 1]:
+            cache.notes.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
+        work = [(key, job, [bundled.get(_identity(part)) for part in job]) for key, job in missing.items()]
         sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
         is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
         # disable=None hides the bar where stderr is no terminal.
         with tqdm(desc="Encoding", total=sum(sizes), unit="B", unit_scale=True, disable=not is_first or None) as bar:
-            done = runner(functools.partial(_encode, encoder, cache), list(missing.values()))
-            for key, size, _ in zip(missing, sizes, done):
+            for key, size, _ in zip(missing, sizes, runner(functools.partial(_build, encoder, cache), work)):
                 bar.update(size)
                 entries[key] = cache.find(key)
     found = [entry for key in keys if (entry := entries[key]) is not None]
@@ -42,17 +51,30 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
     return found
 
 
-def _key(job: list[Part], encoder: Encoder, cache: Cache) -> str:
-    return cache.key(encoder.options, [(p.input.digest, p.input.reading, p.index, p.count) for p in job])
+def _identity(part: Part) -> str:
+    return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count}"
 
 
-def _encode(encoder: Encoder, cache: Cache, job: list[Part]) -> None:
+def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Found]]) -> None:
+    key, job, found = work
+
     def write(writer: Writer) -> dict[str, Any]:
-        encoder.encode(job, Documents(writer))
-        for part in job:
-            part.input.check_unchanged()  # or these tokens would be filed under the old content's hash
-        first = job[0]
-        about = {"inputs": [part.input.name for part in job], "part": [first.index + 1, first.count]}
-        return encoder.options | about | {"lines": first.lines}
+        out = Documents(writer)
+        for is_new, run in itertools.groupby(zip(job, found), lambda pair: pair[1] is None):
+            parts, places = zip(*run)
+            if is_new:
+                _encode(encoder, parts, out)
+                out.first_origin += len(parts)
+            for entry, origin in filter(None, places):
+                out.copy(entry, origin)
+                out.first_origin += 1
+        about = {"inputs": [part.input.name for part in job], "members": list(map(_identity, job))}
+        return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
 
-    cache.build(_key(job, encoder, cache), write)
+    cache.build(key, write)
+
+
+def _encode(encoder: Encoder, parts: Sequence[Part], out: Documents) -> None:
+    encoder.encode(parts, out)
+    for part in parts:
+        part.input.check_unchanged()  # or these tokens would be filed under the old content's hash

@@ -1,6 +1,7 @@
 """Runs hashing and encoding as Ray tasks. They are the calls that a local run makes, so they write the same bytes."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ _TASKS_AT_ONCE = 4096
 
 @contextlib.contextmanager
 def ray_runner(address: str) -> Iterator[Runner]:
-    """`address` is Ray's own: "auto", "local" or host:port. A connection that is already open is used as it is."""
+    """`address` is Ray's own: "auto" or host:port. A connection that is already open is used as it is."""
     ray = import_extra("ray", "ray")
 
     def call(function: Callable[[Any], Any], items: Sequence[Any]) -> Any:
@@ -32,14 +33,13 @@ def ray_runner(address: str) -> Iterator[Runner]:
                 raise results
             yield from results
 
-    is_ours = not ray.is_initialized()
-    if is_ours:
-        try:
-            ray.init(address=address, log_to_driver=False)
-        except ConnectionError as error:
-            raise ConfigError(f'No Ray cluster answers at "{address}" ({error}). Start one with `ray start`.') from None
-    try:
+    with contextlib.ExitStack() as cleanup:
+        if not ray.is_initialized():
+            # Ray's own handler exits at once, which would cost a later Trainer its checkpoint on SIGTERM.
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+            try:
+                ray.init(address=address, log_to_driver=False)
+            except ConnectionError:
+                raise ConfigError(f'No Ray cluster answers at "{address}". Start one with `ray start`.') from None
+            cleanup.callback(ray.shutdown)
         yield run
-    finally:
-        if is_ours:
-            ray.shutdown()

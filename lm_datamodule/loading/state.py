@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,3 +88,22 @@ def check_version(state: Any) -> None:
 def vocabulary_change(state: Mapping[str, Any], vocabulary: Vocabulary) -> str:
     sizes = f"{state['vocabulary']['size']} ids then, {vocabulary.size} now"
     return f"the vocabulary of the tokenizer or alphabet is another ({sizes})"
+
+
+def state_in(checkpoint: Any) -> Mapping[str, Any]:
+    """The data state in a checkpoint file, a loaded checkpoint or a state itself."""
+    if isinstance(checkpoint, str | os.PathLike):
+        import torch
+
+        try:
+            checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True, mmap=True)
+        except Exception as error:
+            raise ResumeError(
+                f"{checkpoint} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
+                "If it holds objects that you trust, load it yourself and pass the result."
+            ) from None
+    candidates = [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []
+    for state in (state for state in candidates if isinstance(state, Mapping) and "legs" in state):
+        check_version(state)
+        return state
+    raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")

@@ -64,7 +64,7 @@ def _find_header(lines: list[str], columns: Columns, delimiters: str) -> tuple[i
             cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
             found = sum(match(name, cells) is not None for name in columns.names)
             if found == len(columns.names):
-                return number - 1, delimiter, cells
+                return number, delimiter, cells
             # For the message: the line with the most of the columns, or else the first with several cells.
             if (score := (found, min(2, sum(bool(cell.strip()) for cell in cells)))) > best[0]:
                 best = (score, number, cells)

@@ -25,7 +25,7 @@ class DatasetInput:
     name: str
     digest: str = ""
     size: int = 0
-    reading: Any = "dataset"
+    reading: str = "dataset"
 
     def parts(self) -> int:
         return max(1, -(-len(self.dataset) // _PART_ROWS))

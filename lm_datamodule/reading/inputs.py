@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 from lm_datamodule.errors import DataError
 from lm_datamodule.reading import text
@@ -42,7 +42,7 @@ class Input(Protocol):
     def size(self) -> int: ...
 
     @property
-    def reading(self) -> Any:
+    def reading(self) -> str:
         """The options that decide how the content is read."""
 
     def parts(self) -> int: ...
@@ -101,8 +101,8 @@ class FileInput:
         return self.file.size
 
     @property
-    def reading(self) -> Any:
-        return self.format, self.compression, "utf-8" if text.is_utf8(self.encoding) else self.encoding
+    def reading(self) -> str:
+        return f"{self.format}{self.compression} {self.encoding}"
 
     def parts(self) -> int:
         by_bytes = self.format in ("text", "jsonl") and not self.compression and text.is_utf8(self.encoding)

@@ -25,19 +25,21 @@ def jsonl_tables(chunks: Iterator[bytes], columns: Columns) -> Iterator[Table]:
         with contextlib.suppress(orjson.JSONDecodeError):
             table = plain_table(list(map(orjson.loads, lines)), range(first, first + len(lines)), columns)
         if table is None:
-            rows = {number: row for number, line in enumerate(lines, first) if (row := _parse(line, number)) != {}}
-            numbers, values = list(rows), list(rows.values())
-            table = table_of(values, numbers, columns)
+            filled = {number: row for number, line in enumerate(lines, first) if (row := _decode(line, number))}
+            table = table_of([_parse(row, number) for number, row in filled.items()], list(filled), columns)
         yield table
 
 
-def _parse(line: bytes, number: int) -> Any:
-    """The row, or {} for a blank line."""
+def _decode(line: bytes, number: int) -> str:
     try:
-        row = line.decode("utf-8-sig").strip()
-        return _AS_TYPED.decode(row) if row else {}
+        return line.decode("utf-8-sig").strip()
     except UnicodeDecodeError as error:
         raise text.undecodable(number, error, "utf-8") from None
+
+
+def _parse(row: str, number: int) -> Any:
+    try:
+        return _AS_TYPED.decode(row)
     except (json.JSONDecodeError, RecursionError) as error:
         if number == 1:
             text.refuse_binary(row)
@@ -55,9 +57,8 @@ def json_tables(chunks: Iterator[str], columns: Columns) -> Iterator[Table]:
     scanner = _Scanner(chunks)
     rows, lines, mark = [], [], 0
     for line, row in scanner.rows(columns):
-        if row != {}:
-            rows.append(row)
-            lines.append(line)
+        rows.append(row)
+        lines.append(line)
         if scanner.read > mark + text.CHUNK_BYTES:
             yield table_of(rows, lines, columns)
             rows, lines, mark = [], [], scanner.read

@@ -1,8 +1,6 @@
 """From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
 
 import itertools
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +10,7 @@ from lm_datamodule.config import members_of
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.errors import ConfigError, ResumeError
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.state import RESTART_HINT, Leg, Run, check_version
+from lm_datamodule.loading.state import RESTART_HINT, Leg, Run, state_in
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.pace import Pace
 from lm_datamodule.rows.block import IGNORE
@@ -46,7 +44,7 @@ class TracedRow:
 def trace_step(data: Data, checkpoint: Any, step: int, pace: Pace) -> list[TracedRow]:
     """`pace` is assumed for a run that has not begun."""
     try:
-        run = Run.restored(_data_state(checkpoint), data)
+        run = Run.restored(state_in(checkpoint), data)
     except ResumeError as error:
         raise ResumeError(str(error).replace(RESTART_HINT, "Trace with the config of that run.")) from None
     legs = run.legs or [Leg(run.start, pace)]
@@ -113,21 +111,3 @@ def _describe(data: Data, name: str, row: int) -> dict[str, Any]:
         "targets": targets,
         "runs": runs,
     }
-
-
-def _data_state(checkpoint: Any) -> Mapping[str, Any]:
-    if isinstance(checkpoint, str | os.PathLike):
-        import torch
-
-        try:
-            checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True, mmap=True)
-        except Exception as error:
-            raise ResumeError(
-                f"{checkpoint} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
-                "If it holds objects that you trust, load it yourself and pass the result to trace()."
-            ) from None
-    candidates = [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []
-    for state in (state for state in candidates if isinstance(state, Mapping) and "legs" in state):
-        check_version(state)
-        return state
-    raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")

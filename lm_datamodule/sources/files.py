@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike
-from typing import Any
+from typing import Annotated, Any
 
 from lm_datamodule import storage
 from lm_datamodule.checking import Checked
@@ -20,22 +20,25 @@ from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
 from lm_datamodule.sources.context import Context
 from lm_datamodule.storage import File
 
-Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
+# OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
+Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]
 
 PATH_OPTIONS: dict[Split, str] = {"train": "path", "val": "val_path", "test": "test_path"}
 
 
 @dataclass(frozen=True, repr=False)
 class FileSource(Checked):
-    path: Paths | None = None
+    path: Paths = None
     """A file, folder, glob, URL or list of them."""
     _: KW_ONLY
-    val_path: Paths | None = None
-    test_path: Paths | None = None
+    val_path: Paths = None
+    test_path: Paths = None
     fraction: float = 1.0
     """Keep this first part of the training documents, or of the tokens where documents are unknown."""
     max_documents: int | None = None
     """Keep at most this many training documents."""
+    encoding: str = "utf-8"
+    """Of text files."""
     storage_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Passed to fsspec for URLs."""
 
@@ -47,6 +50,10 @@ class FileSource(Checked):
         for option in PATH_OPTIONS.values():
             if getattr(self, option) in ("", []):
                 raise ConfigError(f"{option} is empty. Name a file, folder, glob or URL, or leave it out.")
+        try:
+            "".encode(codecs.lookup(self.encoding).name)
+        except LookupError:
+            raise ConfigError(f'encoding={self.encoding!r} is not a text encoding. Try "utf-8" or "cp1252".') from None
         self._check_location()
 
     def __repr__(self) -> str:
@@ -89,16 +96,8 @@ class FileSource(Checked):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TextSource(FileSource):
-    encoding: str = "utf-8"
     format: Format | None = None
     """For files whose extension misleads."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        try:
-            "".encode(codecs.lookup(self.encoding).name)
-        except LookupError:
-            raise ConfigError(f'encoding={self.encoding!r} is not a text encoding. Try "utf-8" or "cp1252".') from None
 
     def _file_inputs(self, context: Context) -> dict[Split, list[FileInput]]:
         return {

@@ -40,8 +40,6 @@ class Shards(FileSource):
     """Shuffle the shards, then the rows within this many at a time, so that remote shards can stream."""
     format: Literal["binary", "lines"] | None = None
     """None means one id per line for .txt files, and binary for the rest."""
-    encoding: str = "utf-8"
-    """For files of one id per line."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, np.dtype | type):

@@ -1,0 +1,140 @@
+import random
+
+import pytest
+import torch
+from lightning.pytorch import LightningModule
+
+from lm_datamodule import QA, DataError, LMDataModule, Mix, Text
+from tests.support import PROSE, byte_tokenizer, counting, jsonl, module, rows, write
+from tests.training import Recorder, forbid_warnings, on_ranks, trainer
+
+
+def held_out(tokens):
+    return counting(9, first=5000, val_path=counting(tokens).path)
+
+
+def on_every_rank(data, ranks, loader="val_dataloader"):
+    found = []
+    for rank in range(ranks):
+        data.setup("validate", rank=rank, world_size=ranks)
+        found.append(list(getattr(data, loader)()))
+        assert len(found[-1]) == len(found[0]) == len(getattr(data, loader)())
+    return [batch for step in zip(*found) for batch in step]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_target_counts_once_in_full_batches_that_each_have_one(seed):
+    rng = random.Random(seed)
+    seq_len, size, ranks = rng.randint(4, 9), rng.randint(1, 4), rng.randint(1, 4)
+    tokens, stride = rng.choice([5, 6, 11, 30, 200]) + rng.randrange(3), rng.choice([seq_len, rng.randint(1, seq_len)])
+    data = module(held_out(tokens), seq_len=seq_len, batch_size=size, eval_stride=stride)
+    batches = on_every_rank(data, ranks)
+    assert sorted(t for row in rows(batches, "targets") for t in row if t != -100) == list(range(1, tokens))
+    for batch in batches:
+        kept = batch["targets"] != -100
+        assert kept.shape == (size, seq_len) and batch["num_targets"] == kept.sum() > 0
+        assert (batch["input_ids"][kept] + 1 == batch["targets"][kept]).all()
+        assert (batch["input_ids"][:, 0] % stride == 0).all()  # filler is a real row too
+
+
+def test_the_overlap_is_context_only():
+    batches = list(module(held_out(8), eval_stride=2).val_dataloader())
+    assert rows(batches) == [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 0]]
+    assert rows(batches, "targets") == [[1, 2, 3, 4], [-100, -100, 5, 6], [-100, -100, 7, -100]]
+
+
+def test_fewer_targets_than_batches_is_an_error():
+    with pytest.raises(DataError, match="2 targets, too few for 3 batches"):
+        on_every_rank(module(held_out(3)), 3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 7])
+@pytest.mark.parametrize("size", [1, 2])
+def test_predict_gives_each_row_once_and_marks_filler(ranks, size):
+    batches = on_every_rank(module(held_out(21), batch_size=size), ranks, "predict_dataloader")
+    found = list(zip(rows(batches, "row_ids"), rows(batches, "targets")))
+    assert [pair for pair in found if pair[0] >= 0] == [(i, list(range(4 * i + 1, 4 * i + 5))) for i in range(5)]
+    assert all(targets == [-100] * 4 for row_id, targets in found if row_id < 0)
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 20])
+def test_a_mix_evaluates_every_source_once(ranks):
+    pairs = jsonl("qa.jsonl", ({"question": "q", "answer": "ABCDEFG"[i]} for i in range(7)))
+    sources = {
+        "none": Text(write("a.txt", "no validation")),
+        "text": Text(write("b.txt", "train"), val_path=write("c.txt", "abcdefghijklmnopqrstuvwxyz" * 2)),
+        "qa": QA(jsonl("t.jsonl", [{"question": "q", "answer": "a"}]), val_path=pairs, pack=True),
+    }
+    data = module(
+        Mix(sources, weights={"none": 1, "text": 0, "qa": 1}), seq_len=7, batch_size=2, tokenizer=byte_tokenizer()
+    )
+    batches, found = on_every_rank(data, ranks), {1: [], 2: []}
+    for source, targets in zip(rows(batches, "source_ids"), rows(batches, "targets")):
+        found[source] += [target for target in targets if target != -100]
+    assert sorted(found[1]) == sorted([*(b"abcdefghijklmnopqrstuvwxyz" * 2)[1:], 256])
+    assert sorted(found[2]) == [*b"ABCDEFG", *[256] * 7]
+    data.setup("fit", rank=0, world_size=1)
+    assert {tuple(batch) for batch in batches} == {tuple(batch) for batch in data.train_dataloader()}
+
+
+def _evaluate():
+    forbid_warnings()
+    found = []
+    for tokens in (5, 30):  # 5 tokens are one row: fewer rows than ranks
+        source = counting(9, first=5000, val_path=f"ids_0_{tokens}.bin", test_path=f"ids_100_{tokens}.bin")
+        data, runner = LMDataModule(source, seq_len=4, batch_size=2), trainer()
+        means = [run(Recorder(), data, verbose=False)[0]["mean"] for run in (runner.validate, runner.test)]
+        found.append((means, [i for batch in runner.predict(Recorder(), data) for i in batch if i >= 0]))
+    return found
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_trainer_logs_the_exact_mean(ranks):
+    for first, tokens in [(5000, 9), (0, 5), (100, 5), (0, 30), (100, 30)]:
+        counting(tokens, first)
+    results = on_ranks(ranks, _evaluate)
+    for case, (tokens, count) in enumerate([(5, 1), (30, 8)]):
+        assert all(result[case][0] == pytest.approx([tokens / 2, 100 + tokens / 2]) for result in results)
+        assert sorted(i for result in results for i in result[case][1]) == list(range(count))
+
+
+class Pretrained(LightningModule):
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+
+    def validation_step(self, batch):
+        logits = self.model(batch["input_ids"]).logits
+        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        self.log("loss", loss, batch_size=batch["num_targets"], sync_dist=True)
+
+
+def _logged_losses(path, settings):
+    model, losses = Pretrained(), []
+    for size, stride in settings:
+        data = LMDataModule(Text("train.txt", val_path=path), seq_len=32, batch_size=size, eval_stride=stride)
+        losses.append(trainer().validate(model, data, verbose=False)[0]["loss"])
+    return losses
+
+
+@torch.no_grad()
+def direct_loss(model, ids, stride):
+    total, done = 0.0, 1
+    for start in range(0, len(ids), stride):
+        window = torch.tensor(ids[start : start + 33])
+        if done < len(ids):
+            losses = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
+            total, done = total + losses[done - start - 1 :].double().sum().item(), start + len(window)
+    return total / (len(ids) - 1)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_pretrained_models_logged_loss_is_its_true_loss(ranks):
+    write("train.txt", "unused")
+    ids = [*LMDataModule(Text(write("val.txt", PROSE[:700]))).encode(PROSE[:700]), 50256]
+    model = Pretrained().model
+    expected = [direct_loss(model, ids, stride) for stride in (32, 20)] * 2
+    logged = on_ranks(ranks, _logged_losses, "val.txt", [(1, 32), (1, 20), (3, 32), (3, 20)])
+    assert logged[0] == pytest.approx(expected, abs=1e-5)

@@ -1,0 +1,57 @@
+import multiprocessing
+
+import psutil
+import pytest
+import torch
+
+from lm_datamodule import QA, LMDataModule, Mix, Text
+from tests.support import PROSE, byte_tokenizer, counting, jsonl, plain, write
+from tests.training import Recorder, fit, on_ranks
+
+
+def _epochs(workers, method=None):
+    multiprocessing.set_start_method(method, force=True)
+    sources = {"text": Text("a.txt"), "qa": QA("a.jsonl", pack=True), "ids": counting(200)}
+    options = {"tokenizer": byte_tokenizer(), "seq_len": 16, "batch_size": 3, "val_fraction": 0.1}
+    data = LMDataModule(Mix(sources), num_workers=workers, **options)
+    loader = data.train_dataloader()
+    found = [plain([next(iter(loader))]), plain(loader), plain(loader), plain(data.predict_dataloader())]
+    data.teardown()
+    return found, len(multiprocessing.active_children())
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_give_the_same_batches_and_leave_no_process(method):
+    write("a.txt", PROSE[:9000])
+    jsonl("a.jsonl", ({"question": f"q{i}", "answer": "a"} for i in range(150)))
+    assert on_ranks(1, _epochs, 2, method) == [_epochs(0)]
+
+
+class Watcher(Recorder):
+    def on_train_batch_end(self, *_):
+        self.workers = getattr(self, "workers", set()) | {child.pid for child in multiprocessing.active_children()}
+        if self.current_epoch == 2 and self.fails:
+            raise OSError("a node failed")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_under_a_trainer_workers_last_through_epochs_and_end_with_it(fails):
+    model, data = Watcher(), LMDataModule(counting(101), seq_len=4, num_workers=2, val_fraction=0.2)
+    model.fails = fails
+    try:
+        fit(data, model=model, max_epochs=3)
+    except OSError:
+        assert fails
+    assert len(model.workers) == 4 and not any(map(psutil.pid_exists, model.workers))
+
+
+def test_a_dropped_loader_takes_its_workers_along():
+    data = LMDataModule(counting(101), seq_len=4, num_workers=1)
+    next(iter(data.train_dataloader()))
+    assert not multiprocessing.active_children()
+
+
+def test_loading_draws_nothing_from_the_global_generator():
+    before = torch.get_rng_state()
+    list(LMDataModule(counting(101), seq_len=4, num_workers=1).train_dataloader())
+    assert torch.get_rng_state().equal(before)

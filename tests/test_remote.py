@@ -1,0 +1,231 @@
+"""Against real servers on loopback: moto's S3, and Python's own HTTP server."""
+
+import collections
+import functools
+import http.server
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+import uuid
+from pathlib import Path
+
+import boto3
+import numpy as np
+import pytest
+import torch
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from lm_datamodule import QA, Chars, ConfigError, DataError, LMDataModule, Mix, Shards, Text
+from lm_datamodule.cache.store import Cache
+from tests.support import counting, firsts, free_port, jsonl, llmc, megatron, module, plain, text_of, write
+from tests.training import Recorder, fit, on_ranks
+
+SECRET = "dummy-secret-9f3"
+SHARDS, SHARD_TOKENS = 20, 3000
+SHARD_BYTES = 1024 + 2 * SHARD_TOKENS
+
+
+class S3:
+    def __init__(self):
+        self.port, self.bucket, self.downloads, self.fault = free_port(), uuid.uuid4().hex, collections.Counter(), None
+        self._app = DomainDispatcherApplication(create_backend_app)
+        endpoint = f"http://127.0.0.1:{self.port}"
+        self.options = {
+            "key": "dummy",
+            "secret": SECRET,
+            "endpoint_url": endpoint,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+        self.start()
+        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
+        self.client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
+        self.client.create_bucket(Bucket=self.bucket)
+
+    def __call__(self, request, respond):
+        if request["REQUEST_METHOD"] == "GET" and request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
+            self.downloads[request["PATH_INFO"]] += 1
+            if self.fault:
+                return self.fault(respond)
+        return self._app(request, respond)
+
+    def start(self):
+        self._server = make_server("127.0.0.1", self.port, self, threaded=True)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+
+    def stop(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def upload(self, *paths):
+        for path in paths:
+            self.client.put_object(Bucket=self.bucket, Key=str(path), Body=Path(path).read_bytes())
+
+    def url(self, path):
+        return f"s3://{self.bucket}/{path}"
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = S3()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def shards(s3):
+    """Makes a module over the same shards, remote or local."""
+    s3.upload(*(llmc(f"shards/{i}.bin", range(i * SHARD_TOKENS, (i + 1) * SHARD_TOKENS)) for i in range(SHARDS)))
+    return functools.partial(_sharded, s3.url("shards"), s3.options)
+
+
+def _sharded(url, storage_options, remote=True, group=2, **options):
+    source = Shards(url if remote else "shards", storage_options=storage_options, shuffle_shards=group)
+    return LMDataModule(source, **{"seq_len": 63, "batch_size": 4, "cache_limit": 4 * SHARD_BYTES} | options)
+
+
+def test_every_kind_of_source_reads_urls(s3, encoded):
+    s3.upload(
+        write("docs/a_10.txt", "bb"),
+        write("docs/a_9.txt", "aa"),
+        write("docs/.hidden", "x"),
+        write("ids.txt", "1\n2\n3"),
+    )
+    s3.upload(jsonl("qa.jsonl", [{"question": "q", "answer": "a"}]), megatron("m", [[[1, 2]], [[3, 4, 5]]]), "m.idx")
+    options = {"storage_options": s3.options}
+    for path in ("docs", "docs/", "docs/a_*.txt"):
+        assert text_of(Text(s3.url(path), **options)) == "aa|bb|"
+    assert encoded == ["a_9.txt", "a_10.txt"]
+    assert text_of(Chars(s3.url("docs"), **options)) == "aabb" and text_of(QA(s3.url("qa.jsonl"), **options)) == "q\na|"
+    assert text_of(Shards(s3.url("ids.txt"), **options)) == "\1\2\3"
+    (batch,) = module(Shards(s3.url("m.bin"), **options), isolate_documents=True).train_dataloader()
+    assert batch["document_ids"].tolist() == [[0, 0, 1, 1]]
+    s3.upload(write("docs/a_9.txt", "cc"))
+    assert text_of(Text(s3.url("docs"), **options)) == "cc|bb|"
+
+
+class Watcher(Recorder):
+    most = 0
+
+    def on_train_batch_end(self, *_):
+        self.most = max(self.most, Cache().copied_bytes())
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_corpus_five_times_the_limit_streams_and_resumes_mid_epoch(s3, shards, workers):
+    local = fit(shards(remote=False), max_epochs=1)
+    first = fit(shards(num_workers=workers), save="a.ckpt", model=Watcher(), max_steps=100, limit_val_batches=0)
+    second = fit(shards(num_workers=workers), "a.ckpt", model=Watcher(), max_epochs=1)
+    assert first.inputs + second.inputs == local.inputs and second.evaluated[-3:] == local.evaluated[-3:]
+    assert 0 < max(first.most, second.most) <= 4 * SHARD_BYTES
+    assert (
+        len(s3.downloads) == SHARDS and s3.downloads.total() <= SHARDS + 4
+    )  # the next epoch's first are fetched ahead
+    assert fit(shards(remote=False), "a.ckpt", max_epochs=1).inputs == second.inputs
+    assert SECRET.encode() not in b"".join(p.read_bytes() for p in [Path("a.ckpt"), *Cache().root.rglob("*.json")])
+
+
+def test_training_starts_after_the_first_group(s3, shards):
+    next(iter(shards().train_dataloader()))
+    assert 1 <= s3.downloads.total() <= 2
+
+
+def _rank_of_a_node(make):
+    return fit(make(batch_size=2), max_epochs=1, limit_val_batches=0).inputs
+
+
+def test_the_ranks_of_a_node_share_its_copies(s3, shards):
+    first, second = on_ranks(2, _rank_of_a_node, shards)
+    assert [a + b for a, b in zip(first, second)] == fit(shards(remote=False), max_epochs=1).inputs
+    assert s3.downloads.total() <= SHARDS + 4
+
+
+def test_a_mix_streams_too(s3, shards):
+    def mixed(remote):
+        source = Mix({"far": shards(remote).source, "near": counting(5000)}, weights={"far": 3, "near": 1})
+        return firsts(LMDataModule(source, seq_len=63, cache_limit=4 * SHARD_BYTES).train_dataloader())
+
+    assert mixed(True) == mixed(False) and max(s3.downloads.values()) == 1
+
+
+def test_an_order_that_would_thrash_is_refused_with_one_that_works(shards):
+    for group in (None, 3):
+        with pytest.raises(ConfigError, match="again and again. Set shuffle_shards=2 "):
+            shards(group=group).setup("fit")
+    with pytest.raises(ConfigError, match=f"With shuffle_shards=1, {2 * SHARD_BYTES} is enough"):
+        shards(cache_limit="1KB").setup("fit")
+    for options in ({"shuffle": False}, {"cache_limit": None}):
+        assert plain(shards(group=None, **options).train_dataloader()) == plain(
+            shards(False, None, **options).train_dataloader()
+        )
+
+
+def test_a_server_that_goes_away_and_comes_back(s3, shards):
+    batches = iter(shards().train_dataloader())
+    found = [next(batches)]
+    s3.stop()
+    threading.Timer(3, s3.start).start()
+    started = time.monotonic()
+    assert plain([*found, *batches]) == plain(shards(remote=False).train_dataloader())
+    assert time.monotonic() - started > 2  # so it did have to wait
+
+
+def test_a_changed_object_is_an_error(s3, shards):
+    data = shards(shuffle=False)
+    data.setup("fit")
+    s3.upload(llmc("shards/0.bin", np.zeros(SHARD_TOKENS)))
+    with pytest.raises(DataError, match="shards/0.bin changed while it was in use"):
+        next(iter(data.train_dataloader()))
+
+
+def test_a_short_object_is_an_error(s3, shards):
+    s3.fault = lambda respond: (respond("206 Partial Content", [("Content-Length", "10")]), [bytes(10)])[1]
+    with pytest.raises(DataError, match="changed while it was in use"):
+        next(iter(shards().train_dataloader()))
+    assert not [path for path in Cache().root.glob("shards/*") if not path.suffix]
+
+
+@pytest.fixture
+def web():
+    class Quiet(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=os.getcwd()))
+    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    yield f"127.0.0.1:{server.server_port}"
+    server.shutdown()
+    server.server_close()
+
+
+def test_http_with_a_signed_url(web):
+    jsonl("a.jsonl", [{"text": "hello"}])
+    data = module(Text(f"http://me:{SECRET}@{web}/a.jsonl?signature={SECRET}"))
+    assert data.trace(0)[0].text == "hello" and data.trace(0)[0].places[0].file == f"http://{web}/a.jsonl"
+    llmc("a.bin", range(9))
+    assert firsts(module(Shards(f"http://{web}/a.bin?signature={SECRET}")).train_dataloader()) == [0, 4]
+    fit(data, save="a.ckpt", max_steps=1)
+    assert SECRET not in str(torch.load("a.ckpt")) + "".join(path.read_text() for path in Cache().root.rglob("*.json"))
+
+
+def test_an_error_holds_no_credentials(web, s3, monkeypatch):
+    monkeypatch.setenv("LM_DATAMODULE_RETRY_SECONDS", "0.3")
+    signed = [f"http://me:{SECRET}@{host}/gone.txt?signature={SECRET}" for host in (web, f"127.0.0.1:{free_port()}")]
+    for source in [*map(Text, signed), Text(s3.url("gone.txt"), storage_options=s3.options)]:
+        with pytest.raises(DataError, match="gone.txt cannot be read") as caught:
+            module(source)
+        assert SECRET not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match=r'pip install "lm-datamodule\[gcs\]"'):
+        module(Text("gs://bucket/a.txt"))
+    with pytest.raises(ConfigError, match=r'pip install "lm-datamodule\[ray\]"'):
+        LMDataModule(Text("a.txt")).prepare_data(ray_address="auto")

@@ -1,0 +1,317 @@
+"""Runs that were stopped and resumed, against runs that were not."""
+
+import dataclasses
+import os
+import signal
+import warnings
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lm_datamodule import QA, LMDataModule, Mix, ResumeError, Shards, Text
+from tests.support import SMOL, byte_tokenizer, counting, firsts, jsonl, llmc, module, plain, write
+from tests.training import Recorder, fit, forbid_warnings, on_ranks, trainer
+
+HOOKS = ["train_epoch_start", "train_batch_start", "train_batch_end", "validation_end", "train_epoch_end"]
+
+
+@pytest.fixture(autouse=True)
+def no_warnings():
+    forbid_warnings()
+
+
+def data(rows=15, **options):
+    """By default 7 batches an epoch, and a row that sits out."""
+    source = counting(4 * rows + 1, val_path=counting(9, first=1000).path)
+    return LMDataModule(source, **{"seq_len": 4, "batch_size": 2} | options)
+
+
+def mix(**options):
+    sources = {"a": counting(21, val_path=counting(9, first=1000).path), "b": counting(41, first=100)}
+    return LMDataModule(Mix(sources, weights={"a": 2, "b": 1}), seq_len=4, batch_size=2, val_fraction=0, **options)
+
+
+class SaveEverywhere(Callback):
+    """Saves a checkpoint in every hook, and notes how many batches came before it."""
+
+    def __init__(self):
+        self.saved = []
+        for hook in [*HOOKS, "validation_batch_start"]:
+            setattr(self, f"on_{hook}", self._save)
+
+    def _save(self, trainer, model, *_, **__):
+        if not trainer.sanity_checking:
+            self.saved.append((f"{len(self.saved)}.ckpt", trainer.global_step))
+            trainer.save_checkpoint(self.saved[-1][0])
+
+
+def assert_continues(unbroken, resumed, step):
+    """On batches, epochs, batch indices, steps, logged steps and weights."""
+    first = next((i for i, (_, _, at, _) in enumerate(unbroken.seen) if at >= step), len(unbroken.seen))
+    assert resumed.seen == unbroken.seen[first:] and resumed.steps == unbroken.steps[first:]
+    assert resumed.weight.equal(unbroken.weight)
+
+
+class CountsSteps(Recorder):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == 21
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize(
+    ("make", "model", "options"),
+    [
+        (data, Recorder, {"max_epochs": 3}),
+        (data, Recorder, {"max_steps": 17}),
+        (data, CountsSteps, {"max_epochs": 3}),
+        (data, Recorder, {"max_epochs": 3, "accumulate_grad_batches": 3}),
+        (data, Recorder, {"max_steps": 9, "accumulate_grad_batches": 2, "val_check_interval": 3}),
+        (data, Recorder, {"max_epochs": 3, "limit_train_batches": 4, "limit_val_batches": 0}),
+        (data, Recorder, {"max_steps": 16, "val_check_interval": 5, "check_val_every_n_epoch": None}),
+        (data, Recorder, {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1}),
+        (data, Recorder, {"max_epochs": 3, "overfit_batches": 2}),
+        (mix, Recorder, {"max_epochs": 3, "limit_train_batches": 5, "accumulate_grad_batches": 2}),
+    ],
+)
+def test_every_checkpoint_of_a_run_resumes_exactly(make, model, options):
+    saver = SaveEverywhere()
+    unbroken = fit(make(), model=model(), callbacks=[saver], **options)
+    assert len(saver.saved) > 20
+    for path, step in saver.saved:
+        resumed = fit(make(), path, model=model(), **options)
+        assert_continues(unbroken, resumed, step)
+        assert resumed.evaluated == unbroken.evaluated[len(unbroken.evaluated) - len(resumed.evaluated) :]
+
+
+class Stop(Callback):
+    def __init__(self, how, batch):
+        self.how, self.batch = how, batch
+
+    def on_train_batch_start(self, trainer, model, *_):
+        if len(model.seen) == self.batch and self.how == "sigterm":
+            os.kill(os.getpid(), signal.SIGTERM)
+        if len(model.seen) == self.batch and self.how == "should_stop":
+            trainer.should_stop = True
+
+    def on_exception(self, trainer, *_):
+        trainer.save_checkpoint("stop.ckpt")
+
+    def on_before_backward(self, trainer, model, _):
+        if len(model.seen) == self.batch + 1 and self.how == "exception":
+            raise OSError("a node failed")
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("how", ["exception", "sigterm", "should_stop", "max_steps"])
+def test_every_way_to_stop_resumes_exactly(how, accumulate):
+    options = {"max_epochs": 2, "accumulate_grad_batches": accumulate}
+    unbroken = fit(data(), **options)
+    for batch in range(13):
+        limit = {"max_steps": unbroken.seen[batch][2] + 1} if how == "max_steps" else {}
+        stopped = trainer(callbacks=[Stop(how, batch)], **options | limit)
+        if how in ("exception", "sigterm"):
+            with pytest.raises((OSError, SIGTERMException)):
+                stopped.fit(Recorder(), data())
+        else:
+            stopped.fit(Recorder(), data())
+            stopped.save_checkpoint("stop.ckpt")
+        assert_continues(unbroken, fit(data(), "stop.ckpt", **options), stopped.global_step)
+        os.remove("stop.ckpt")
+
+
+def test_a_run_resumed_after_every_step_on_changing_workers_is_the_unbroken_run():
+    warnings.filterwarnings("ignore", "Checkpoint directory")
+    unbroken, seen, last = fit(data(), max_steps=9, accumulate_grad_batches=2), [], None
+    for step in range(1, 10):
+        saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=1, save_top_k=-1, enable_version_counter=False)
+        options = {"callbacks": [saver], "enable_checkpointing": True, "accumulate_grad_batches": 2}
+        model = fit(data(num_workers=step % 3), last, max_steps=step, **options)
+        seen, last = seen + model.seen, f"saved/step={step}.ckpt"
+    assert seen == unbroken.seen and model.weight.equal(unbroken.weight)
+
+
+def test_an_epoch_that_a_hook_ends_early_stays_ended():
+    class EndsEarly(Recorder):
+        def on_train_batch_start(self, batch, index):
+            return -1 if index == 3 else None
+
+    saver = ModelCheckpoint("saved", "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)
+    unbroken = fit(data(), model=EndsEarly(), max_epochs=3, callbacks=[saver], enable_checkpointing=True)
+    checkpoint = torch.load("saved/epoch=0.ckpt") | {"callbacks": {}}
+    torch.save(checkpoint, "0.ckpt")
+    assert_continues(unbroken, fit(data(), "0.ckpt", model=EndsEarly(), max_epochs=3), 3)
+
+
+@pytest.mark.parametrize("size", [1, 3, 4, 9])
+@pytest.mark.parametrize("stop", [1, 4, 6])
+def test_another_batch_size_goes_on_from_the_position(stop, size):
+    orders = fit(data(batch_size=1), max_epochs=2).rows
+    fit(data(), save="a.ckpt", max_steps=stop)
+    resumed = fit(data(batch_size=size), "a.ckpt", max_epochs=2)
+    rest = (15 - 2 * stop) // size
+    assert resumed.rows == orders[2 * stop : 2 * stop + rest * size] + orders[15 : 15 + 15 // size * size]
+    whole = [(epoch, index) for epoch in (0, 1) for index in range(15 // size)]
+    assert [seen[:2] for seen in resumed.seen] == whole[15 // size - rest :]
+
+
+def _leg(batch_size, ckpt_path, save, options):
+    forbid_warnings()
+    fitter, model, made = trainer(**options), Recorder(), data(31, batch_size=batch_size)
+    fitter.fit(model, made, ckpt_path=ckpt_path)
+    fitter.save_checkpoint(save)
+    return model.seen, model.weight.tolist(), made.state_dict()
+
+
+def joined(ranks):
+    """The global batches."""
+    return [(*step[0][:3], [row for own in step for row in own[3]]) for step in zip(*(seen for seen, _, _ in ranks))]
+
+
+@pytest.mark.parametrize(("before", "after", "stop"), [(2, 1, 3), (1, 2, 5), (2, 3, 7)])
+def test_other_ranks_get_the_same_global_batches(before, after, stop):
+    unbroken = fit(data(31, batch_size=6), max_epochs=3)
+    first = on_ranks(before, _leg, 6 // before, None, "a.ckpt", {"max_steps": stop})
+    second = on_ranks(after, _leg, 6 // after, "a.ckpt", "b.ckpt", {"max_epochs": 3})
+    assert joined(first) + joined(second) == unbroken.seen
+    assert second[0][1] == pytest.approx(unbroken.weight.tolist(), abs=1e-12)
+    assert all(state == ranks[0][2] for ranks in (first, second) for *_, state in ranks)
+
+
+def test_accumulation_may_stand_in_for_ranks():
+    unbroken = fit(data(16, batch_size=4), max_epochs=2)
+    fit(data(16, batch_size=4), save="a.ckpt", max_steps=3)
+    resumed = fit(data(16, batch_size=2), "a.ckpt", max_epochs=2, accumulate_grad_batches=2)
+    assert resumed.rows == unbroken.rows[12:] and torch.allclose(resumed.weight, unbroken.weight)
+
+
+def test_a_plain_loop_resumes_from_any_batch_on_any_ranks():
+    def loop(batches, state=None, **place):
+        made = data(batch_size=4 // place.get("world_size", 1))
+        made.setup("fit", **place)
+        if state:
+            made.load_state_dict(state)
+        loader, found = made.train_dataloader(), []
+        while len(found) < batches:
+            found += [firsts([batch]) for _, batch in zip(range(batches - len(found)), loader)]
+        return found, made.state_dict()
+
+    whole = loop(10)[0]
+    for stop in range(10):
+        state = loop(stop)[1]
+        assert loop(10 - stop, state)[0] == whole[stop:]
+        halves = [loop(10 - stop, state, rank=rank, world_size=2)[0] for rank in (0, 1)]
+        assert [left + right for left, right in zip(*halves)] == whole[stop:]
+
+
+def test_resuming_at_step_one_billion_replays_nothing():
+    made = mix()
+    state = made.state_dict()
+    state["cursor"].update(step=10**9, batches=10**9, consumed=2 * 10**9, epoch=10**8, lap=10**8)
+    made.load_state_dict(state)
+    rows = firsts(made.train_dataloader())
+    assert len(rows) == 14 and sum(row < 100 for row in rows) in (9, 10) and made.epoch == 10**8 + 1
+
+
+def text_data(source=None, **options):
+    source = source or Text("data")
+    defaults = {"seq_len": 4, "batch_size": 2, "tokenizer": byte_tokenizer(), "val_fraction": 0.1}
+    return LMDataModule(source, **defaults | options)
+
+
+@pytest.fixture
+def saved():
+    write("data/a.txt", "the first file, " * 4)
+    write("data/b.txt", "and the second. " * 4)
+    fit(text_data(), save="a.ckpt", max_steps=3)
+    return "a.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seq_len": 5}, "data: seq_len was 4 and is now 5\\. "),
+        ({"stride": 2}, "stride was 4 and is now 2"),
+        ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"shuffle": False}, "shuffle was True"),
+        ({"val_fraction": 0.2}, "val_fraction was 0.1 and is now 0.2"),
+        ({"tokenizer": SMOL}, "vocabulary of the tokenizer"),
+        ({"eos_token": "<end>"}, "eos_token was 256 and is now 259"),
+        ({"source": Text("data", append_eos=False)}, "append_eos was True"),
+        ({"source": Text(["data/b.txt", "data/a.txt"])}, "the data changed .*b.txt"),
+        ({"source": Text("data/a.txt")}, "2 files then, 1 now"),
+        ({"source": Mix({"a": Text("data")})}, "now a Mix"),
+    ],
+)
+def test_a_change_to_the_training_rows_says_what_changed(saved, options, message):
+    with pytest.raises(ResumeError, match=f'{message}.*on_change="restart"'):
+        fit(text_data(**options), saved, max_steps=5)
+
+
+def test_a_changed_shard_is_noticed():
+    state = module(Shards(llmc("a.bin", range(50)))).state_dict()
+    with pytest.raises(ResumeError, match="the data changed"):
+        module(Shards(llmc("a.bin", range(1, 51)))).load_state_dict(state)
+
+
+def test_moved_files_a_new_cache_and_other_evaluation_options_resume(saved):
+    unbroken = fit(text_data(), max_steps=9)
+    os.rename("data", "moved")
+    source = Text("moved", test_path=write("t.txt", "test"))
+    resumed = fit(text_data(source, cache_dir="new", eval_stride=1, batch_format="dict"), saved, max_steps=9)
+    assert_continues(unbroken, resumed, 3)
+
+
+def test_restart_keeps_the_step_count_and_starts_the_data_afresh(saved):
+    fresh = fit(text_data(seq_len=8), max_epochs=2)
+    with pytest.warns(UserWarning, match="seq_len was 4.*starts afresh"):
+        restarted = fit(text_data(seq_len=8, on_change="restart"), saved, save="b.ckpt", max_steps=6)
+    assert restarted.seen == [(epoch, index, step + 3, rows) for epoch, index, step, rows in fresh.seen[:3]]
+    assert fit(text_data(seq_len=8), "b.ckpt", max_epochs=2).inputs == fresh.inputs[3:]
+
+
+def test_a_checkpoint_with_no_data_state_is_never_taken_for_one(saved):
+    class Renamed(LMDataModule):
+        pass
+
+    options = {"seq_len": 4, "batch_size": 2, "tokenizer": byte_tokenizer(), "val_fraction": 0.1}
+    with pytest.raises(ResumeError, match="no data state under .*Renamed"):
+        fit(Renamed(Text("data"), **options), saved, max_steps=5)
+    with pytest.warns(UserWarning, match="no data state"):
+        restarted = fit(Renamed(Text("data"), on_change="restart", **options), saved, max_epochs=2)
+    assert restarted.seen[0][1:3] == (0, 3) and restarted.inputs == fit(text_data(), max_epochs=1).inputs
+
+
+def test_a_checkpoint_evaluates_on_other_data_but_not_another_vocabulary(saved):
+    other = text_data(QA(jsonl("a.jsonl", [{"question": f"{i}", "answer": "a"} for i in range(50)])), seq_len=8)
+    assert trainer().validate(Recorder(), other, ckpt_path=saved, verbose=False)[0]["mean"] == (97 + 256) / 2
+    assert fit(other, max_steps=1).seen[0][:3] == (0, 0, 0)
+    with pytest.raises(ResumeError, match="cannot be evaluated.*260 ids then, 50257 now"):
+        trainer().validate(Recorder(), text_data(tokenizer="gpt2"), ckpt_path=saved)
+
+
+def test_load_from_checkpoint_goes_on_where_the_data_stood():
+    unbroken = fit(data(), max_epochs=2)
+    fit(data(), save="a.ckpt", max_steps=3)
+    assert_continues(unbroken, fit(LMDataModule.load_from_checkpoint("a.ckpt"), "a.ckpt", max_epochs=2), 3)
+    assert fit(LMDataModule.load_from_checkpoint("a.ckpt"), max_epochs=2).rows == unbroken.rows[6:]
+    assert firsts(LMDataModule.load_from_checkpoint("a.ckpt").train_dataloader()) == unbroken.rows[6:14]
+    other = LMDataModule.load_from_checkpoint("a.ckpt", seq_len=2)
+    assert trainer().validate(Recorder(), other, verbose=False)[0]["mean"] == 1004.5
+
+
+def test_an_object_must_be_passed_again(saved):
+    with pytest.raises(ValueError, match="Pass tokenizer= again"):
+        LMDataModule.load_from_checkpoint(saved)
+    loaded = LMDataModule.load_from_checkpoint(saved, tokenizer=byte_tokenizer())
+    assert plain(loaded.train_dataloader()) == plain(text_data().train_dataloader())[3:]
+    assert dataclasses.asdict(loaded.source) == dataclasses.asdict(Text("data"))
+
+
+def test_a_state_from_a_later_release_or_from_elsewhere_is_refused():
+    with pytest.raises(ResumeError, match="version 99"):
+        data().load_state_dict(data().state_dict() | {"version": 99})
+    with pytest.raises(ResumeError, match="not a whole"):
+        data().load_state_dict({"position": 3})
