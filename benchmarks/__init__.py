@@ -1,0 +1,1 @@
+"""Us and the peers, in turn, on the same data. See docs/performance.md."""

@@ -1,0 +1,20 @@
+"""One epoch of the built-in GPT on a small QA set."""
+
+from functools import partial
+
+from benchmarks.measure import compare, timed
+from benchmarks.trainer import quiet_trainer
+from lm_datamodule import QA, LMDataModule
+from lm_datamodule.cli.gpt import GPT
+
+
+def one_epoch(path, pack=False, **options):
+    data = LMDataModule(QA(path, pack=pack), seq_len=1024, batch_size=4, val_fraction=0, **options)
+    data.prepare_data()
+    return timed(quiet_trainer(max_epochs=1, accelerator="auto").fit, GPT(data.vocab_size, data.seq_len), data)
+
+
+def run(corpora, runs):
+    ways = {"packed": {"pack": True}, "trimmed": {"trim_padding": True}, "padded": {}}
+    contenders = {name: partial(one_epoch, corpora.qa(), **options) for name, options in ways.items()}
+    compare("An epoch of the built-in GPT, 4 x 1024, one run", "seconds", contenders, 1)
