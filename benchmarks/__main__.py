@@ -29,9 +29,7 @@ def main():
     from benchmarks.corpora import Corpora
 
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    print(
-        f"Medians of {arguments.runs} runs, taken in turn; ± is half the range. A ratio is speed over that of the line with 1.00x."
-    )
+    print(f"Medians of {arguments.runs} runs, taken in turn. ± is half the range; x is speed over the 1.00x line.")
     corpora = Corpora(folder, arguments.prose, arguments.qa)
     for section in arguments.sections or SECTIONS:
         importlib.import_module(f"benchmarks.{section}").run(corpora, arguments.runs)

@@ -25,6 +25,14 @@ class Corpora:
             done.touch()
         return path
 
+    def warm(self, *paths):
+        """Read these files and folders, and our cache, into the page cache."""
+        for root in (*paths, self.folder / "cache" / "entries"):
+            for path in [root] if root.is_file() else root.rglob("*.*"):
+                with open(path, "rb") as file:
+                    while file.read(1 << 24):
+                        pass
+
     def shards(self, count, tokens=TOKENS):
         """Headerless uint16 files of random ids. Id 0 ends a document about every 700 tokens."""
 

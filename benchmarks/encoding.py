@@ -119,6 +119,7 @@ def run(corpora, runs):
             return seconds
 
         cold, warm = (partial(fresh, first_batch, Text(path), cache, is_cold) for is_cold in (True, False))
+        corpora.warm(path)
         contenders = {"lm_datamodule": cold, "lm_datamodule, warm cache": warm, "tiktoken on all cores": theirs}
         compare(f"{megabytes:.0f} MB of prose as {path.suffix} to a first batch", "seconds", contenders, runs)
 

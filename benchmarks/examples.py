@@ -37,6 +37,7 @@ def run(corpora, runs):
         "lm_datamodule, trim_padding": ours(QA(small), 32, 512, trim_padding=True),
         "TRL's collator on encoded rows": DataLoader(rows, 32, shuffle=True, drop_last=True, collate_fn=collator),
     }
+    corpora.warm()
     compare(
         "Padded QA, 32 x 512", "examples/s", {name: partial(per_second, it, 32) for name, it in loaders.items()}, runs
     )
@@ -46,6 +47,7 @@ def run(corpora, runs):
         loaders = {
             "a Mix of 8": ours(Mix({path.name: Shards(path, dtype="uint16") for path in shards}), *shape),
             "packed QA": ours(QA(large, pack=True), *shape),
+            "packed QA, the small set": ours(QA(small, pack=True), *shape),
             'packed QA, "hf" batches': ours(QA(large, pack=True), *shape, batch_format="hf", tokenizer="gpt2"),
             "isolated windows, by index": ours(Text(corpora.prose()), *shape, isolate_documents=True),
             "isolated windows, by eos_id": ours(
@@ -55,14 +57,14 @@ def run(corpora, runs):
             "plain windows, shuffle_shards=4": ours(Shards(shards, dtype="uint16", shuffle_shards=4), *shape),
             "plain windows": ours(Shards(shards, dtype="uint16"), *shape),
         }
+        corpora.warm(*shards)
         race("Other rows beside plain windows", loaders, *shape, runs)
 
     lengths = np.array([len(row["input_ids"]) - 1 for row in rows])
     print("\nPacked rows (least possible)")
     for size in (512, 1024, 2048):
-        print(
-            f"  at {size}: {len(pack(lengths.clip(max=size), size)[1]) - 1} ({-(-lengths.clip(max=size).sum() // size)})"
-        )
+        cut = lengths.clip(max=size)
+        print(f"  at {size}: {len(pack(cut, size)[1]) - 1} ({-(-cut.sum() // size)})")
     many = np.random.default_rng(0).choice(lengths, 10_000_000)
     offsets = np.append(0, many[:200_000].cumsum()).astype(np.int32)
     table = datasets.Dataset(

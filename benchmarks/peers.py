@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
 
 
 def shifted(rows):
@@ -47,8 +47,14 @@ def _stacked(rows):
     return shifted(torch.stack(rows).numpy())
 
 
-def unfold(path, batch_size, seq_len, workers):
-    options = {"shuffle": True, "drop_last": True, "collate_fn": _stacked}
+def _by_torch(rows):
+    rows = default_collate(rows)
+    return rows[:, :-1].long(), rows[:, 1:].long()
+
+
+def unfold(path, batch_size, seq_len, workers, tuned):
+    """As it is usually written, or `tuned` to widen with NumPy."""
+    options = {"shuffle": True, "drop_last": True, "collate_fn": _stacked if tuned else _by_torch}
     return DataLoader(_Unfolded(path, seq_len), batch_size, **options, **_worker_options(workers))
 
 

@@ -7,7 +7,7 @@ from benchmarks import peers
 from benchmarks.measure import compare, per_second
 from lm_datamodule import LMDataModule, Shards, Text
 
-PEERS = ("unfold + DataLoader", "litdata", "datasets", "grain")
+PEERS = ("unfold + DataLoader", "the same, widened by NumPy", "litdata", "datasets", "grain")
 SHAPES = [(8, 256), (32, 1024), (64, 4096)]
 
 
@@ -36,11 +36,13 @@ def run(corpora, runs, workers=0):
         }
         loaders |= {} if workers else {"bare NumPy": peers.BareNumpy(file, *shape)}
         loaders |= {
-            "unfold + DataLoader": peers.unfold(file, *shape, workers),
+            "unfold + DataLoader": peers.unfold(file, *shape, workers, tuned=False),
+            "the same, widened by NumPy": peers.unfold(file, *shape, workers, tuned=True),
             "litdata": peers.litdata(peers.litdata_chunks(corpora, file, 10), *shape, workers),
             "datasets": peers.hf_datasets(corpora, file, *shape, workers),
             "grain": peers.grain(file, *shape, workers),
         }
+        corpora.warm(file, corpora.shards(1000), corpora.folder / "litdata-10", corpora.folder / f"datasets-{shape[1]}")
         race(
             f"Shuffled windows on {workers} workers" if workers else "Shuffled windows",
             loaders,

@@ -60,6 +60,14 @@ def map_file(path: str, size: int, random: bool = False) -> Array:
     return data
 
 
+def keep_freed_memory() -> None:
+    """glibc hands freed arrays of a block's size back to the system, and faulting them in again halves the speed.
+
+    Once it has seen a larger one freed, it keeps them.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
@@ -92,8 +100,8 @@ def copy_pieces(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dt
         at, source, rest = targets[here], addresses[here], lengths[here] - length
         item = f"V{length * dtype.itemsize}"
         slots = np.ndarray(len(out) - length + 1, item, out, strides=out.strides)
-        values = gather(np.concatenate([source, source + rest * dtype.itemsize]), length, dtype)
-        slots[np.concatenate([at, at + rest])] = values.view(item)[:, 0]
+        values = gather(np.stack([source, source + rest * dtype.itemsize], 1).ravel(), length, dtype)
+        slots[np.stack([at, at + rest], 1).ravel()] = values.view(item)[:, 0]
 
 
 def _copy_each(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dtype: np.dtype[Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.cache.copies import Copies
+from lm_datamodule.cache.entry import Entry
 from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
 from lm_datamodule.errors import DataError
 from lm_datamodule.memory import Array, address_of, copy_pieces, gather, map_file, read_soon
@@ -28,6 +29,11 @@ class TokenFile:
     offset: int
     count: int
     dtype: str
+
+    @classmethod
+    def cached(cls, name: str, entry: Entry) -> "TokenFile":
+        at = entry.manifest["arrays"]["tokens"]
+        return cls(name, File(str(entry.path), entry.manifest["bytes"], ""), at["offset"], at["count"], at["dtype"])
 
 
 class Corpus:

@@ -14,7 +14,6 @@ from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.jobs import Runner, encode_missing
 from lm_datamodule.reading.inputs import Input, jobs_of
-from lm_datamodule.storage import File
 
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
 
@@ -32,13 +31,8 @@ class Encoded:
         self.documents = int(self._document_edges[-1])
         self.is_large = self.documents >= _WORTH_KEEPING
         self.key = cache.key([entry.path.stem for entry in self._entries])
-        self.corpus = Corpus(
-            [
-                TokenFile(names[0], File(str(entry.path), entry.manifest["bytes"], ""), 0, at["count"], at["dtype"])
-                for entry, names in zip(self._entries, self._names)
-                if (at := entry.manifest["arrays"].get("tokens"))
-            ]
-        )
+        filled = ((names[0], entry) for entry, names in zip(self._entries, self._names) if entry.count("tokens"))
+        self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}

@@ -1,6 +1,5 @@
 """Jobs to blocks in this process, with the disk kept one block ahead."""
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,28 +17,43 @@ class Job(NamedTuple):
     row_ids: Ints | None = None
 
 
-def gather(rows: Rows, job: Job) -> Block:
-    block = rows.gather(job.rows)
-    if job.shares is not None:
-        for i in np.flatnonzero(job.shares[:, 1] != 1).tolist():
-            targets, (first, step) = block.shifted()[i], job.shares[i]
-            places = np.flatnonzero(targets != IGNORE)
-            targets[np.delete(places, slice(first, None, step)) if step else places] = IGNORE
-    return block
-
-
-def blocks_here(rows: Rows, jobs: Iterator[Job]) -> Iterator[tuple[Job, Block]]:
-    """While reads reach the disk, ask for the next block's pages before handing this one out.
+class Gatherer:
+    """While reads reach the disk, it asks for all of a block's pages at once, so that they come in the background.
 
     That costs a system call per row, so it stops once a block has come wholly from memory.
     """
-    is_cold, is_asked, reads = True, False, disk_reads()
-    for job, following in itertools.pairwise(itertools.chain(jobs, [None])):
-        assert job is not None
-        if is_cold and not is_asked:
-            rows.read_soon(job.rows)
-        block = gather(rows, job)
-        is_cold, reads = (now := disk_reads()) != reads, now
-        if is_asked := is_cold and following is not None:
-            rows.read_soon(following.rows)
-        yield job, block
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self._is_cold, self._reads = True, 0
+
+    def block(self, job: Job, is_asked_for: bool = False) -> Block:
+        if not is_asked_for:
+            self._reads = disk_reads()
+            self._ask_for(job)
+        block = self.rows.gather(job.rows)
+        self._is_cold, self._reads = (now := disk_reads()) != self._reads, now
+        for i, first, step in [] if job.shares is None else _divided(job.shares):
+            columns = np.flatnonzero(block.shifted()[i] != IGNORE)
+            columns = np.delete(columns, slice(first, None, step)) if step else columns
+            block.mask(np.full_like(columns, i), columns)
+        return block
+
+    def blocks(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Block]]:
+        """Each block is asked for while the one before it is being used."""
+        job, is_asked_for = next(jobs, None), False
+        while job is not None:
+            block, following = self.block(job, is_asked_for), next(jobs, None)
+            is_asked_for = following is not None and self._ask_for(following)
+            yield job, block
+            job = following
+
+    def _ask_for(self, job: Job) -> bool:
+        if self._is_cold:
+            self.rows.read_soon(job.rows)
+        return self._is_cold
+
+
+def _divided(shares: Ints) -> list[list[int]]:
+    rows = np.flatnonzero(shares[:, 1] != 1)
+    return np.column_stack([rows, shares[rows]]).tolist()  # type: ignore[no-any-return]

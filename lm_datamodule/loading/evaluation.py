@@ -12,7 +12,7 @@ from lm_datamodule.loading.blocks import Job
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.training import block_sizes
 from lm_datamodule.order.permutation import Ints
-from lm_datamodule.rows.block import IGNORE, Rows
+from lm_datamodule.rows.block import Rows
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Deal:
                 )
             position -= 1
             row = self.data.evaluation_rows(self.split, np.array([position]))
-            copies = min(spare + 1, int(np.count_nonzero(self.rows.gather(row).shifted() != IGNORE)))
+            copies = min(spare + 1, int(self.rows.gather(row).counted()[0]))
             tail[:0] = [(position, share, copies) for share in range(copies)]
             spare -= copies - 1
         return position, np.array(tail, np.int64)

@@ -6,11 +6,12 @@ from typing import Any, Protocol
 
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.batches import Form, batches_of
-from lm_datamodule.loading.blocks import Job, blocks_here
+from lm_datamodule.loading.blocks import Gatherer, Job
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.evaluation import Deal
 from lm_datamodule.loading.training import Epoch, whole_epochs
 from lm_datamodule.loading.workers import Workers
+from lm_datamodule.memory import keep_freed_memory
 
 BLOCK_TOKENS = 1 << 20
 
@@ -30,6 +31,8 @@ class Loader:
     def __init__(self, data: Data, split: Split, setting: Setting) -> None:
         self._data, self._split, self._setting = data, split, setting
         self._rows = data.rows(split)
+        self._gatherer = Gatherer(self._rows)
+        keep_freed_memory()
         self.batch_size = setting.batch_size
         self._idle: Workers | None = None
         self._started: weakref.WeakSet[Workers] = weakref.WeakSet()
@@ -59,7 +62,7 @@ class Loader:
         if workers is not None:
             self._started.add(workers)
         try:
-            for job, block in blocks_here(self._rows, jobs) if workers is None else workers.blocks(jobs):
+            for job, block in (workers or self._gatherer).blocks(jobs):
                 yield batches_of(block, self.batch_size, form, job.row_ids)
         except Exception:
             self.close()

@@ -14,7 +14,7 @@ from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.rows.block import Rows
 
-_ORDER_ROWS = 1 << 14  # computing the order has a high cost per call and a low one per row
+_ORDER_ROWS = 1 << 15  # computing the order has a high cost per call and a low one per row
 
 
 def whole_epochs(data: Data, batch_size: int, ranks: int) -> Pace:
@@ -28,12 +28,12 @@ def whole_epochs(data: Data, batch_size: int, ranks: int) -> Pace:
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
-    """Small at first, so that the first batch comes at once."""
-    size = 1
+    """The first is smaller, so that the first batch comes at once."""
+    size = max(1, largest // 4)
     while batches > 0:
         yield min(size, batches)
         batches -= size
-        size = min(8 * size, largest)
+        size = largest
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Epoch:
         done, ready = 0, np.empty(0, np.int64)
         for batches in block_sizes(self.batches, block_batches):
             if len(ready) < batches * size:
-                steps = min(self.batches - done, max(batches, _ORDER_ROWS // size) if done else 1 + 8)
+                steps = min(self.batches - done, batches * max(1, _ORDER_ROWS // (batches * size) if done else 1))
                 offsets = (np.arange(done, done + steps)[:, None] * stride + rank * size + np.arange(size)).ravel()
                 ready = np.empty_like(offsets)
                 for name, where, own in self.draws(offsets):

@@ -9,30 +9,39 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lm_datamodule.errors import ConfigError, DataError
-from lm_datamodule.loading.blocks import Job, gather
-from lm_datamodule.memory import disk_reads
+from lm_datamodule.loading.blocks import Gatherer, Job
+from lm_datamodule.memory import Array
 from lm_datamodule.rows.block import Block, Rows
 
+_AHEAD = 2
+_SLOTS = _AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
 
-class _Gatherer(Dataset[Any]):
+
+class _Worker(Dataset[Any]):
+    """Writes blocks into a few shared buffers in turn. A new buffer for each would cost more than the gathering."""
+
     def __init__(self, rows: Rows) -> None:
-        self._rows, self._is_cold = rows, True
+        self._gatherer = Gatherer(rows)
+        self._slots = deque(torch.empty(0, dtype=torch.uint8) for _ in range(_SLOTS))
 
     def __getitem__(self, job: Job) -> Any:
-        reads = disk_reads()
         try:
-            if self._is_cold:
-                self._rows.read_soon(job.rows)
-            block = gather(self._rows, job)
+            block = self._gatherer.block(job)
         except (ConfigError, DataError) as error:
             return error  # as a value, so that its message is not buried in the worker's traceback
-        self._is_cold = disk_reads() != reads
-        # Tensors travel through shared memory, and small arrays are quicker through the pipe.
-        return {
-            name: (torch.from_numpy(array.view(np.uint8)), array.dtype.str) if array.ndim == 2 else array
-            for name, array in vars(block).items()
-            if array is not None
-        }
+        layout, size = {}, 0
+        for name, array in vars(block).items():
+            if array is not None:
+                layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
+        slot = self._slots.popleft()
+        self._slots.append(slot := slot if len(slot) >= size else torch.empty(size, dtype=torch.uint8).share_memory_())
+        for name, view in _views(slot, layout).items():
+            view[...] = getattr(block, name)
+        return slot, layout
+
+
+def _views(slot: torch.Tensor, layout: dict[str, Any]) -> dict[str, Array]:
+    return {name: np.ndarray(shape, dtype, slot.numpy(), offset) for name, (shape, dtype, offset) in layout.items()}
 
 
 class _Jobs:
@@ -58,11 +67,13 @@ class Workers:
 
     def __init__(self, rows: Rows, count: int) -> None:
         self._jobs = _Jobs()
+        self._mapped: deque[torch.Tensor] = deque(maxlen=count * _SLOTS)  # torch maps a buffer once while it lives
         self._loader = DataLoader(
-            _Gatherer(rows),
+            _Worker(rows),
             batch_size=None,
             sampler=self._jobs,
             num_workers=count,
+            prefetch_factor=_AHEAD,
             collate_fn=_unchanged,
             persistent_workers=True,
             generator=torch.Generator(),  # or iter() would draw from the global generator
@@ -73,10 +84,8 @@ class Workers:
         for sent in self._loader:
             if isinstance(sent, Exception):
                 raise sent
-            arrays = {
-                key: item[0].numpy().view(item[1]) if isinstance(item, tuple) else item for key, item in sent.items()
-            }
-            yield self._jobs.sent.popleft(), Block(**arrays)
+            self._mapped.append(sent[0])
+            yield self._jobs.sent.popleft(), Block(**_views(*sent))
 
     def close(self) -> None:
         if (iterator := self._loader._iterator) is not None:

@@ -19,6 +19,8 @@ class Block:
     """[rows, T] int32. None where every target is simply the next token."""
     lengths: Ints | None = None
     """[rows]: the inputs that are not padding. None where rows are full."""
+    counts: Ints | None = None
+    """[rows]: the targets that are not masked. None where all count."""
     position_ids: Array | None = None
     document_ids: Array | None = None
     source_ids: Ints | None = None
@@ -29,30 +31,36 @@ class Block:
             self.targets = self.tokens[:, 1:].astype(np.int32)
         return self.targets
 
-    def keep_targets(self, starts: Ints, stops: Ints) -> None:
-        """Mask all targets but these ascending runs, which are given as flat positions in [rows, T]."""
+    def counted(self) -> Ints:
+        if self.counts is None:
+            self.counts = np.full(len(self.tokens), self.tokens.shape[1] - 1)
+        return self.counts
+
+    def mask(self, rows: Ints, columns: Ints) -> None:
+        targets, counts = self.shifted(), self.counted()
+        counts -= np.bincount(rows[targets[rows, columns] != IGNORE], minlength=len(counts))
+        targets[rows, columns] = IGNORE
+
+    def keep_targets(self, runs: Ints) -> None:
+        """Mask all targets but these runs: each one's start and stop, as ascending flat positions in [rows, T]."""
         following = self.tokens[:, 1:]
-        edges = np.empty(2 * len(starts) + 2, np.int64)
-        edges[0], edges[1:-1:2], edges[2::2], edges[-1] = 0, starts, stops, following.size
+        edges = np.concatenate([[0], runs, [following.size]])
         ceilings = np.full(len(edges) - 1, IGNORE, np.int32)
         ceilings[1::2] = np.iinfo(np.int32).max
         targets = ceilings.repeat(edges[1:] - edges[:-1]).reshape(following.shape)
         self.targets = np.minimum(targets, following, out=targets, dtype=np.int32, casting="unsafe")
 
     def segment(self, starts: Ints) -> None:
-        """Number the documents that start at these flat positions. Each row, and its padding, also starts one."""
+        """Number the documents. They start at each row, at its padding, and at these other flat positions."""
         rows, width = len(self.tokens), self.tokens.shape[1] - 1
         firsts = np.arange(rows) * width
         padding = firsts[:0] if self.lengths is None else (firsts + self.lengths)[self.lengths < width]
-        starts = np.sort(np.concatenate([firsts, padding, starts]), kind="stable")
-        lengths = np.diff(starts, append=rows * width)
-        row, column = np.divmod(starts, width)
-        number: Ints = np.cumsum(lengths > 0) - (lengths > 0)
-        dtype = np.min_scalar_type(max(width, 256))
-        self.document_ids = (
-            (number - number[starts.searchsorted(firsts)][row]).astype(dtype).repeat(lengths).reshape(rows, width)
-        )
-        offsets = column.astype(dtype).repeat(lengths).reshape(rows, width)
+        edges = np.sort(np.concatenate([firsts, padding, starts, [rows * width]]), kind="stable")
+        lengths, openers = edges[1:] - edges[:-1], edges.searchsorted(np.append(firsts, rows * width))
+        each, dtype = openers[1:] - openers[:-1], np.min_scalar_type(max(width, 256))
+        numbers = np.arange(len(lengths)) - openers[:-1].repeat(each)
+        self.document_ids = numbers.astype(dtype).repeat(lengths).reshape(rows, width)
+        offsets = (edges[:-1] - firsts.repeat(each)).astype(dtype).repeat(lengths).reshape(rows, width)
         self.position_ids = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
 
 

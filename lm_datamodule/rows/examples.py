@@ -10,6 +10,7 @@ import numpy as np
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces, edges_of, ragged
+from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import Block, Usage
 from lm_datamodule.rows.packing import pack
@@ -32,75 +33,95 @@ def plan_examples(
     spans, firsts, stops = spans[fits], firsts[fits], np.minimum(stops[fits], room)
     counts = np.bincount(owners[fits], minlength=len(documents))
     kept = np.flatnonzero(counts)
-    span_edges = edges_of(counts[kept])
-    lasts = span_edges[1:] - 1
-    plan = {
-        "starts": starts[kept],
-        "widths": np.where(is_overlong[kept], stops[lasts], lengths[kept]) - 1,
-        "ends": index["span_ends"][spans[lasts]],
-        "span_edges": span_edges,
-        "span_starts": np.zeros_like(firsts) if whole else firsts - 1,
-        "span_stops": stops - 1,
+    lasts = counts.cumsum()[kept] - 1
+    widths = np.where(is_overlong[kept], stops[lasts], lengths[kept]) - 1
+    order, row_edges = pack(widths, seq_len) if packed else (np.arange(len(kept)), np.arange(len(kept) + 1))
+    # Everything is stored in row order and as columns of the row, so a row is a few neighbouring values.
+    kept, lasts, widths = kept[order], lasts[order], widths[order]
+    counts, edges = counts[kept], edges_of(widths)
+    columns = edges[:-1] - edges[row_edges[:-1]].repeat(np.diff(row_edges))
+    own = ragged(lasts + 1 - counts, counts)
+    runs = np.stack([np.zeros_like(own) if whole else firsts[own] - 1, stops[own] - 1], 1)
+    runs += columns.repeat(counts)[:, None]
+    runs_edges = edges_of(counts)[row_edges]
+    return {
+        "rows": np.stack(
+            [row_edges, runs_edges, edges[row_edges], edges_of(runs[:, 1] - runs[:, 0])[runs_edges]], 1
+        ).ravel(),
+        "examples": np.stack(
+            [starts[kept], widths, columns, columns + stops[lasts] - 2, index["span_ends"][spans[lasts]]],
+            1,
+            dtype=np.int64,
+        ).ravel(),
+        "runs": runs.ravel(),
         "truncated_dropped": np.array([is_overlong[kept].sum(), len(documents) - len(kept)]),
         "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
     }
-    if packed:
-        plan["members"], plan["row_edges"] = pack(plan["widths"], seq_len)
-    return plan
 
 
 @dataclass(frozen=True)
 class Examples:
+    """The plan's arrays are flattened tables.
+
+    rows: before each row, and after the last: the number of examples, of runs of targets, of inputs and of targets.
+    examples: the start in the corpus, the positions taken, the first column, and the last target's column and id.
+    runs: the first column of a run of targets, and the one after its last.
+    """
+
     corpus: Corpus
     plan: Arrays
     seq_len: int
     pad_id: int
     segmented: bool
+    laid_out: Corpus | None = None
+    """The tokens of all rows, padded and in order. One read then fetches a packed row, in place of one per example."""
 
     @property
     def count(self) -> int:
-        return len(self.plan["row_edges"]) - 1 if "row_edges" in self.plan else len(self.plan["starts"])
+        return len(self._rows) - 1
 
     def gather(self, rows: Ints) -> Block:
-        plan, width = self.plan, self.seq_len
-        examples, row, column, lengths = self._members(rows)
-        widths = plan["widths"][examples]
-        pieces = Pieces(plan["starts"][examples], widths, row * (width + 1) + column)
-        block = Block(self.corpus.read(pieces, (len(rows), width + 1), self.pad_id), lengths=lengths)
-        places = row * width + column
-        firsts = plan["span_edges"][examples]
-        counts = plan["span_edges"][examples + 1] - firsts
-        spans, bases = ragged(firsts, counts), places.repeat(counts)
-        stops = bases + plan["span_stops"][spans]
-        block.keep_targets(bases + plan["span_starts"][spans], stops)
-        block.shifted().reshape(-1)[stops[counts.cumsum() - 1] - 1] = plan["ends"][examples]
+        width = self.seq_len
+        before = self._rows.take(rows, 0)
+        examples, runs, lengths, targets = (self._rows.take(rows + 1, 0) - before).T
+        columns, end_columns, end_ids = self._examples(rows)[2:]
+        firsts = (np.arange(len(rows)) * width).repeat(examples)
+        block = Block(self.tokens(rows), lengths=lengths, counts=targets)
+        kept = self.plan["runs"].reshape(-1, 2).take(ragged(before[:, 1], runs), 0).ravel()
+        block.keep_targets(kept + (np.arange(len(rows)) * width).repeat(2 * runs))
+        block.shifted().reshape(-1)[firsts + end_columns] = end_ids
         if self.segmented:
-            block.segment(places[column > 0])
+            block.segment((firsts + columns)[columns > 0])
         return block
 
+    def tokens(self, rows: Ints) -> Array:
+        shape, fill = (len(rows), self.seq_len + 1), self.pad_id if self.laid_out is None else None
+        return (self.laid_out or self.corpus).read(self._pieces(rows), shape, fill)
+
     def read_soon(self, rows: Ints) -> None:
-        examples = self._members(rows)[0]
-        self.corpus.read_soon(Pieces(self.plan["starts"][examples], self.plan["widths"][examples], examples))
+        (self.laid_out or self.corpus).read_soon(self._pieces(rows))
 
     def want(self, rows: Ints) -> None:
         """Examples are always in the cache."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
-        examples = self._members(np.array([row]))[0]
-        starts, widths = self.plan["starts"][examples], self.plan["widths"][examples]
-        return list(zip(starts.tolist(), (starts + widths + 1).tolist()))
+        return [(start, start + width + 1) for start, width in self._examples(np.array([row]))[:2].T.tolist()]
 
     def usage(self) -> Usage:
-        return Usage(int(self.plan["widths"].sum()), int((self.plan["span_stops"] - self.plan["span_starts"]).sum()))
+        return Usage(*self._rows[-1, 2:].tolist())
 
-    def _members(self, rows: Ints) -> tuple[Ints, Ints, Ints, Ints]:
-        """The examples of these rows, the row and the column at which each starts, and each row's length."""
-        if "row_edges" not in self.plan:
-            return rows, np.arange(len(rows)), np.zeros_like(rows), self.plan["widths"][rows]
-        firsts = self.plan["row_edges"][rows]
-        counts = self.plan["row_edges"][rows + 1] - firsts
-        examples = self.plan["members"][ragged(firsts, counts)]
-        edges = edges_of(self.plan["widths"][examples])
-        row_edges = edges[edges_of(counts)]
-        row = np.arange(len(rows)).repeat(counts)
-        return examples, row, edges[:-1] - row_edges[row], np.diff(row_edges)
+    @property
+    def _rows(self) -> Ints:
+        return self.plan["rows"].reshape(-1, 4)
+
+    def _pieces(self, rows: Ints) -> Pieces:
+        width = self.seq_len + 1
+        firsts = np.arange(len(rows)) * width
+        if self.laid_out is not None:
+            return Pieces(rows * width, np.full(len(rows), width), firsts)
+        starts, widths, columns = self._examples(rows)[:3]
+        return Pieces(starts, widths, firsts[(columns == 0).cumsum() - 1] + columns)
+
+    def _examples(self, rows: Ints) -> Ints:
+        firsts = self._rows[rows, 0]
+        return self.plan["examples"].reshape(-1, 5).take(ragged(firsts, self._rows[rows + 1, 0] - firsts), 0).T

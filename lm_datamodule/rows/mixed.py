@@ -30,6 +30,7 @@ class Mixed:
         mixed = Block(merged([block.tokens for block in blocks]), source_ids=sources)
         if any(block.targets is not None for block in blocks):
             mixed.targets = merged([block.shifted() for block in blocks])
+            mixed.counts = merged([block.counted() for block in blocks])
         if any(block.lengths is not None for block in blocks):
             full = np.array(mixed.tokens.shape[1] - 1)
             mixed.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])

@@ -10,7 +10,7 @@ from lm_datamodule.corpus.pieces import Pieces, ragged
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
-from lm_datamodule.rows.block import IGNORE, Block, Usage
+from lm_datamodule.rows.block import Block, Usage
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
 
@@ -76,7 +76,7 @@ class Windows:
         if self.boundaries is not None and self.count:
             sample = min(self.count, max(1, 4 * _STEP_TOKENS // self.seq_len))
             first = 0 if self.stream.corpus.remote.any() else self.count // sample  # nearby rows share a download
-            found = np.count_nonzero(self.gather(np.arange(sample) * max(1, first)).shifted() != IGNORE)
+            found = int(self.gather(np.arange(sample) * max(1, first)).counted().sum())
             targets = round(found * self.count / sample)
         return Usage(inputs - (self._windows - self.count) * self.seq_len, targets)
 
@@ -99,7 +99,7 @@ class Windows:
         step, empty = max(1, _STEP_TOKENS // self.seq_len), []
         for start in range(self._windows - 1 if is_long else 0, self._windows, step):
             numbers = np.arange(start, min(start + step, self._windows))
-            empty += numbers[(self._gather(numbers).shifted() == IGNORE).all(1)].tolist()
+            empty += numbers[self._gather(numbers).counted() == 0].tolist()
         return np.delete(np.arange(self._windows), empty) if empty else None
 
     def _numbers(self, rows: Ints) -> Ints:
@@ -117,14 +117,14 @@ class Windows:
         fill, fetch = self.pad_id if len(short) else None, 0 if self.evaluating else len(numbers)
         block = Block(self.stream.corpus.read(pieces, (len(numbers), width + 1), fill, fetch))
         if len(short) or (self.evaluating and self.stride < width):
-            firsts = np.arange(len(numbers)) * width
-            block.lengths = sizes - 1
-            block.keep_targets(firsts + np.where(numbers > 0, width - self.stride, 0), firsts + block.lengths)
+            context = np.where(numbers > 0, width - self.stride, 0)
+            block.lengths, block.counts = sizes - 1, sizes - 1 - context
+            block.keep_targets((np.stack([context, sizes - 1]) + np.arange(len(numbers)) * width).T.ravel())
         starts = numbers[:0]
         if self.boundaries is not None:
             row, column = np.divmod(self.boundaries.find(block.tokens, pieces), width + 1)
             row, column = row[column > 0], column[column > 0]
-            block.shifted()[row, column - 1] = IGNORE
+            block.mask(row, column - 1)
             starts = (row * width + column)[column < sizes[row] - 1]
         if len(short):
             block.tokens[short, sizes[short] - 1] = self.pad_id  # the stream's last token is a target and no input

@@ -1,5 +1,6 @@
 """What QA and Chat share: examples that are fitted to rows."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.cache.entry import Arrays, Writer
+from lm_datamodule.cache.store import Cache, CannotWrite
+from lm_datamodule.corpus.corpus import Corpus, TokenFile
 from lm_datamodule.corpus.splits import SPLITS, Shares, Split, chosen_documents, spans_of_chosen
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.encoding.encoded import Encoded
@@ -68,8 +71,8 @@ class ExampleSource(TableSource):
             plan = plan_examples(index, size, np.flatnonzero(chosen), *fitting)
             return [{**plan, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
 
-        keep = self.pack or encoded.is_large
-        plan = context.cache.derive("plan", [encoded.key, shares, split, fitting], compute, keep)
+        key = [encoded.key, shares, split, fitting]
+        plan = context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large)
         if self.overlong == "error" and len(plan["first_overlong"]):
             document, length = plan["first_overlong"].tolist()
             raise DataError(
@@ -80,4 +83,19 @@ class ExampleSource(TableSource):
             encoded.corpus, {"starts": np.array(plan["split_starts"]), "edges": np.array(plan["split_edges"])}
         )
         rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.segmented)
+        if self.pack and rows.count:
+            rows = _laid_out(rows, context.cache, [*key, pad_id])
         return OpenSplit(rows, encoded, stream, *plan["truncated_dropped"].tolist())
+
+
+def _laid_out(rows: Examples, cache: Cache, key: Any) -> Examples:
+    def write(writer: Writer) -> dict[str, Any]:
+        for numbers in np.array_split(np.arange(rows.count), min(rows.count, 1 + rows.count * rows.seq_len // 2**20)):
+            writer.append(tokens=rows.tokens(numbers).ravel())
+        return {"kind": "packed rows"}
+
+    try:
+        entry = cache.build(cache.key("packed rows", key), write)
+    except CannotWrite:
+        return rows
+    return dataclasses.replace(rows, laid_out=Corpus([TokenFile.cached("packed rows", entry)]))
