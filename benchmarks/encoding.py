@@ -2,10 +2,12 @@
 
 import base64
 import json
+import multiprocessing
 import os
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -27,6 +29,7 @@ MARKER = "<|endoftext|>"
 
 
 def first_batch(source, cache, is_cold, **options):
+    warnings.filterwarnings("ignore", ".*do not fit")
     if is_cold:
         shutil.rmtree(cache, ignore_errors=True)
     return timed(lambda: next(iter(LMDataModule(source, cache_dir=cache, **options).train_dataloader())))
@@ -37,8 +40,9 @@ def our_ids(source):
     return xxhash.xxh3_64_hexdigest(stream.read(0, stream.size))
 
 
-def with_tiktoken(path, out, ranks_file):
+def with_tiktoken(path, out, ranks_file, forked):
     """Seconds, and a hash of the ids."""
+    global _encode
     started = time.perf_counter()
     ranks = tiktoken.load.load_tiktoken_bpe(str(ranks_file))
     encoding = tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={MARKER: 50256})
@@ -51,12 +55,13 @@ def with_tiktoken(path, out, ranks_file):
             texts = [json.loads(line)["text"] for line in file]
     end = np.array([50256], np.uint32)
 
-    def encode(some):
-        found = (encoding.encode_to_numpy(text, disallowed_special=()) for text in some)
+    def _encode(at):
+        found = (encoding.encode_to_numpy(text, disallowed_special=()) for text in texts[at : at + 64])
         return np.concatenate([part for ids in found for part in (ids, end)]).astype(np.uint16)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool, open(out, "wb") as file:
-        file.writelines(ids.data for ids in pool.map(encode, (texts[at : at + 64] for at in range(0, len(texts), 64))))
+    processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
+    with (processes if forked else ThreadPoolExecutor)(os.cpu_count()) as pool, open(out, "wb") as file:
+        file.writelines(ids.data for ids in pool.map(_encode, range(0, len(texts), 64)))
     next(iter(peers.BareNumpy(out, 8, 1024)))
     return time.perf_counter() - started, xxhash.xxh3_64_hexdigest(out.read_bytes())
 
@@ -113,14 +118,17 @@ def run(corpora, runs):
     for path in (corpora.prose(), text, table):
         expected = our_ids(Text(path))
 
-        def theirs(path=path, expected=expected):
-            seconds, digest = fresh(with_tiktoken, path, corpora.folder / "tiktoken.bin", ranks)
+        def theirs(forked, path=path, expected=expected):
+            seconds, digest = fresh(with_tiktoken, path, corpora.folder / "tiktoken.bin", ranks, forked)
             assert digest == expected, "the ids differ"
             return seconds
 
         cold, warm = (partial(fresh, first_batch, Text(path), cache, is_cold) for is_cold in (True, False))
         corpora.warm(path)
-        contenders = {"lm_datamodule": cold, "lm_datamodule, warm cache": warm, "tiktoken on all cores": theirs}
+        contenders = {"lm_datamodule": cold, "lm_datamodule, warm cache": warm}
+        contenders |= {
+            f"tiktoken, a {way} per core": partial(theirs, way == "process") for way in ("thread", "process")
+        }
         compare(f"{megabytes:.0f} MB of prose as {path.suffix} to a first batch", "seconds", contenders, runs)
 
     plain = corpora.made(

@@ -18,8 +18,10 @@ KEYS = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy", "region_
 
 def one_epoch(who, endpoint, cache):
     """Seconds to the first batch, and million tokens/s over the epoch."""
-    import litdata  # noqa: F401
     import s3fs  # noqa: F401
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for a server without TLS
 
     shutil.rmtree(cache, ignore_errors=True)
     started = time.perf_counter()

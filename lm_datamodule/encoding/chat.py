@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.cache.notes import content_key
+from lm_datamodule.encoding.ahead import read_ahead
 from lm_datamodule.encoding.chat_template import ChatTemplate, Rendered, messages_of
-from lm_datamodule.encoding.encoder import Documents, read_ahead, text_hashes
+from lm_datamodule.encoding.encoder import Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
@@ -47,7 +48,7 @@ class ChatEncoder:
         template = ChatTemplate(self.template, {**tokens, **self.variables})
         is_special = np.zeros(self.tokenizer.size, bool)
         is_special[self.tokenizer.special_ids] = True
-        with read_ahead(self._read(job, template)) as batches:
+        with read_ahead(self._read(job, template), lambda item: sum(2 * len(talk.text) for talk in item[1])) as batches:
             for origin, batch in batches:
                 ids, edges = self.tokenizer.encode_all([item.text for item in batch], marked=True)
                 specials = np.flatnonzero(is_special[ids])

@@ -64,7 +64,9 @@ def _download(name: str) -> Definition:
             import tiktoken
 
             return _from_object(tiktoken.get_encoding(name))
-        return _from_files(name, lambda file: _hub_file(_ALIASES.get(name, name), file))
+        if name in _ALIASES:  # like a tiktoken encoding, it has no settings
+            return _from_files(name, lambda file: _hub_file(_ALIASES[name], file) if file == "tokenizer.json" else None)
+        return _from_files(name, lambda file: _hub_file(name, file))
     except ConfigError:
         raise
     except Exception as error:

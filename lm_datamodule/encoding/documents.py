@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.encoding.encoder import HASHED_CHARS, Documents, read_ahead, text_hashes
+from lm_datamodule.encoding.ahead import read_ahead
+from lm_datamodule.encoding.encoder import HASHED_CHARS, Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
+from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import FileInput, Part
 from lm_datamodule.reading.text import LineError
 
 _MARKER = END_OF_TEXT.encode()
+_BATCH_CHARS = 2 << 20
 
 
 @dataclass
@@ -40,30 +44,35 @@ class DocumentEncoder:
         return {"kind": "text", **tokenizer, "column": self.column, "append_eos": self.append_eos}
 
     def encode(self, job: Sequence[Part], out: Documents) -> None:
-        with read_ahead(self._batches(job)) as batches:
+        # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
+        with read_ahead(self._batches(job), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
-            for batch in batches:
-                ids, edges = self.tokenizer.encode_all(batch.texts, batch.continued)
-                opens = np.diff(edges) > 0
-                closes = opens & batch.eos
-                if batch.continued:
-                    opens[0], closes[0] = False, batch.eos[0]
-                eos = self.tokenizer.require_eos() if closes.any() else 0
-                # Each text has a slot per BOS id and one for EOS, in order; np.insert keeps that order.
-                places = np.stack([*[edges[:-1]] * len(bos), edges[1:]], 1)
-                used = np.stack([*[opens] * len(bos), closes], 1)
-                tokens = np.insert(ids.astype(dtype), places[used], np.broadcast_to([*bos, eos], used.shape)[used])
-                added = used.sum(1)
-                starts = edges[:-1] + np.cumsum(added) - added
-                lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
-                out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.texts)[opens])
+            encoding = ((batch, *self.tokenizer.encode_all(batch.texts, batch.continued)) for batch in batches)
+            with read_ahead(encoding, lambda item: 4 * item[0].size) as encoded:
+                for batch, ids, edges in encoded:
+                    self._write(batch, ids.astype(dtype), edges, bos, out)
+
+    def _write(self, batch: _Batch, ids: Array, edges: Ints, bos: list[int], out: Documents) -> None:
+        opens = np.diff(edges) > 0
+        closes = opens & batch.eos
+        if batch.continued:
+            opens[0], closes[0] = False, batch.eos[0]
+        eos = self.tokenizer.require_eos() if closes.any() else 0
+        # Each text has a slot per BOS id and one for EOS, in order; np.insert keeps that order.
+        places = np.stack([*[edges[:-1]] * len(bos), edges[1:]], 1)
+        used = np.stack([*[opens] * len(bos), closes], 1)
+        tokens = np.insert(ids, places[used], np.broadcast_to([*bos, eos], used.shape)[used])
+        added = used.sum(1)
+        starts = edges[:-1] + np.cumsum(added) - added
+        lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
+        out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.texts)[opens])
 
     def _batches(self, job: Sequence[Part]) -> Iterator[_Batch]:
         """Small files share a batch, so that every core has work."""
         batch = _Batch()
         for origin, part in enumerate(job):
             for texts, lines, eos, continued in self._read(part):
-                if batch.texts and (continued or batch.size >= reading.CHUNK_BYTES // 2):
+                if batch.texts and (continued or batch.size >= _BATCH_CHARS):
                     yield batch
                     batch = _Batch()
                 batch.continued |= continued

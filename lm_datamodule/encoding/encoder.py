@@ -1,10 +1,7 @@
-"""What the encoders have in common: their interface, the index that they write, and reading ahead."""
+"""What the encoders have in common: their interface, and the index that they write."""
 
-import queue
-import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -15,10 +12,7 @@ from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import Part
 
-T = TypeVar("T")
-
 HASHED_CHARS = 1 << 16
-_BATCHES_AHEAD = 32
 _PER_SPAN = ("span_starts", "span_stops", "span_ends")  # every other array has a value per document
 
 
@@ -63,34 +57,3 @@ class Documents:
 def text_hashes(texts: Iterable[str]) -> Array:
     """These decide the splits, and so are part of the stored format."""
     return np.fromiter((xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode()) for text in texts), np.uint64)
-
-
-@contextmanager
-def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """Produce `items` on a thread. Tokenizers release the GIL, so parsing goes on while they load and encode."""
-    ready: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(_BATCHES_AHEAD)
-    stop = threading.Event()
-
-    def produce() -> None:
-        try:
-            for item in items:
-                ready.put((item,))
-                if stop.is_set():
-                    return
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    def consume() -> Iterator[T]:
-        while (item := ready.get()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            yield item[0]
-
-    threading.Thread(target=produce, daemon=True).start()
-    try:
-        yield consume()
-    finally:
-        stop.set()
-        while not ready.empty():
-            ready.get()

@@ -4,6 +4,7 @@ import base64
 import itertools
 import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -14,7 +15,7 @@ import orjson
 
 from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.encoding.definition import Definition
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.errors import ConfigError, DataError
 from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
 
@@ -75,15 +76,31 @@ def load_engine(spec: dict[str, Any], hide_specials: bool = True) -> Engine:
                 path = Path(folder, "ranks.tiktoken")
                 path.write_text("".join(f"{token} {rank}\n" for token, rank in spec["ranks"].items()))
                 return _Fastokens(fastokens.Tokenizer.from_tiktoken(str(path), spec["pattern"], spec["special"]))
-        content = orjson.dumps(_without_special_pieces(spec) if hide_specials else spec).decode()
+        spec = _without_special_pieces(spec) if hide_specials else spec
         try:
-            return _Fastokens(fastokens.Tokenizer.from_json_str(content))
+            return _Fastokens(fastokens.Tokenizer.from_json_str(orjson.dumps(_with_one_split(spec)).decode()), spec)
         except ValueError:
-            return _Tokenizers(content)
+            return _Tokenizers(spec)
     except Exception as error:  # tokenizers raises bare Exceptions
         raise ConfigError(
             f"tokenizer: it cannot be loaded ({error}). If a newer release of tokenizers saved it, install that one."
         ) from None
+
+
+def _with_one_split(spec: dict[str, Any]) -> dict[str, Any]:
+    """SmolLM2 and StarCoder cut at each digit and then as GPT-2 does. As one pattern, that is four times as fast."""
+    steps = (spec.get("pre_tokenizer") or {}).get("pretokenizers") or []
+    if len(steps) != 2 or steps[0] != {"type": "Digits", "individual_digits": True}:
+        return spec
+    if steps[1]["type"] != "ByteLevel" or steps[1].get("add_prefix_space") or not steps[1].get("use_regex", True):
+        return spec
+    # Spelt out, since PCRE2 takes U+180E for a space and lacks the digits of Unicode 17.
+    space = r"\t-\r \x{85}\x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000}"
+    digit = r"\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}"
+    words = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?[^{space}\p{{L}}{digit}]+"
+    pattern = rf"[{digit}]|{words}|[{space}]+(?![^{space}{digit}])|[{space}]+"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return {**spec, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, {**steps[1], "use_regex": False}]}}
 
 
 def _without_special_pieces(spec: dict[str, Any]) -> dict[str, Any]:
@@ -99,11 +116,18 @@ def _without_special_pieces(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Fastokens:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, spec: dict[str, Any] | None = None) -> None:
+        self._tokenizer, self._spec = tokenizer, spec
+        self._added: list[dict[str, Any]] = []
 
     def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
-        ids, edges = self._tokenizer.encode_batch_flat(texts, with_template, split_special_tokens=True)
+        try:
+            ids, edges = self._tokenizer.encode_batch_flat(texts, with_template, split_special_tokens=True)
+        except ValueError as error:
+            # It refuses a byte that has no token, such as 0x04 for SmolLM2, where tokenizers has a rule for it.
+            if self._spec is None or isinstance(error, UnicodeError):
+                raise DataError(f"The tokenizer cannot encode some text ({error}). Use one that can.") from None
+            return self._reference.encode(texts, with_template) if len(texts) < 16 else self._in_halves(texts)
         return np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")
 
     def decode(self, ids: list[int]) -> str:
@@ -112,16 +136,27 @@ class _Fastokens:
     def add(self, tokens: list[dict[str, Any]]) -> list[int]:
         added = [SimpleNamespace(content=t["content"], special=False, **{f: t[f] for f in _FLAGS}) for t in tokens]
         self._tokenizer.add_tokens(added)
+        self._added += tokens
         return [self._tokenizer.token_to_id(token["content"]) for token in tokens]
+
+    def _in_halves(self, texts: Sequence[str]) -> tuple[Array, Ints]:
+        (first, edges), (second, later) = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
+        return np.concatenate([first, second]), np.concatenate([edges, later[1:] + len(first)])
+
+    @cached_property
+    def _reference(self) -> Engine:
+        reference = _Tokenizers(self._spec)
+        reference.add(self._added)  # both libraries number added tokens alike
+        return reference
 
 
 class _Tokenizers:
     """Release 1.0 moved encoding to a compiled object, and made `encode_special_tokens` an argument."""
 
-    def __init__(self, content: str) -> None:
+    def __init__(self, spec: Any) -> None:
         import tokenizers
 
-        self._source = tokenizers.Tokenizer.from_str(content)
+        self._source = tokenizers.Tokenizer.from_str(orjson.dumps(spec).decode())
         self._compile()
 
     def _compile(self) -> None:

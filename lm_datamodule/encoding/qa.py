@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.corpus.pieces import edges_of
-from lm_datamodule.encoding.encoder import Documents, read_ahead, text_hashes
+from lm_datamodule.encoding.ahead import read_ahead
+from lm_datamodule.encoding.encoder import Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.errors import ConfigError, brief
 from lm_datamodule.memory import Array
@@ -70,7 +71,8 @@ class QAEncoder:
 
     def encode(self, job: Sequence[Part], out: Documents) -> None:
         columns = Columns([*self.fields, self.answer])
-        with read_ahead((i, table) for i, part in enumerate(job) for table in part.tables(columns)) as tables:
+        read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
+        with read_ahead(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
             bos, separator, end = self.tokenizer.bos, self.separator, [self.end_id]
             for origin, (lines, values) in tables:
                 if not all(values[-1]):

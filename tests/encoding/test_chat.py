@@ -29,7 +29,7 @@ def talk(*contents, system=None):
 TALKS = [
     talk("What is a class?", "The object type", "And more?", "Nothing more."),
     talk(" spaces \n", "\nThe reply\n\n", system="Be brief."),
-    talk("naïve 😀", ""),
+    talk("naïve 😀\x04", ""),
     talk("one", "two", "unanswered"),
 ]
 
@@ -46,7 +46,7 @@ def sentencepiece_style():
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
     specials = ["<s>", "</s>", "<|head|>", "<|/head|>", "<|eot|>"]
-    learner = tokenizers.trainers.BpeTrainer(vocab_size=2000, special_tokens=specials, initial_alphabet=list("ï😀"))
+    learner = tokenizers.trainers.BpeTrainer(vocab_size=2000, special_tokens=specials, initial_alphabet=list("ï😀\x04"))
     backend.train_from_iterator([PROSE], learner)
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")

@@ -46,7 +46,7 @@ def gpt2_encoding():
 def samples():
     rng = random.Random(0)
     blocks = [(32, 127)] * 6 + [
-        (9, 14),
+        (0, 32),
         (0xA0, 0x250),
         (0x300, 0x370),
         (0x400, 0x500),
@@ -65,6 +65,12 @@ def encode_each(tokenizer, texts):
 @pytest.mark.parametrize("repo", [GPT2, SMOL, BERT, T5])
 def test_ids_equal_those_of_tokenizers(repo):
     assert encode_each(load(repo), samples()) == list(map(reference(repo), samples()))
+
+
+def test_smollm2s_quicker_split_agrees_on_every_kind_of_space_and_digit():
+    codes = [*range(0x3100), 0x11DE0, 0x16FF4]
+    texts = [f"a  {char}{char} .{char}'s {char}1" for char in map(chr, codes)]
+    assert encode_each(load(SMOL), texts) == list(map(reference(SMOL), texts))
 
 
 def test_every_way_to_name_gpt2_gives_tiktokens_ids(gpt2_encoding):
