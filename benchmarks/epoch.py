@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from benchmarks.measure import compare, timed
 from benchmarks.trainer import quiet_trainer
 from lm_datamodule import QA, LMDataModule
@@ -17,4 +19,10 @@ def one_epoch(path, pack=False, **options):
 def run(corpora, runs):
     ways = {"packed": {"pack": True}, "trimmed": {"trim_padding": True}, "padded": {}}
     contenders = {name: partial(one_epoch, corpora.qa(), **options) for name, options in ways.items()}
-    compare("An epoch of the built-in GPT, 4 x 1024, one run", "seconds", contenders, 1)
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, one run"
+    compare(
+        f"An epoch of the built-in GPT, 4 x 1024, on {device}",
+        "seconds",
+        contenders,
+        runs if torch.cuda.is_available() else 1,
+    )

@@ -5,6 +5,7 @@ import time
 
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.profilers import SimpleProfiler
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -44,13 +45,17 @@ def run(corpora, runs):
         torch._dynamo.utils.counters.clear()
         model, clock = GPT(50304, 1024, width=768, layers=12, heads=12, learning_rate=3e-4), Clock()
         model.forward = torch.compile(model.forward)
-        trainer = quiet_trainer(accelerator="cuda", precision="bf16-mixed", max_steps=STEPS, callbacks=[clock])
+        options = {"accelerator": "cuda", "precision": "bf16-mixed", "profiler": SimpleProfiler()}
+        trainer = quiet_trainer(max_steps=STEPS, callbacks=[clock], **options)
+        trainer.profiler.describe = lambda: None
         trainer.fit(model, Watched(source, batch_size=32, isolate_documents=isolate))
         gaps = [start - end for start, end in zip(clock.starts[WARM_UP + 1 :], clock.ends[WARM_UP:])]
         step = (clock.ends[-1] - clock.ends[WARM_UP]) / len(gaps)
+        waits = trainer.profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"][WARM_UP:]
         print(
             f"  GPT-2 small, 32 x 1024, pinned, isolate_documents={isolate}: {1000 * step:.1f} ms a step, of which "
-            f"{statistics.mean(gaps) / step:.2%} between steps (loading, the copy and Lightning); "
+            f"{statistics.mean(waits) / step:.2%} waits for the loader and "
+            f"{statistics.mean(gaps) / step:.2%} is between steps (that, the copy and Lightning); "
             f"{torch._dynamo.utils.counters['stats']['unique_graphs']} graph(s) compiled"
         )
     documents = next(iter(LMDataModule(source, isolate_documents=True).train_dataloader()))["document_ids"].cuda()

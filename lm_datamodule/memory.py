@@ -50,7 +50,9 @@ def map_file(path: str, size: int, random: bool = False) -> Array:
     """The file's bytes. The map holds no descriptor. With `random`, a page fault reads one page and no more."""
     try:
         with pa.memory_map(path) as file:
-            data = np.frombuffer(file.read_buffer(), np.uint8)
+            # Reading it all would ask the system to fetch it. One byte keeps the whole map alive just as well.
+            first = file.read_buffer(1)
+            data = np.frombuffer(pa.foreign_buffer(first.address, file.size(), first), np.uint8)
     except OSError as error:
         raise DataError(f"{path} can no longer be read: {error}") from None
     if len(data) != size:

@@ -26,7 +26,7 @@ from tests.training import Recorder, fit, on_ranks
 
 SECRET = "dummy-secret-9f3"
 SHARDS, SHARD_TOKENS = 20, 3000
-SHARD_BYTES = 1024 + 2 * SHARD_TOKENS
+SHARD_BYTES = 1024 + 4 * SHARD_TOKENS
 
 
 class S3:
@@ -80,7 +80,7 @@ def s3(monkeypatch):
 @pytest.fixture
 def shards(s3):
     """Makes a module over the same shards, remote or local."""
-    s3.upload(*(llmc(f"shards/{i}.bin", range(i * SHARD_TOKENS, (i + 1) * SHARD_TOKENS)) for i in range(SHARDS)))
+    s3.upload(*(llmc(f"shards/{i}.bin", range(i * SHARD_TOKENS, (i + 1) * SHARD_TOKENS), "<u4") for i in range(SHARDS)))
     return functools.partial(_sharded, s3.url("shards"), s3.options)
 
 
@@ -178,7 +178,7 @@ def test_a_server_that_goes_away_and_comes_back(s3, shards):
 def test_a_changed_object_is_an_error(s3, shards):
     data = shards(shuffle=False)
     data.setup("fit")
-    s3.upload(llmc("shards/0.bin", np.zeros(SHARD_TOKENS)))
+    s3.upload(llmc("shards/0.bin", np.zeros(SHARD_TOKENS), "<u4"))
     with pytest.raises(DataError, match="shards/0.bin changed while it was in use"):
         next(iter(data.train_dataloader()))
 

@@ -73,8 +73,7 @@ class GPT(LightningModule):
         """The mean loss over the batch's targets."""
         hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), batch.get("document_ids"))
         logits = functional.linear(hidden, self.tokens.weight).flatten(0, 1)
-        total = functional.cross_entropy(logits, batch["targets"].flatten(), ignore_index=IGNORE, reduction="sum")
-        return total / batch["num_targets"]  # type: ignore[no-any-return]
+        return functional.cross_entropy(logits, batch["targets"].flatten(), ignore_index=IGNORE)
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
         loss: Tensor = self(batch)

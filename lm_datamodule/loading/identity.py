@@ -1,5 +1,6 @@
 """What a checkpoint knows about its data, and what changed since."""
 
+import codecs
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ def identify(data: Data) -> dict[str, dict[str, Any]]:
         identities[name] = {
             "backend": sources[name].backend,
             "files": {"count": len(digests), "hash": content_key(digests), "first": _short(digests)},
+            "encoding": codecs.lookup(sources[name].encoding).name.removesuffix("-sig"),
             "seq_len": options.seq_len,
             "shuffle": options.shuffle,
             "seed": options.seed if options.shuffle else None,

@@ -13,6 +13,8 @@ from lm_datamodule.storage import File
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 
+_NUMBER = re.compile(r"[0-9]+")
+
 Select = Callable[[list[File]], list[File]]
 
 
@@ -47,9 +49,9 @@ def refuse_shared_files(splits: Mapping[str, Sequence[File]]) -> None:
                 raise ConfigError(f"{file.name} is in both {other} and {option}. Narrow one of them to leave it out.")
 
 
-def _natural(name: str) -> tuple[list[list[Any]], str]:
-    parts = [re.split(r"([0-9]+)", part) for part in re.split(r"[/\\]", name)]
-    return [[int(word) if i % 2 else word for i, word in enumerate(part)] for part in parts], name
+def _natural(name: str) -> tuple[str, str]:
+    """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
+    return _NUMBER.sub(lambda number: number[0].zfill(40), name).replace(os.sep, "/").replace("/", "\0"), name
 
 
 def _local(path: str) -> File | list[File]:

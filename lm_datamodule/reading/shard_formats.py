@@ -4,7 +4,7 @@ import os
 import struct
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 from typing import Any
 
@@ -25,7 +25,7 @@ _LLMC_OTHERS |= {20240327: "state", 20240527: "state"}
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _TOKEN_EXTENSIONS = (".bin", ".npy", ".ds", ".txt")
-_SAMPLE_BYTES = 4096
+_HEAD_BYTES, _SAMPLE_BYTES = 8192, 4096
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Layout:
     dtype: str
     offset: int
     count: int
+    digest: str = ""
+    """A hash of the dtype, the length, and 4 KiB each at the start, middle and end. Checkpoints store it."""
 
 
 def index_location(location: str) -> str | None:
@@ -59,11 +61,15 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
     """Raises if the file is no token file, is cut short, or is not of `dtype`."""
     if extensions(file.name)[1]:
         raise DataError(f"{file.name} is compressed, and token files are read in place. Decompress it first.")
+    head = file.read(0, _HEAD_BYTES)
     if index is not None:
         layout = _megatron(file, index) if index.name.lower().endswith(".idx") else _datatrove(file, index)
     else:
-        head = file.read(0, LLMC_HEADER_BYTES)
-        layout = _numpy(file) if head.startswith(b"\x93NUMPY") else _llmc(file, head) or _headerless(file, head, dtype)
+        layout = (
+            _numpy(file, BytesIO(head))
+            if head.startswith(b"\x93NUMPY")
+            else _llmc(file, head) or _headerless(file, head, dtype)
+        )
     size = layout.offset + layout.count * np.dtype(layout.dtype).itemsize
     if size != file.size:
         raise DataError(
@@ -72,16 +78,11 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
         )
     if dtype is not None and layout.count and np.dtype(layout.dtype).name != dtype:
         raise DataError(f"{file.name} says that it holds {np.dtype(layout.dtype).name}, not {dtype}. Leave dtype out.")
-    return layout
-
-
-def sample_digest(file: File, layout: Layout) -> str:
-    """A hash of the dtype, the length, and 4 KiB each at the start, middle and end. Checkpoints store it."""
-    size = file.size - layout.offset
     digest = xxhash.xxh3_128(f"{layout.dtype} {layout.count}".encode())
-    for at in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
-        digest.update(file.read(layout.offset + at, layout.offset + at + _SAMPLE_BYTES))
-    return digest.hexdigest()
+    for start in (layout.offset, (layout.offset + size) // 2, max(layout.offset, size - _SAMPLE_BYTES)):
+        stop = min(size, start + _SAMPLE_BYTES)
+        digest.update(head[start:stop] if stop <= len(head) else file.read(start, stop))
+    return replace(layout, digest=digest.hexdigest())
 
 
 def document_starts(index: File, layout: Layout) -> Ints:
@@ -123,8 +124,7 @@ def _headerless(file: File, head: bytes, dtype: str | None) -> Layout:
     return Layout(kind.str, 0, -(-file.size // kind.itemsize))
 
 
-def _numpy(file: File) -> Layout:
-    head = BytesIO(file.read(0, 1 << 14))
+def _numpy(file: File, head: BytesIO) -> Layout:
     readers: Mapping[int, Any] = {1: np.lib.format.read_array_header_1_0}
     try:
         shape, by_column, dtype = readers.get(np.lib.format.read_magic(head)[0], np.lib.format.read_array_header_2_0)(

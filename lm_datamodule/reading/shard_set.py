@@ -1,9 +1,9 @@
 """Token files, read in place, as one collection."""
 
-import dataclasses
+import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any
 
 from lm_datamodule import storage
@@ -12,7 +12,7 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus, TokenFile
-from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, read_layout, sample_digest
+from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, read_layout
 from lm_datamodule.storage import File
 
 _REQUESTS_AT_ONCE = 16
@@ -20,23 +20,30 @@ _REQUESTS_AT_ONCE = 16
 
 class ShardSet:
     def __init__(self, files: Sequence[File], dtype: str | None, id_limit: int, cache: Cache, copies: Copies) -> None:
-        def examine(file: File) -> list[Any]:
-            index = _index_of(file)
-            layout = read_layout(file, index, dtype)
-            return [*dataclasses.astuple(layout), sample_digest(file, layout), index is not None]
+        is_remote = any(file.remote for file in files)
 
-        if any(file.remote for file in files):
+        @functools.cache
+        def may_have_index(extension: str) -> bool:
+            """Each look costs a request, so remote files of one extension are taken to be like the first of them."""
+            return not is_remote or _index_of(next(f for f in files if f.name.endswith(extension))) is not None
+
+        def examine(file: File) -> list[Any]:
+            index = _index_of(file) if may_have_index(os.path.splitext(file.name)[1]) else None
+            return [index is not None, *vars(read_layout(file, index, dtype)).values()]
+
+        if is_remote:
             found = cache.notes.about(files, cache.key("shard", dtype), examine, _in_threads)
         else:
             found = list(map(examine, files))
-        shards = [(file, Layout(*facts[:3]), facts[3], facts[4]) for file, facts in zip(files, found) if facts[2]]
-        self.contents = [(file.name, digest) for file, _, digest, _ in shards]
-        self._has_index = bool(shards) and all(has_index for *_, has_index in shards)
+        shards = [(file, Layout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
+        shards = [shard for shard in shards if shard[1].count]
+        self.contents = [(file.name, layout.digest) for file, layout, _ in shards]
+        self._has_index = bool(shards) and all(indexed for *_, indexed in shards)
         self._cache = cache
-        token_files = [TokenFile(file.name, file, at.offset, at.count, at.dtype) for file, at, *_ in shards]
+        token_files = [TokenFile(file.name, file, at.offset, at.count, at.dtype) for file, at, _ in shards]
         self.corpus = Corpus(token_files, id_limit, copies)
 
-    @cached_property
+    @functools.cached_property
     def index(self) -> Arrays | None:
         if not self._has_index:
             return None
@@ -62,8 +69,9 @@ class ShardSet:
 
 
 def _in_threads(function: Callable[[File], Any], files: Sequence[File]) -> list[Any]:
+    first = list(map(function, files[:1]))  # alone, so that the others share its connection and what it finds out
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(function, files))
+        return first + list(pool.map(function, files[1:]))
 
 
 def _index_of(file: File) -> File | None:

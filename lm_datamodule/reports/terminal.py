@@ -1,5 +1,7 @@
 """Rows for a terminal. Control characters in the corpus are spelt out, so they cannot steer it."""
 
+import os
+
 from lm_datamodule.errors import printable
 from lm_datamodule.reports.trace import Kind, TracedRow
 
@@ -21,7 +23,7 @@ def legend(colour: bool) -> str:
 def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
     if row.row is None:
         return f"{printable(row.source)}: this source is not in the config"
-    places = [printable(str(place)) for place in row.places[:most]]
+    places = [printable(str(place).removeprefix(os.getcwd() + os.sep)) for place in row.places[:most]]
     more = f"; and {len(row.places) - len(places)} more" if len(row.places) > len(places) else ""
     return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"
 

@@ -54,11 +54,12 @@ def test_20000_shards_need_no_descriptors():
 
 
 def test_a_random_row_does_not_pull_in_read_ahead():
-    with open("a.bin", "wb") as file:
-        file.write(np.ones(50_000_000, "<u2").data)
-        os.fsync(file.fileno())
-        data = module(Shards("a.bin", dtype="uint16"), shuffle=True, seq_len=2048, batch_size=8)
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    paths = [write(f"{i}.bin", np.ones(2_500_000, "<u2").tobytes()) for i in range(20)]
+    data = module(Shards(paths, dtype="uint16"), shuffle=True, seq_len=2048, batch_size=8)
+    for path in paths:
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     before = psutil.Process().io_counters().read_bytes
     delivered = sum(2 * batch["input_ids"].numel() for batch in itertools.islice(data.train_dataloader(), 200))
     if not (read := psutil.Process().io_counters().read_bytes - before):

@@ -1,0 +1,49 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.support import PROSE, ROOT, jsonl, write
+from tests.training import LOOPBACK
+
+
+def run_here(monkeypatch, name, *words):
+    monkeypatch.setattr(sys, "argv", [name, *words])
+    torch.manual_seed(0)
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+
+def losses(printed):
+    return [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("plain_loop.py", "1"), ("fabric_loop.py", "1"), ("fabric_loop.py", "2")]
+)
+def test_a_loop_that_is_stopped_goes_on_as_if_it_had_not_been(name, devices, monkeypatch, capsys):
+    write("a.txt", PROSE[:8000])
+    run_here(monkeypatch, name, "a.txt")
+    unbroken = losses(capsys.readouterr().out)
+    os.remove(name.replace("_loop.py", ".ckpt"))
+    step, steps = torch.optim.Adam.step, iter(range(9))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(torch.optim.Adam, "step", lambda *args, **options: (next(steps), step(*args, **options))[1])
+        run_here(monkeypatch, name, "a.txt")
+    rest = subprocess.check_output(
+        [sys.executable, ROOT / "examples" / name, "a.txt", devices], env=os.environ | LOOPBACK
+    )
+    assert len(unbroken) == 14 and losses(capsys.readouterr().out + rest.decode()) == pytest.approx(unbroken, abs=2e-4)
+
+
+def test_fine_tuning_lowers_the_validation_loss(monkeypatch, capsys):
+    def talk(i):
+        return [{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": "Quite so, my friend."}]
+
+    jsonl("chat.jsonl", ({"messages": talk(i)} for i in range(20)))
+    run_here(monkeypatch, "finetune_chat.py", "chat.jsonl", "2", "112")
+    before, after = map(float, re.search(r"(\S+) before, (\S+) after", capsys.readouterr().out).groups())
+    assert after < before - 0.5 and os.path.exists("finetuned/config.json")
