@@ -68,6 +68,7 @@ class LMDataModule(LightningDataModule):
         )
         self.source = source_from(source if isinstance(source, Source) else config.as_mapping(source, resolve=True))
         config.check_together(self.source, self.options)
+        self._trainers: list[Trainer | None] = []
         super().__init__()
         self._set_hparams(config.hyperparameters(self.source, self.options))
         self._log_hyperparams = False  # Lightning refuses to log a name that the model's hparams also have
@@ -171,6 +172,10 @@ class LMDataModule(LightningDataModule):
         `checkpoint` is a path, a loaded checkpoint or a `state_dict()`. Without one, this traces the module's own run,
         or else a new run on `ranks` ranks.
         """
+        if checkpoint is None and self.trainer is not None and not (ranks or self.state_dict().get("legs")):
+            raise ConfigError(
+                "The Trainer has taken no batch in this process. Pass checkpoint=, or ranks= for a new run."
+            )
         return trace_step(self._data, self.state_dict() if checkpoint is None else checkpoint, step, self._pace(ranks))
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
@@ -183,11 +188,12 @@ class LMDataModule(LightningDataModule):
 
     @property
     def trainer(self) -> Trainer | None:
-        return self._trainer
+        """The latest, unless that has finished inside an earlier one's run."""
+        return next(filter(lightning_progress.is_running, reversed(self._trainers)), self._trainers[-1])
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        self._trainer = trainer
+        self._trainers = [*filter(lightning_progress.is_running, self._trainers), trainer]
         members = config.members_of(self.source).values()
         if not any(member.may_validate(self.options.val_fraction) for member in members):
             self._skip_validation(is_set_up=False)
@@ -231,7 +237,8 @@ class LMDataModule(LightningDataModule):
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in self._loaders:
-            loader.close()
+            if stage in (None, "fit") or isinstance(loader, EvalLoader):  # evaluation may run inside a training loop
+                loader.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown()
@@ -266,7 +273,10 @@ class LMDataModule(LightningDataModule):
         elif self._progress is None and trainer is None:
             self._loaded = copy.deepcopy(state_dict)
         else:
-            self._loaded, self._progress = None, Progress(self._data, state_dict)
+            restored = Progress(self._data, state_dict)
+            if self._progress is not None:
+                self._progress.retire()
+            self._loaded, self._progress = None, restored
             if trainer is not None:
                 cursor = self._progress.cursor()
                 lightning_progress.rewrite_checkpoint(trainer, cursor, self._pace().index(cursor.position))
@@ -302,8 +312,8 @@ class LMDataModule(LightningDataModule):
         return self._vocabulary.codec
 
     def _skip_validation(self, is_set_up: bool) -> None:
-        if self.trainer is not None and type(self).val_dataloader is LMDataModule.val_dataloader:
-            lightning_progress.hide_val_dataloader(self.trainer, is_set_up)
+        if self._trainers[-1] is not None and type(self).val_dataloader is LMDataModule.val_dataloader:
+            lightning_progress.hide_val_dataloader(self._trainers[-1], is_set_up)
 
     def _known(self, value: int | None, option: str) -> int:
         if value is None:

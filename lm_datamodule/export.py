@@ -1,5 +1,6 @@
 """Encoded sources as token files, so that other machines train with no tokenizer."""
 
+import glob
 import os
 import re
 import tempfile
@@ -11,6 +12,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from lm_datamodule.config import is_padded, members_of
+from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.errors import ConfigError, DataError, suggest
 from lm_datamodule.loading.data import Data
@@ -20,7 +22,7 @@ from lm_datamodule.sources.files import PATH_OPTIONS
 SHARD_TOKENS = 100_000_000
 _EXTENSIONS = {"llmc": ".bin", "lines": ".txt"}
 _STEP_TOKENS = 1 << 22
-_OURS = re.compile(r"(.+_)?(train|val|test)_[0-9]{6,}\.(bin|txt)|data\.yaml")
+_NUMBER = "[0-9]" * 6
 
 
 def export_shards(
@@ -38,7 +40,13 @@ def export_shards(
     if is_padded(data.source):
         raise ConfigError("Shards cannot hold the loss masks of QA or Chat. Copy the cache to the other machine.")
     folder = Path(folder).expanduser().absolute()
-    earlier = sorted(path for path in folder.glob("*") if _OURS.fullmatch(path.name))
+    stems = [_stem(name, split) for name in data.members for split in SPLITS]
+    if len(set(stems)) < len(stems):
+        raise ConfigError(
+            "Two source names differ only in punctuation, and would give the same file names. Rename one."
+        )
+    patterns = ["data.yaml", *(f"{stem}_{_NUMBER}{extension}" for stem in stems for extension in _EXTENSIONS.values())]
+    earlier = sorted(path for pattern in patterns for path in folder.glob(pattern))
     inputs = {name for m in data.members.values() for s in m.splits.values() for name, _ in s.collection.contents}
     if {os.path.realpath(path) for path in earlier} & set(map(os.path.realpath, inputs)):
         raise ConfigError(f"{folder} holds the files that are being read. Export to another folder.")
@@ -58,6 +66,10 @@ def export_shards(
         ) from None
 
 
+def _stem(name: str, split: str) -> str:
+    return re.sub(r"[^\w-]", "-", f"{name}_{split}" if name else split)
+
+
 def _write_all(data: Data, draft: Path, folder: Path, extension: str, shard_tokens: int) -> None:
     size, sources = data.vocabulary.size, {}
     for name, source in members_of(data.source).items():
@@ -67,11 +79,9 @@ def _write_all(data: Data, draft: Path, folder: Path, extension: str, shard_toke
         elif getattr(source, "append_eos", False) or getattr(source, "eos_id", None) is not None:
             described["eos_id"] = source.vocabulary(data.context).eos_id
         for split, opened in data.members[name].splits.items():
-            stream, stem = opened.stream, re.sub(r"[^\w-]", "-", f"{name}_{split}" if name else split)
-            if any(draft.glob(f"{stem}_*")):
-                raise ConfigError(f'The source name "{name}" gives the same file names as another. Rename it.')
+            stream, stem = opened.stream, _stem(name, split)
             dtype = "<u2" if (size or np.iinfo(stream.corpus.dtype).max + 1) <= 2**16 else "<u4"
-            described[PATH_OPTIONS[split]] = str(folder / f"{stem}_[0-9]*{extension}")
+            described[PATH_OPTIONS[split]] = os.path.join(glob.escape(str(folder)), f"{stem}_{_NUMBER}{extension}")
             for number, start in enumerate(range(0, stream.size, shard_tokens)):
                 with open(draft / f"{stem}_{number:06}{extension}", "wb") as file:
                     file.writelines(_shard(stream, start, min(start + shard_tokens, stream.size), dtype, extension))

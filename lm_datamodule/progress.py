@@ -36,6 +36,11 @@ class Progress:
         """It holds a loaded state that no batch has been taken from."""
         return self._is_restored and self._pace is None
 
+    def retire(self) -> None:
+        """Tell a loop that is under way that it no longer has the position."""
+        if isinstance(self._counter, Tally):
+            self._counter.is_stale = True
+
     def follows(self, trainer: Trainer | None) -> bool:
         return self._counter is trainer
 
@@ -55,6 +60,7 @@ class Progress:
         """The rest of the current epoch. `trainer` is the one that is running, if any."""
         cursor, tally = self.cursor(), Tally()
         if trainer is None:
+            self.retire()
             self._counter = tally
         elif lightning_progress.is_fitting(trainer) and lightning_progress.is_in_epoch(trainer):
             counters = lightning_progress.counters(trainer)

@@ -1,6 +1,7 @@
 """A local file or a remote object, read with retries, and never named with its credentials."""
 
 import errno
+import hashlib
 import io
 import os
 import re
@@ -24,10 +25,13 @@ def is_url(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.:-]+://", location) is not None
 
 
-def redact(text: str) -> str:
-    """`text` without the user, password and query of any URL in it."""
-    text = re.sub(r"(://)[^/\s]*@", r"\1", text)
-    return re.sub(r"""(://[^\s?]*)\?(?=\S*=)[^\s'"]*|(https?://[^\s?]*)\?[^\s'"]*""", r"\1\2", text)
+def redact(location: str) -> str:
+    """A URL without its user, password and query. In other schemes than HTTP, a bare "?" is a wildcard."""
+    if not is_url(location):
+        return location
+    path, _, query = location.partition("?")
+    location = path if "=" in query or path.startswith("http") else location
+    return re.sub(r"://(?:[^/]*|[^/@]*:(?![0-9]+/)[^@]*)@", "://", location)
 
 
 def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,6 +51,8 @@ class File:
     """Changes whenever the content does. Empty if the server gives nothing of the kind."""
     options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     """fsspec's options, or None for a local file."""
+    sample: str = ""
+    """A hash of some of its bytes, where one was taken."""
 
     @property
     def remote(self) -> bool:
@@ -55,6 +61,12 @@ class File:
     @property
     def name(self) -> str:
         return redact(self.location) if self.remote else self.location
+
+    @property
+    def key(self) -> str:
+        """Unlike the name, it tells apart URLs that differ only in their query."""
+        query = self.location.partition("?")[2] if self.remote else ""
+        return f"{self.name}#{hashlib.sha256(query.encode()).hexdigest()[:16]}" if query else self.name
 
     def open(self) -> IO[bytes]:
         if self.remote:
@@ -166,8 +178,11 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def _describe(error: BaseException, url: str, options: Mapping[str, Any] | None) -> str:
-    text = redact(f"{type(error).__name__}: {error.__cause__ or error}")
-    secrets = {*_strings(options or {}), url.partition("?")[2]} - set(_strings(public_options(options or {})))
+    text = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, redact(url))
+    text = re.sub(r"\w+://\S+", lambda found: redact(found[0]), text)
+    login = re.search(r"://([^@]*)@", url) if "@" not in redact(url) else None
+    secrets = {*_strings(options or {}), url.partition("?")[2], *(login[1].split(":") if login else ())}
+    secrets -= set(_strings(public_options(options or {})))
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

@@ -189,7 +189,11 @@ def launch():
 
     expected = fit(one_rank(), max_steps=5).inputs[2:]
     fit(one_rank(), save="a.ckpt", max_steps=2)
-    environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT)}
+    environment = {
+        **os.environ,
+        **LOOPBACK,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
+    }
     yield lambda *words, **more: subprocess.Popen([sys.executable, *words], env=environment | more)
     with open("rank0.json") as first, open("rank1.json") as second:
         assert [a + b for a, b in zip(json.load(first), json.load(second))] == expected
@@ -223,3 +227,44 @@ def test_with_no_trainer_the_ranks_come_from_torch_distributed():
     assert on_ranks(2, _in_torch_distributed) == [
         [row for i, row in enumerate(whole) if i % 4 // 2 == r] for r in (0, 1)
     ]
+
+
+def test_evaluation_inside_a_loop_or_a_fit_leaves_training_alone():
+    made, rows = data(num_workers=1), []
+    for batch in made.train_dataloader():
+        rows += firsts([batch])
+        trainer().validate(Recorder(), made, verbose=False)
+    assert rows == firsts(data().train_dataloader())
+    nested = Callback()
+    nested.on_train_epoch_end = lambda outer, _: trainer().validate(Recorder(), outer.datamodule, verbose=False)
+    options = {"max_epochs": 3, "limit_train_batches": 3}
+    assert fit(data(), callbacks=[nested], **options).seen == fit(data(), **options).seen
+
+
+def test_teardown_does_not_end_a_loop_in_silence():
+    made = data(num_workers=1)
+    with pytest.raises(RuntimeError, match="in the middle of a loop"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("lm_datamodule.loading.loader.BLOCK_TOKENS", 8)
+        for _ in made.train_dataloader():
+            made.teardown()
+
+
+def test_an_open_loop_follows_the_position_when_something_else_moves_it():
+    whole, made = firsts(data().train_dataloader()), data()
+    batches, start = iter(made.train_dataloader()), made.state_dict()
+    assert firsts([next(batches), next(iter(made.train_dataloader())), next(batches)]) == whole[:6]
+    made.load_state_dict(start)
+    assert firsts(batches) == whole and made.epoch == 1
+
+
+def test_a_loader_without_its_module_does_not_pretend_to_resume():
+    with pytest.warns(UserWarning, match="saved by the DataModule"):
+        fit(data().train_dataloader(), save="a.ckpt", model=TrainsOnly(), max_steps=3)
+    with pytest.raises(ValueError, match="Pass the DataModule itself"):
+        fit(data().train_dataloader(), "a.ckpt", model=TrainsOnly(), max_steps=5)
+
+
+def test_trace_does_not_guess_at_a_run_in_other_processes():
+    trainer().validate(Recorder(), made := data(), verbose=False)
+    with pytest.raises(ConfigError, match="Pass checkpoint="):
+        made.trace(0)

@@ -30,14 +30,19 @@ def test_llmc_files_are_written_again_byte_for_byte(dtype, first):
 
 def test_it_overwrites_only_when_told_and_then_leaves_no_stale_shard():
     module(counting(100)).export("out", shard_tokens=10)
-    Path("out/notes.txt").write_text("mine")
+    Path("out/web_train_000001.bin").write_text("mine")
     with pytest.raises(ConfigError, match="exists"):
         module(counting(20)).export("out")
     with pytest.raises(ConfigError, match="being read"):
         module(Shards("out/train*")).export("out", overwrite=True)
     assert len(os.listdir("out")) == 12
     module(counting(20)).export("out", overwrite=True)
-    assert sorted(os.listdir("out")) == ["data.yaml", "notes.txt", "train_000000.bin"]
+    assert sorted(os.listdir("out")) == ["data.yaml", "train_000000.bin", "web_train_000001.bin"]
+
+
+def test_names_that_look_like_patterns_or_like_each_other_read_back():
+    module(Mix({"a": counting(41), "a_train_1": counting(21)})).export("out[1]")
+    assert [split.tokens for split in LMDataModule.from_config("out[1]/data.yaml").summary().splits] == [41, 21]
 
 
 def test_loss_masks_are_not_silently_lost():

@@ -196,6 +196,13 @@ def web():
         def log_message(self, *_):
             pass
 
+        def translate_path(self, path):
+            return super().translate_path(path.partition("?name=")[2] or path)
+
+        def send_header(self, name, value):
+            if name != "Last-Modified":  # so nothing says when a file has changed
+                super().send_header(name, value)
+
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=os.getcwd()))
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     yield f"127.0.0.1:{server.server_port}"
@@ -211,6 +218,27 @@ def test_http_with_a_signed_url(web):
     assert firsts(module(Shards(f"http://{web}/a.bin?signature={SECRET}")).train_dataloader()) == [0, 4]
     fit(data, save="a.ckpt", max_steps=1)
     assert SECRET not in str(torch.load("a.ckpt")) + "".join(path.read_text() for path in Cache().root.rglob("*.json"))
+
+
+def test_urls_that_differ_in_their_query_and_changes_that_leave_no_stamp(web):
+    for first in (0, 500):
+        urls = [
+            f"http://{web}/get.bin?name={llmc(f'{i}.bin', range(first + 4 * i, first + 4 * i + 4))}" for i in range(4)
+        ]
+        assert firsts(module(Shards(urls[:3], val_path=urls[3])).train_dataloader()) == [first, first + 4]
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("s3://key:sec/ret@bucket/a?.bin", "s3://bucket/a?.bin"),
+        ("http://me:sec ret@host:80/a.bin?x=it's&y=secret", "http://host:80/a.bin"),
+        ("http://host:80/a@b.bin", "http://host:80/a@b.bin"),
+        ("hf://datasets/owner/name@main/a.bin", "hf://datasets/owner/name@main/a.bin"),
+    ],
+)
+def test_a_url_is_named_without_its_credentials(url, name):
+    assert LMDataModule(Shards(url)).hparams.source["path"] == name
 
 
 def test_an_error_holds_no_credentials(web, s3, monkeypatch):

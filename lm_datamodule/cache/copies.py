@@ -52,7 +52,7 @@ class Copies:
             self._fetch(file)
 
     def _path(self, file: File) -> Path:
-        return self._folder / content_key(file.name, file.size, file.stamp)
+        return self._folder / content_key(file.key, file.size, file.stamp, file.sample)
 
     def _is_whole(self, path: Path, file: File) -> bool:
         try:

@@ -1,10 +1,13 @@
 """The iterables that the DataModule hands out. They are no DataLoaders, so Lightning adds no sampler to them."""
 
+import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.batches import Form, batches_of
 from lm_datamodule.loading.blocks import Gatherer, Job
 from lm_datamodule.loading.data import Data
@@ -14,6 +17,10 @@ from lm_datamodule.loading.workers import Workers
 from lm_datamodule.memory import keep_freed_memory
 
 BLOCK_TOKENS = 1 << 20
+_NOT_HERE = (
+    "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
+    "Pass the DataModule itself to Trainer.fit; in your own loop, use its state_dict and load_state_dict."
+)
 
 
 class Setting(Protocol):
@@ -21,6 +28,9 @@ class Setting(Protocol):
 
     @property
     def batch_size(self) -> int: ...
+
+    @property
+    def trainer(self) -> Any: ...
 
     def _rank_and_size(self) -> tuple[int, int]: ...
 
@@ -76,6 +86,8 @@ class Tally:
     """Counts the batches that a loop with no Trainer was handed."""
 
     batches = 0
+    is_stale = False
+    """Another loop, or a loaded state, has moved the position since."""
 
 
 class TrainLoader(Loader):
@@ -95,19 +107,28 @@ class TrainLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
         epoch, tally = self._begin(self.batch_size)
-        blocks_ahead = 2 + 2 * self._data.context.options.num_workers
-        jobs = epoch.jobs(self._rows, self._setting._rank_and_size()[0], self._block_batches, blocks_ahead)
-        for batches in self._blocks(jobs):
-            for batch in batches:
+        rank, blocks_ahead = self._setting._rank_and_size()[0], 2 + 2 * self._data.context.options.num_workers
+        number = epoch.cursor.epoch
+        while epoch.cursor.epoch <= number:
+            jobs = epoch.jobs(self._rows, rank, self._block_batches, blocks_ahead)
+            for batch in itertools.chain.from_iterable(self._blocks(jobs)):
                 tally.batches += 1
                 yield batch
+                if tally.is_stale:
+                    break
+            else:
+                return
+            epoch, tally = self._begin(self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty: the state is the DataModule's. Lightning warns on resume unless a loader has both methods."""
+        if self._setting.trainer is None:
+            warnings.warn(_NOT_HERE, stacklevel=2)
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """See `state_dict`."""
+        if self._setting.trainer is None:
+            raise ResumeError(_NOT_HERE)
 
 
 class EvalLoader(Loader):

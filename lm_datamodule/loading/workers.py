@@ -86,6 +86,8 @@ class Workers:
                 raise sent
             self._mapped.append(sent[0])
             yield self._jobs.sent.popleft(), Block(**_views(*sent))
+        if self._jobs.sent:
+            raise RuntimeError("The loader's workers were ended, by teardown(), in the middle of a loop over it.")
 
     def close(self) -> None:
         if (iterator := self._loader._iterator) is not None:

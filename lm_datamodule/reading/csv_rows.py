@@ -29,6 +29,7 @@ def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator
         itertools.chain(top[skipped:], lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL,
+        skipinitialspace=top[skipped - 1].count(delimiter + " ") == len(header) - 1 > 0,  # as in "a, b, c"
         strict=True,
     )
     rows, numbers, size, line = [], [], 0, skipped + 1

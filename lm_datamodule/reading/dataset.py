@@ -95,5 +95,5 @@ def _load(name: str, subset: str | None, revision: str | None) -> Any:
     try:
         return datasets.load_from_disk(folder) if is_saved else datasets.load_dataset(name, subset, revision=revision)
     except Exception as error:
-        problem = storage.redact(f"dataset={name!r} cannot be loaded: {error}")
+        problem = f"dataset={name!r} cannot be loaded: {error}".replace(name, storage.redact(name))
     raise DataError(f"{problem} Check the name, subset and revision.")

@@ -44,7 +44,7 @@ def refuse_shared_files(splits: Mapping[str, Sequence[File]]) -> None:
     seen: dict[str, str] = {}
     for option, files in splits.items() if len(splits) > 1 else ():
         for file in files:
-            other = seen.setdefault(file.name if file.remote else os.path.realpath(file.location), option)
+            other = seen.setdefault(file.key if file.remote else os.path.realpath(file.location), option)
             if other != option:
                 raise ConfigError(f"{file.name} is in both {other} and {option}. Narrow one of them to leave it out.")
 

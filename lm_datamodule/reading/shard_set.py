@@ -1,5 +1,6 @@
 """Token files, read in place, as one collection."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +41,10 @@ class ShardSet:
         self.contents = [(file.name, layout.digest) for file, layout, _ in shards]
         self._has_index = bool(shards) and all(indexed for *_, indexed in shards)
         self._cache = cache
-        token_files = [TokenFile(file.name, file, at.offset, at.count, at.dtype) for file, at, _ in shards]
+        token_files = [
+            TokenFile(file.name, dataclasses.replace(file, sample=at.digest), at.offset, at.count, at.dtype)
+            for file, at, _ in shards
+        ]
         self.corpus = Corpus(token_files, id_limit, copies)
 
     @functools.cached_property

@@ -41,6 +41,7 @@ FILES = {
     "clean.tsv": SEMICOLONS.replace(";", "\t"),
     "titled.csv": "My question list,\n\n" + CSV,
     "header.csv": CSV.replace("question,answer", ' Question , "ANSWER"'),
+    "spaced.csv": 'question, answer\n"a, b", 007\n"é ""x""\ny", NA\nc, true\n',
     "joined.csv": CSV.replace("c,true", "question,answer\nc,true"),
     "a.jsonl.gz": gzip.compress(JSONL[:30].encode()) + gzip.compress(JSONL[30:].encode()),
     "a.csv.bz2": bz2.compress(CSV.encode()),
