@@ -142,7 +142,9 @@ def resolved(config: Mapping[str, Any], key: str = "") -> Any:
 def _unresolved(error: OmegaConfBaseException) -> ConfigError:
     if "Missing mandatory value" in str(error):
         return ConfigError(f"{error.full_key} needs a value. Add {error.full_key}=... to the overrides.")
-    return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
+    return ConfigError(
+        f"{error.full_key}: {str(error).splitlines()[0]}. To write ${{ as text, put a backslash before it."
+    )
 
 
 def members_of(source: Source) -> dict[str, Member]:

@@ -152,7 +152,12 @@ class LMDataModule(LightningDataModule):
 
     def decode(self, ids: Iterable[int] | torch.Tensor) -> str:
         """Masked targets (-100) are passed over."""
-        return self._codec.decode([int(i) for i in (ids.tolist() if isinstance(ids, torch.Tensor) else ids) if i >= 0])
+        codec, kept = self._codec, [int(i) for i in (ids.tolist() if isinstance(ids, torch.Tensor) else ids) if i >= 0]
+        if max(kept, default=0) >= self.vocab_size:
+            raise DataError(
+                f"Id {max(kept)} is outside the vocabulary (0 to {self.vocab_size - 1:,}), so it has no text."
+            )
+        return codec.decode(kept)
 
     def prompt(self, question: str | Mapping[str, Any], source: str | None = None) -> list[int]:
         """The ids that training puts before an answer. In a Mix with several QA sources, name one."""

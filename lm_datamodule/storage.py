@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from stat import S_ISREG
 from typing import IO, Any, TypeVar
 
 from lm_datamodule.errors import ConfigError, DataError
@@ -110,6 +111,8 @@ def stat(location: str, options: Mapping[str, Any] | None = None, patient: bool 
         found = os.stat(location)
     except OSError as error:
         raise DataError(f"{location} cannot be read: {error.strerror}.") from None
+    if not S_ISREG(found.st_mode):
+        raise DataError(f"{location} is a pipe, device or folder. Save the data to a file: it is read more than once.")
     # ctime comes first: Notes.digests reads it. Unlike mtime, no tool can set it back.
     return File(location, found.st_size, f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}")
 

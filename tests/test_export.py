@@ -42,7 +42,10 @@ def test_it_overwrites_only_when_told_and_then_leaves_no_stale_shard():
 
 def test_names_that_look_like_patterns_or_like_each_other_read_back():
     module(Mix({"a": counting(41), "a_train_1": counting(21)})).export("out[1]")
-    assert [split.tokens for split in LMDataModule.from_config("out[1]/data.yaml").summary().splits] == [41, 21]
+    assert [split.tokens for split in LMDataModule.from_config("out[1]/data.yaml", ["seq_len=4"]).summary().splits] == [
+        41,
+        21,
+    ]
 
 
 def test_loss_masks_are_not_silently_lost():

@@ -187,7 +187,7 @@ def test_a_short_object_is_an_error(s3, shards):
     s3.fault = lambda respond: (respond("206 Partial Content", [("Content-Length", "10")]), [bytes(10)])[1]
     with pytest.raises(DataError, match="changed while it was in use"):
         next(iter(shards().train_dataloader()))
-    assert not [path for path in Cache().root.glob("shards/*") if not path.suffix]
+    assert not [path for path in Cache().copies.iterdir() if not path.suffix]
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ class Copies:
 
     def __init__(self, cache: Cache, limit: int | None) -> None:
         self.cache, self.limit = cache, limit
-        self._folder = cache.root / "shards"
+        self._folder = cache.copies
         self._process = os.getpid()
         self._threads: dict[Path, threading.Thread] = {}
 

@@ -21,7 +21,7 @@ _TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some f
 
 
 def content_key(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS))
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
 
 
 def hash_file(file: File) -> str:

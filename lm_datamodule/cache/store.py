@@ -16,7 +16,7 @@ from lm_datamodule.cache.notes import Notes, content_key, read_json, write_json
 from lm_datamodule.errors import DataError
 from lm_datamodule.storage import stat
 
-LAYOUT = 2
+LAYOUT = 3
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
 
 
@@ -29,6 +29,7 @@ class Cache:
         chosen = folder or os.environ.get("LM_DATAMODULE_CACHE") or user_cache_dir("lm_datamodule")
         self.root = Path(chosen).expanduser().absolute()
         self.notes = Notes(self.root / "notes")
+        self.copies = self.root / "remote-copies"
 
     def key(self, *parts: Any) -> str:
         return content_key(LAYOUT, parts)
@@ -117,7 +118,7 @@ class Cache:
     def copied_bytes(self) -> int:
         """What the local copies of remote shards take."""
         total = 0
-        for path in (self.root / "shards").glob("*"):
+        for path in self.copies.glob("*"):
             with contextlib.suppress(FileNotFoundError):
                 total += path.stat().st_size
         return total
@@ -125,7 +126,7 @@ class Cache:
     def remove(self, key: str) -> None:
         with self.writing(), self.lock(key):
             if key == "shards":
-                shutil.rmtree(self.root / "shards")
+                shutil.rmtree(self.copies)
             for path in (self.root / "entries").glob(f"{key}.*"):
                 path.unlink()
 

@@ -42,7 +42,7 @@ def compose(arguments: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError(f"{name} must be a mapping of options. Override one at a time, as in {name}.KEY=VALUE.")
     source = whole["data"].get("source")
     if not groups and "data" not in own and isinstance(source, dict) and "path" not in source:
-        source["path"] = _demo_corpus(config.resolved(whole, "data").get("cache_dir"))
+        source["path"] = _demo_corpus(Options(cache_dir=config.resolved(whole, "data").get("cache_dir")))
     sections = config.resolved({**whole, "_ours": {name: f"${{{name}}}" for name in _SECTIONS}}, "_ours")
     return {**sections, "data": config.data_arguments(sections["data"])}
 
@@ -78,16 +78,22 @@ def _own_config(path: str, groups: list[str]) -> dict[str, Any]:
             raise ConfigError(f"{path}: {str(error).splitlines()[0]}") from None
     elif groups and own.keys() & {"data", "source"}:
         raise ConfigError(f"{path} already says what the data is. Leave out data={groups[-1]}, or --config.")
+    if not own:
+        raise ConfigError(f"{path} is empty. Give it a source, or leave out --config.")
+    if isinstance(data := own.get("data"), dict):
+        # A top-level seed is common in Hydra apps, where it seeds the model.
+        for name in (name for name in own if hasattr(Options, name) and name not in (*data, "seed")):
+            raise ConfigError(f"{path}: {name} stands beside data, where it does nothing. Move it under data.")
     if "data" not in own and (options := {key: own.pop(key) for key in list(own) if key not in _SECTIONS}):
         own["data"] = options
     return own
 
 
-def _demo_corpus(cache_dir: str | None) -> str:
+def _demo_corpus(options: Options) -> str:
     """Python's own reference manual, which every installation has."""
     from pydoc_data.topics import topics
 
-    cache = Cache(cache_dir)
+    cache = Cache(options.cache_dir)
     path = cache.root / f"demo-python-{sys.version_info.major}.{sys.version_info.minor}.txt"
     if not path.exists():
         with cache.writing(), cache.lock("demo"):

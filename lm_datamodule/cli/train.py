@@ -32,9 +32,11 @@ def run(arguments: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     seed_everything(data.options.seed % 2**32, verbose=False)
     model = GPT(data.vocab_size, data.seq_len, **config["model"])
+    if config["trainer"].get("callbacks") or not isinstance(config["trainer"].get("logger"), bool | None):
+        raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
     try:
         trainer = Trainer(**config["trainer"])
-    except (MisconfigurationException, TypeError, ValueError) as error:
+    except (MisconfigurationException, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"trainer: {error}") from None
     before = None if checkpoint else _validation_loss(trainer, model, data)
     try:

@@ -40,11 +40,16 @@ class ChatEncoder:
 
     @property
     def options(self) -> dict[str, Any]:
+        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
         template = content_key(self.template, self.variables)
-        return {"kind": "chat", "tokenizer": self.tokenizer.digest, "column": self.columns.names, "template": template}
+        return {"kind": "chat", **tokenizer, "column": self.columns.names, "template": template}
 
     def encode(self, job: Sequence[Part], out: Documents) -> None:
         tokens = {key: value for key, value in self.tokenizer.settings.items() if key.endswith("_token")}
+        if self.tokenizer.bos and "bos_token" not in tokens:
+            tokens["bos_token"] = self.tokenizer.decode(self.tokenizer.bos)
+        if self.tokenizer.eos_id is not None:
+            tokens["eos_token"] = self.tokenizer.eos_token
         template = ChatTemplate(self.template, {**tokens, **self.variables})
         is_special = np.zeros(self.tokenizer.size, bool)
         is_special[self.tokenizer.special_ids] = True

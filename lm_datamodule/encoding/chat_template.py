@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from lm_datamodule.errors import brief, import_extra
+from lm_datamodule.errors import ConfigError, brief, import_extra
 from lm_datamodule.reading.columns import as_text, match
 from lm_datamodule.reading.text import LineError
 
@@ -55,11 +55,15 @@ def _message(message: Message, line: int) -> Message:
     return {**given, "role": known, "content": as_text(content, "content", line)}
 
 
+def _is_trained_on(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") not in (0, "0", "0.0")
+
+
 class ChatTemplate:
     """Renders each shape of conversation once with slots for its messages, which shows what is the template's own."""
 
     def __init__(self, template: str, variables: Mapping[str, Any]) -> None:
-        import_extra("jinja2", "chat")
+        self._syntax_error = import_extra("jinja2", "chat").TemplateSyntaxError
         self._render_all = import_extra("transformers.utils.chat_template_utils", "chat").render_jinja_template
         self._template, self._variables = template, variables
         self._shapes: dict[tuple[tuple[str, bool], ...], tuple[tuple[str, ...], list[int]]] = {}
@@ -78,7 +82,7 @@ class ChatTemplate:
                 "the chat template rewrites a message or adds other fields of it, so the replies cannot be found for "
                 "certain. Remove the row, or give a chat_template that prints each content as it is.",
             )
-        return Rendered(literals, contents, [messages[number]["role"] == "assistant" for number in numbers])
+        return Rendered(literals, contents, [_is_trained_on(messages[number]) for number in numbers])
 
     def _shape(self, messages: list[Message], line: int) -> tuple[tuple[str, ...], list[int]]:
         shape = tuple((m["role"], bool(m["content"]) or m["role"] == "assistant") for m in messages)
@@ -100,4 +104,6 @@ class ChatTemplate:
         try:
             return str(self._render_all([messages], chat_template=self._template, **self._variables)[0][0])
         except Exception as error:  # a template may raise anything
+            if isinstance(error, self._syntax_error):
+                raise ConfigError(f"The chat template is not valid Jinja ({error}). Fix chat_template.") from None
             raise LineError(line, f"the chat template refuses this row ({error}). Fix or remove it.") from None

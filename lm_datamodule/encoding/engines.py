@@ -77,6 +77,8 @@ def load_engine(spec: dict[str, Any], hide_specials: bool = True) -> Engine:
                 path.write_text("".join(f"{token} {rank}\n" for token, rank in spec["ranks"].items()))
                 return _Fastokens(fastokens.Tokenizer.from_tiktoken(str(path), spec["pattern"], spec["special"]))
         spec = _without_special_pieces(spec) if hide_specials else spec
+        if spec["model"].get("byte_fallback") and ">" not in spec["model"]["vocab"]:
+            return _Tokenizers(spec)  # fastokens would find special tokens in text that such a vocabulary cannot spell
         try:
             return _Fastokens(fastokens.Tokenizer.from_json_str(orjson.dumps(_with_one_split(spec)).decode()), spec)
         except ValueError:

@@ -100,6 +100,10 @@ class QAEncoder:
     def separator(self) -> list[int]:
         if self.sep_token is not None:
             return [self.tokenizer.token_id(self.sep_token, "sep_token")] if self.sep_token else []
+        if self.template is None and not self.tokenizer.newline:
+            raise ConfigError(
+                "The tokenizer drops newlines, so nothing would mark where an answer starts. Set sep_token."
+            )
         return self.tokenizer.newline if self.template is None else []
 
     def _encode_prompts(self, columns: Sequence[list[str]]) -> tuple[Array, Ints]:

@@ -59,6 +59,7 @@ class Tokenizer:
 
     @property
     def newline(self) -> list[int]:
+        """Empty where the tokenizer drops line ends."""
         return list(self._facts["newline"])
 
     @property
@@ -71,7 +72,9 @@ class Tokenizer:
 
     @cached_property
     def eos_id(self) -> int | None:
-        return self.token_id(self._eos_token, "eos_token") if self._eos_token else self._find(self.eos_token)
+        if self._eos_token:
+            return self.token_id(self._eos_token, "eos_token")
+        return self._find(self.eos_token) if self.settings.get("eos_token") or self._facts["end_of_text"] else None
 
     @cached_property
     def pad_id(self) -> int | None:
@@ -175,13 +178,14 @@ class Tokenizer:
     @cached_property
     def _facts(self) -> dict[str, Any]:
         def work_out() -> dict[str, Any]:
-            ids = self._vocabulary.ids
+            ids, newline = self._vocabulary.ids, self.encode("\n")
             bare, framed = (self._engine.encode([_ANCHOR], template)[0].tolist() for template in (False, True))
             return {
                 "size": max(ids.values()) + 1,
                 "vocabulary": content_key(ids),
                 "probe": content_key(self.encode(_PROBE)),
-                "newline": self.encode("\n"),
+                "newline": newline if "\n" in self._engine.decode(newline) else [],
+                "end_of_text": END_OF_TEXT in self._vocabulary.specials,  # RoBERTa has one that it never uses
                 "bos": framed[: framed.index(bare[0])] if bare else [],
             }
 
@@ -191,10 +195,12 @@ class Tokenizer:
         """The id of a vocabulary entry, or of text that encodes to one token, such as a newline."""
 
         def work_out() -> list[int]:
-            if token in self._vocabulary.ids:
+            if token in self._vocabulary.specials:
                 return [self._vocabulary.ids[token]]
-            ids = self.encode(token)
-            return ids if len(ids) == 1 and self.decode(ids) == token else []
+            if len(ids := self.encode(token)) == 1 and self._engine.decode(ids) == token:
+                return ids
+            ids = [self._vocabulary.ids[token]] if token in self._vocabulary.ids else []
+            return [] if "\ufffd" in self._engine.decode(ids) else ids  # a byte-level entry may be half a character
 
         return next(iter(self._cache.notes.recall(self._cache.key("token", self.digest, token), work_out)), None)
 

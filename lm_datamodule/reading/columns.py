@@ -114,4 +114,6 @@ def as_text(value: Any, name: str, line: int) -> str:
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)
     inner = next(iter(value), "key") if isinstance(value, dict) else 0
-    raise LineError(line, f'"{name}" is {brief(value)}, not text. Name what is inside it, such as "{name}.{inner}".')
+    fix = f'Name what is inside it, such as "{name}.{inner}".'
+    fix = 'If pandas wrote this, save it with orient="records".' if inner == "0" else fix
+    raise LineError(line, f'"{name}" is {brief(value)}, not text. {fix}')

@@ -23,7 +23,6 @@ def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator
         return
     skipped, delimiter, header = _find_header(top, columns, _DELIMITERS[format])
     places = [header.index(str(match(name, header))) for name in columns.names]
-    needed = max(places) + 1
     width = max(i for i, name in enumerate(header) if name.strip()) + 1
     reader = csv.reader(
         itertools.chain(top[skipped:], lines),
@@ -37,7 +36,7 @@ def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator
         for cells in reader:
             whole = "".join(cells)
             if whole.strip() and not (cells == header and width > 1):  # joined files repeat their header
-                if len(cells) < needed or (len(cells) > len(header) and "".join(cells[len(header) :]).strip()):
+                if len(cells) < width or "".join(cells[width:]).strip():
                     raise LineError(
                         line,
                         f"this row has {len(cells)} cells and the header has {width}. "
@@ -60,14 +59,19 @@ def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator
 def _find_header(lines: list[str], columns: Columns, delimiters: str) -> tuple[int, str, list[str]]:
     """The first line that names every column, under any of the delimiters. What stands above it is a title."""
     best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 1, [])
+    widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(lines, 1):
         for delimiter in delimiters:
             cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
             found = sum(match(name, cells) is not None for name in columns.names)
-            if found == len(columns.names):
+            filled = sum(bool(cell.strip()) for cell in cells)
+            # One name may also be a cell of data: a line as full as this one came before it, and was the header.
+            is_late = len(cells) > 1 and widest[delimiter] >= max(2, filled)
+            if found == len(columns.names) and (found > 1 or not is_late):
                 return number, delimiter, cells
             # For the message: the line with the most of the columns, or else the first with several cells.
-            if (score := (found, min(2, sum(bool(cell.strip()) for cell in cells)))) > best[0]:
+            widest[delimiter] = max(widest[delimiter], filled)
+            if found < len(columns.names) and (score := (found, min(2, filled))) > best[0]:
                 best = (score, number, cells)
     _, number, cells = best
     raise missing(next(name for name in columns.names if match(name, cells) is None), cells, number)

@@ -15,7 +15,7 @@ from lm_datamodule.reading.text import LineError
 # Numbers keep their spelling: 1.50 stays "1.50".
 _AS_TYPED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _SPACE = re.compile(r"\s*")
-_WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples)"\s*:\s*(?=\[\s*\{)')
+_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples)"\s*:\s*(?=\[\s*\{)')
 
 
 def jsonl_tables(chunks: Iterator[bytes], columns: Columns) -> Iterator[Table]:
@@ -73,20 +73,31 @@ class _Scanner:
         self.read = 0
 
     def rows(self, columns: Columns) -> Iterator[tuple[int, Any]]:
-        top = columns.names[0].partition(".")[0]
+        names = [name.partition(".")[0] for name in (*columns.names, columns.other_name) if name]
+        is_first = True
         while char := self._peek():
+            wrapper = _WRAPPER.match(self._text, self._at) if is_first else None
             if char == "[":
                 yield from self._list()
-            elif (wrapper := _WRAPPER.match(self._text, self._at)) and f'"{top}"' not in wrapper[0]:
+            elif wrapper and wrapper[1] not in names:  # it may be larger than a row
                 self._move(wrapper.end())
                 yield from self._list()
-                while self._expect(",}") == ",":  # the wrapper's other members
-                    self._value()
-                    self._expect(":")
-                    self._value()
+                rest = {}
+                while self._expect(",}") == ",":
+                    key, _ = self._value(), self._expect(":")
+                    rest[str(key)] = self._value()
+                if self._peek() or _is_row(rest, names) or _lists_of_rows(rest):
+                    raise LineError(
+                        self._line,
+                        f'it is not clear which are the rows: those under "{wrapper[1]}", or others. '
+                        'Save them as one list, or if each line is a row, set format="jsonl".',
+                    )
             else:
-                line, row = self._line, self._value()
-                yield from ((line, inner) for inner in ([row] if columns.other_name else _unwrapped(row, top)))
+                line, value = self._line, self._value()
+                may_wrap = is_first and not self._peek() and isinstance(value, dict) and not _is_row(value, names)
+                lists = _lists_of_rows(value) if may_wrap else []
+                yield from ((line, row) for row in (lists[0] if len(lists) == 1 else [value]))
+            is_first = False
 
     def _list(self) -> Iterator[tuple[int, Any]]:
         self._expect("[")
@@ -147,9 +158,9 @@ class _Scanner:
                 return value
 
 
-def _unwrapped(row: Any, column: str) -> list[Any]:
-    if isinstance(row, dict) and match(column, row) is None:
-        lists = [value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        if len(lists) == 1:
-            return lists[0]
-    return [row]
+def _is_row(value: dict[str, Any], names: list[str]) -> bool:
+    return any(match(name, value) is not None for name in names)
+
+
+def _lists_of_rows(value: dict[str, Any]) -> list[list[Any]]:
+    return [inner for inner in value.values() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]

@@ -28,7 +28,8 @@ def find_files(
         if isinstance(found, File):
             files.append(found)
             continue
-        found = [file for file in found if not file.location.startswith(cache + os.sep)]
+        if not os.path.abspath(path).startswith(cache + os.sep):
+            found = [file for file in found if not file.location.startswith(cache + os.sep)]
         found = select(sorted(found, key=lambda file: _natural(file.name)))
         if not found:
             raise DataError(
@@ -55,10 +56,13 @@ def _natural(name: str) -> tuple[str, str]:
 
 
 def _local(path: str) -> File | list[File]:
-    path = os.path.abspath(os.path.expanduser(path.removeprefix("file://"))) if path else ""
+    path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
     if os.path.lexists(path) and not os.path.isdir(path):
         return storage.stat(path)
-    matches = [path] if os.path.isdir(path) else glob.glob(path, recursive=True)
+    folder = path  # the part that exists is no pattern, whatever is in its name
+    while not os.path.isdir(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    matches = glob.glob(glob.escape(folder) + path[len(folder) :], recursive=True)
     seen: set[str] = set()
     return [storage.stat(name) for name in dict.fromkeys(name for match in matches for name in _walk(match, seen))]
 

@@ -54,7 +54,7 @@ def plan_examples(
             dtype=np.int64,
         ).ravel(),
         "runs": runs.ravel(),
-        "truncated_dropped": np.array([is_overlong[kept].sum(), len(documents) - len(kept)]),
+        "losses": np.array([is_overlong[kept].sum(), len(documents) - len(kept), (stops - firsts == 1).sum()]),
         "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
     }
 

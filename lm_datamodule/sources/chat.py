@@ -23,6 +23,11 @@ class Chat(ExampleSource):
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `date_string` or `enable_thinking`."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat_template is not None and "{" not in self.chat_template:
+            raise ConfigError("chat_template must be the template's text, not a name or a path.")
+
     def vocabulary(self, context: Context) -> Vocabulary:
         return context.tokenizer_vocabulary()
 

@@ -81,6 +81,7 @@ class OpenSplit:
     """The split's documents, before any is cut or dropped."""
     truncated: int = 0
     dropped: int = 0
+    empty_answers: int = 0
 
 
 @dataclass(frozen=True)

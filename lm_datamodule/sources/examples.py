@@ -51,6 +51,9 @@ class ExampleSource(TableSource):
                 f"or have no target ({counts}). A larger seq_len keeps more.",
                 stacklevel=2,
             )
+        if empty := sum(found.empty_answers for found in splits.values()):
+            name = encoded["train"].contents[0][0]
+            warnings.warn(f"{name}: {empty:,} answers are empty, which teaches a model to end at once.", stacklevel=2)
         train = splits["train"]
         fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
         common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
@@ -85,7 +88,7 @@ class ExampleSource(TableSource):
         rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.segmented)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
-        return OpenSplit(rows, encoded, stream, *plan["truncated_dropped"].tolist())
+        return OpenSplit(rows, encoded, stream, *plan["losses"].tolist())
 
 
 def _laid_out(rows: Examples, cache: Cache, key: Any) -> Examples:

@@ -48,7 +48,7 @@ class FileSource(Checked):
         if not 0 < self.fraction <= 1:
             raise ConfigError(f"fraction must be above 0 and at most 1, not {self.fraction}.")
         for option in PATH_OPTIONS.values():
-            if getattr(self, option) in ("", []):
+            if (paths := getattr(self, option)) in ("", []) or (isinstance(paths, list) and "" in paths):
                 raise ConfigError(f"{option} is empty. Name a file, folder, glob or URL, or leave it out.")
         try:
             "".encode(codecs.lookup(self.encoding).name)

@@ -138,6 +138,9 @@ def test_export_and_cache(run):
         ("train ckpt_path=a.txt", "a.txt"),
         ("train data=shards data.source.path=ids_0_50.bin", "Set vocab_size"),
         ("prepare data=text data.source.path=qa.jsonl", 'qa.jsonl, line 1: there is no column "text"'),
+        ("train trainer.logger=tensorboard", "true or false"),
+        ("prepare data.cache_dir=5", "cache_dir must be"),
+        ("prepare --config beside.yaml", "seq_len stands beside data"),
         ("prepare a.txt", "key=value"),
         ("prepare --config none.yaml", "cannot be read"),
         ("trace --step 0 --checkpoint a.txt", "cannot be loaded"),
@@ -147,6 +150,7 @@ def test_export_and_cache(run):
 )
 def test_a_mistake_is_one_message(words, message, capsys):
     counting(50)
+    write("beside.yaml", "data: {source: {backend: text, path: a.txt}}\nseq_len: 8\n")
     with pytest.raises(SystemExit, match="2"):
         main(words.split())
     (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error: ")]

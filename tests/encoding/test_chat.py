@@ -7,6 +7,8 @@ import transformers
 from lm_datamodule import QA, Chat, ConfigError, DataError, LMDataModule, Text
 from tests.support import PROSE, SMOL, jsonl, module, stream, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*answers are empty")
+
 LLAMA_3 = (
     "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
 )
@@ -104,12 +106,26 @@ def test_a_message_cannot_open_or_close_a_turn():
     assert inputs.count(1) == inputs.count(2) == 3 and replies == [forged + "<|im_end|>"]
 
 
+def test_a_reply_of_weight_0_is_context_only():
+    messages = talk("a", "bad", "again", "good")
+    messages[1]["weight"] = 0
+    assert chats([messages], SMOL)[0][1] == ["good<|im_end|>"]
+
+
+def test_a_template_ends_replies_with_the_eos_in_force():
+    template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    source = Chat(jsonl("a.jsonl", [{"messages": talk("a", "b")}]), chat_template=template)
+    assert [stream(source, tokenizer=SMOL, eos_token=eos)[-1] for eos in (None, "<|endoftext|>")] == [2, 0]
+    assert stream(source, tokenizer="gpt2") == [64, 50256, 65, 50256]
+
+
 def test_sharegpt_rows_and_json_in_a_cell_give_the_same():
     sharegpt = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]
     paths = [
         jsonl("a.jsonl", [{"messages": talk("hi", "yo")}]),
         jsonl("b.jsonl", [{"conversations": sharegpt}]),
         write("c.json", json.dumps([{"id": 1, "conversations": sharegpt}])),
+        write("e.json", json.dumps({"version": 1, "data": [{"messages": sharegpt}]})),
         write("d.csv", 'messages\n"' + json.dumps(sharegpt).replace('"', '""') + '"\n'),
     ]
     assert len({tuple(stream(Chat(path), tokenizer=SMOL, seq_len=64)) for path in paths}) == 1
@@ -148,3 +164,6 @@ def test_chat_needs_a_tokenizer_with_a_template():
         LMDataModule(Chat("a.jsonl"))
     with pytest.raises(ConfigError, match="no chat template"):
         chats(TALKS, "gpt2")
+    for template in ("my.jinja", "{% for %}"):
+        with pytest.raises(ConfigError, match="chat_template"):
+            chats(TALKS, SMOL, chat_template=template)

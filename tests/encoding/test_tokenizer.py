@@ -111,8 +111,16 @@ def test_special_tokens_come_only_from_marked_text(repo, token):
 def test_eos_and_bos_are_the_tokenizers_own():
     assert (load(SMOL).eos_id, load(SMOL).bos, load(T5).eos_id, load(BERT).bos) == (2, [], 1, [101])
     assert load(SMOL, "<|endoftext|>").eos_id == 0 and load(BERT, "[SEP]").eos_id == 102
-    with pytest.raises(ConfigError, match="Set eos_token"):
-        load(BERT).require_eos()
+    for repo in (BERT, "FacebookAI/roberta-base"):
+        with pytest.raises(ConfigError, match="Set eos_token"):
+            load(repo).require_eos()
+
+
+def test_a_named_token_is_never_half_a_character():
+    gpt2 = load("gpt2")
+    assert [gpt2.decode([gpt2.token_id(name, "token")]) for name in ("§", "\n", "Ċ")] == ["§", "\n", "\n"]
+    with pytest.raises(ConfigError, match="not one token"):
+        gpt2.token_id("¤", "token")
 
 
 def test_ids_above_65535_survive():

@@ -12,6 +12,8 @@ def test_a_folder_is_read_recursively_in_natural_order_without_hidden_files():
         write(f"data[1]/{name}", name)
     os.symlink("..", "data[1]/sub/loop")
     assert text_of(Text("data[1]")) == "doc_2.md|doc_10.txt|sub/doc_1|"
+    write("data1/other.txt", "other")
+    assert text_of(Text("data[1]/*.txt")) == "doc_10.txt|"
 
 
 def test_a_glob_is_sorted_and_a_list_is_not():
@@ -24,6 +26,7 @@ def test_a_glob_is_sorted_and_a_list_is_not():
 def test_a_cache_inside_the_folder_is_not_data():
     write("data/a.txt", "a")
     assert [text_of(Text("data"), cache_dir="data/cache") for _ in range(2)] == ["a|", "a|"]
+    assert text_of(Text("data/*.txt"), cache_dir=".") == "a|"
 
 
 def test_a_readme_beside_tables_is_pointed_out():
@@ -40,6 +43,9 @@ def test_missing_files_are_errors():
     os.symlink("gone", "data/b.txt")
     with pytest.raises(DataError, match="b.txt cannot be read"):
         module(Text("data"))
+    os.mkfifo("pipe.txt")
+    with pytest.raises(DataError, match="pipe.txt is a pipe"):
+        module(Text("pipe.txt"))
 
 
 def test_a_file_in_two_splits_is_an_error():

@@ -80,7 +80,7 @@ def reference(question, answer, seq_len, whole):
     return ids[:-1], [token if whole or t >= len(prompt) else -100 for t, token in enumerate(ids)][1:]
 
 
-@pytest.mark.filterwarnings("ignore:.*do not fit")
+@pytest.mark.filterwarnings("ignore:.*(do not fit|are empty)")
 @pytest.mark.parametrize("pack", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_rows_equal_a_slow_reference(seed, pack):
@@ -102,6 +102,16 @@ def test_rows_equal_a_slow_reference(seed, pack):
             assert not pack or batch["position_ids"][0][here].tolist() == list(range(here.sum()))
             found += [] if padding[here].all() else [(inputs[here].tolist(), targets[here].tolist())]
     assert (sorted(found) == sorted(expected) and found != expected) if pack else found == expected
+
+
+def test_an_empty_answer_is_kept_as_typed_and_pointed_out():
+    with pytest.warns(UserWarning, match="1 answers are empty"):
+        assert shown(module(QA(pairs(("a", "")), **TOKENS))) == [("a~__", ".$..")]
+
+
+def test_a_tokenizer_that_drops_newlines_needs_a_separator():
+    with pytest.raises(ConfigError, match="Set sep_token"):
+        module(QA(pairs(("a", "b"))), tokenizer="google-t5/t5-small")
 
 
 def test_trim_padding_cuts_to_the_longest_row():
