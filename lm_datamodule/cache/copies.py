@@ -33,12 +33,12 @@ class Copies:
         """Keep these from eviction, and start to fetch the missing ones."""
         if self._process != os.getpid():  # threads do not survive a fork
             self._process, self._threads = os.getpid(), {}
-        self._threads = {path: thread for path, thread in self._threads.items() if thread.is_alive()}
+        self._threads = {path: thread for path, thread in list(self._threads.items()) if thread.is_alive()}
         for file in files:
             path = self._path(file)
             if not self._touch(path, file) and path not in self._threads and len(self._threads) < _DOWNLOADS:
-                self._threads[path] = threading.Thread(target=self._fetch_quietly, args=(file,), daemon=True)
-                self._threads[path].start()
+                thread = self._threads[path] = threading.Thread(target=self._fetch_quietly, args=(file,), daemon=True)
+                thread.start()
 
     def map(self, file: File, fetch: bool) -> Array | None:
         """The bytes of the local copy. If there is none, wait for one, or without `fetch` return None."""

@@ -1,5 +1,6 @@
 """Token files as one stream."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,7 @@ class Corpus:
         common = np.result_type(*self._dtypes)
         self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
         self._is_large = sum(file.file.size for file in self.files) > _LARGE_BYTES
+        self._lock = threading.Lock()  # each loader reads on a thread of its own
         self._unmap()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +65,8 @@ class Corpus:
         Remote shards that hold one of the first `fetch` pieces are downloaded whole; others are read by range.
         """
         owners, pieces = cut(pieces, self.edges)
-        addresses, _alive = self._addresses(owners, pieces, fetch)
+        with self._lock:
+            addresses, _alive = self._addresses(owners, pieces, fetch)
         _, lengths, targets = pieces
         rows, width = shape
         if fill is None and self._dtypes == [self.dtype] and lengths.max() == width:
@@ -85,12 +88,11 @@ class Corpus:
     def read_soon(self, pieces: Pieces) -> None:
         """Start the disk reads that these pieces will need."""
         owners, pieces = cut(pieces, self.edges)
-        local = ~self.remote[owners] | (self._bases[owners] != 0)
-        if local.any():
-            owners, pieces = owners[local], Pieces(*(column[local] for column in pieces))
+        with self._lock:
             self._map(owners)
-            sizes = self._itemsizes[owners]
-            read_soon(self._bases[owners] + (pieces.starts - self.edges[owners]) * sizes, pieces.lengths * sizes)
+            bases, sizes = self._bases[owners], self._itemsizes[owners]
+        addresses = bases + (pieces.starts - self.edges[owners]) * sizes
+        read_soon(addresses[bases != 0], (pieces.lengths * sizes)[bases != 0])
 
     def want(self, positions: Ints) -> None:
         """Start to download the remote shards that hold these positions."""
@@ -141,9 +143,10 @@ class Corpus:
         used = np.unique(owners[self.remote[owners]]).tolist()
         needed = set(np.unique(owners[:fetch]).tolist()) & set(used)
         if copies.limit is not None:  # an evicted copy takes up the disk for as long as it is mapped
-            for owner in [owner for owner in self._maps if self.remote[owner] and owner not in used]:
-                del self._maps[owner]
-                self._bases[owner] = 0
+            unused = [owner for owner in self._maps if self.remote[owner] and owner not in used]
+            # A new dict, since a read on another thread may be keeping the old one alive.
+            self._maps = {owner: data for owner, data in self._maps.items() if owner not in unused}
+            self._bases[unused] = 0
         missing = [owner for owner in used if owner not in self._maps]
         for i, owner in enumerate(missing):
             if owner in needed:

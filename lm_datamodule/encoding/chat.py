@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lm_datamodule.ahead import read_ahead
 from lm_datamodule.cache.notes import content_key
-from lm_datamodule.encoding.ahead import read_ahead
 from lm_datamodule.encoding.chat_template import ChatTemplate, Rendered, messages_of
 from lm_datamodule.encoding.encoder import Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.encoding.ahead import read_ahead
+from lm_datamodule.ahead import read_ahead
 from lm_datamodule.encoding.encoder import HASHED_CHARS, Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
 from lm_datamodule.memory import Array

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from lm_datamodule.ahead import read_ahead
 from lm_datamodule.corpus.pieces import edges_of
-from lm_datamodule.encoding.ahead import read_ahead
 from lm_datamodule.encoding.encoder import Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.errors import ConfigError, brief

@@ -1,10 +1,12 @@
-"""Jobs to blocks in this process, with the disk kept one block ahead."""
+"""Jobs to blocks in this process, ahead of their use."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from lm_datamodule.ahead import read_ahead
 from lm_datamodule.memory import disk_reads
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import IGNORE, Block, Rows
@@ -18,21 +20,17 @@ class Job(NamedTuple):
 
 
 class Gatherer:
-    """While reads reach the disk, it asks for all of a block's pages at once, so that they come in the background.
+    def __init__(self, rows: Rows, prefers_thread: bool = False) -> None:
+        """`prefers_thread` uses the thread from memory too."""
+        self._rows, self._is_cold, self._prefers_thread = rows, True, prefers_thread
 
-    That costs a system call per row, so it stops once a block has come wholly from memory.
-    """
-
-    def __init__(self, rows: Rows) -> None:
-        self.rows = rows
-        self._is_cold, self._reads = True, 0
-
-    def block(self, job: Job, is_asked_for: bool = False) -> Block:
-        if not is_asked_for:
-            self._reads = disk_reads()
-            self._ask_for(job)
-        block = self.rows.gather(job.rows)
-        self._is_cold, self._reads = (now := disk_reads()) != self._reads, now
+    def block(self, job: Job) -> Block:
+        """While reads reach the disk, ask for all pages at once. That costs a call per row, so only then."""
+        reads = disk_reads()
+        if self._is_cold:
+            self._rows.read_soon(job.rows)
+        block = self._rows.gather(job.rows)
+        self._is_cold = disk_reads() != reads
         for i, first, step in [] if job.shares is None else _divided(job.shares):
             columns = np.flatnonzero(block.shifted()[i] != IGNORE)
             columns = np.delete(columns, slice(first, None, step)) if step else columns
@@ -40,18 +38,14 @@ class Gatherer:
         return block
 
     def blocks(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Block]]:
-        """Each block is asked for while the one before it is being used."""
-        job, is_asked_for = next(jobs, None), False
-        while job is not None:
-            block, following = self.block(job, is_asked_for), next(jobs, None)
-            is_asked_for = following is not None and self._ask_for(following)
-            yield job, block
-            job = following
-
-    def _ask_for(self, job: Job) -> bool:
-        if self._is_cold:
-            self.rows.read_soon(job.rows)
-        return self._is_cold
+        """Once reads have reached the disk, a thread gathers each block while the one before it is being used."""
+        for job in jobs:
+            ready = job, self.block(job)
+            if self._is_cold or self._prefers_thread:
+                with read_ahead((job, self.block(job)) for job in jobs) as later:
+                    yield from itertools.chain([ready], later)
+                return
+            yield ready
 
 
 def _divided(shares: Ints) -> list[list[int]]:

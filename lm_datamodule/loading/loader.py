@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
+from lm_datamodule.config import is_padded
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.batches import Form, batches_of
@@ -16,7 +17,8 @@ from lm_datamodule.loading.training import Epoch, whole_epochs
 from lm_datamodule.loading.workers import Workers
 from lm_datamodule.memory import keep_freed_memory
 
-BLOCK_TOKENS = 1 << 20
+BLOCK_TOKENS = 1 << 21
+_LARGE_BATCH_TOKENS = 1 << 14
 _NOT_HERE = (
     "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
     "Pass the DataModule itself to Trainer.fit; in your own loop, use its state_dict and load_state_dict."
@@ -41,7 +43,10 @@ class Loader:
     def __init__(self, data: Data, split: Split, setting: Setting) -> None:
         self._data, self._split, self._setting = data, split, setting
         self._rows = data.rows(split)
-        self._gatherer = Gatherer(self._rows)
+        self._has_masks = data.context.segmented or is_padded(data.source)
+        # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
+        is_large = setting.batch_size * data.context.options.seq_len >= _LARGE_BATCH_TOKENS
+        self._gatherer = Gatherer(self._rows, is_large and not self._has_masks and data.mix is None)
         keep_freed_memory()
         self.batch_size = setting.batch_size
         self._idle: Workers | None = None
@@ -62,7 +67,14 @@ class Loader:
 
     @property
     def _block_batches(self) -> int:
-        return max(1, BLOCK_TOKENS // (self.batch_size * self._data.context.options.seq_len))
+        context, tokens = self._data.context, BLOCK_TOKENS
+        if self._has_masks:  # masks take four times the room of the tokens
+            tokens //= 2
+        if context.options.num_workers:  # their buffers are shared memory, of which containers have little
+            tokens //= 2
+        elif len(self._data.members) > 2:  # each source is gathered on its own
+            tokens *= 2
+        return max(1, tokens // (self.batch_size * context.options.seq_len))
 
     def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:
         """The batches of each block."""
@@ -107,7 +119,7 @@ class TrainLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
         epoch, tally = self._begin(self.batch_size)
-        rank, blocks_ahead = self._setting._rank_and_size()[0], 2 + 2 * self._data.context.options.num_workers
+        rank, blocks_ahead = self._setting._rank_and_size()[0], 3 + 2 * self._data.context.options.num_workers
         number = epoch.cursor.epoch
         while epoch.cursor.epoch <= number:
             jobs = epoch.jobs(self._rows, rank, self._block_batches, blocks_ahead)

@@ -1,10 +1,11 @@
 import multiprocessing
+import threading
 
 import psutil
 import pytest
 import torch
 
-from lm_datamodule import QA, LMDataModule, Mix, Text
+from lm_datamodule import QA, LMDataModule, Mix, Shards, Text
 from tests.support import PROSE, byte_tokenizer, counting, jsonl, plain, write
 from tests.training import Recorder, fit, on_ranks
 
@@ -55,3 +56,21 @@ def test_loading_draws_nothing_from_the_global_generator():
     before = torch.get_rng_state()
     list(LMDataModule(counting(101), seq_len=4, num_workers=1).train_dataloader())
     assert torch.get_rng_state().equal(before)
+
+
+def test_loops_on_one_corpus_interleave_while_it_is_remapped_and_leave_no_thread(monkeypatch):
+    def data():
+        return LMDataModule(
+            Shards([counting(900, first).path for first in range(0, 9000, 900)]), seq_len=4, val_fraction=0.5
+        )
+
+    expected, before = [plain(data().train_dataloader()), plain(data().val_dataloader())], set(threading.enumerate())
+    monkeypatch.setattr("lm_datamodule.loading.loader.BLOCK_TOKENS", 64)
+    monkeypatch.setattr("lm_datamodule.loading.loader._LARGE_BATCH_TOKENS", 1)
+    monkeypatch.setattr("lm_datamodule.corpus.corpus._MAX_MAPS", 1)
+    made = data()
+    found = list(zip(made.train_dataloader(), made.val_dataloader()))
+    assert [plain(batches) for batches in zip(*found)] == [batches[: len(found)] for batches in expected]
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()

@@ -1,4 +1,4 @@
-"""Reading on a thread. Tokenizers release the GIL, so parsing goes on while they load and encode."""
+"""Producing items on a thread. Tokenizers, NumPy and torch release the GIL, so the two sides overlap."""
 
 import queue
 import threading
@@ -12,14 +12,15 @@ _UNITS, _UNIT_CHARS = 64, 1 << 20  # how much text may wait
 
 
 @contextmanager
-def read_ahead(items: Iterator[T], chars: Callable[[T], int]) -> Iterator[Iterator[T]]:
+def read_ahead(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Iterator[Iterator[T]]:
+    """With `chars`, items wait until they add up to the limit. Without it, one waits."""
     ready: queue.SimpleQueue[tuple[T, int] | BaseException | None] = queue.SimpleQueue()
-    room, stop = threading.Semaphore(_UNITS), threading.Event()
+    room, stop = threading.Semaphore(_UNITS if chars else 1), threading.Event()
 
     def produce() -> None:
         try:
             for item in items:
-                units = min(_UNITS, max(1, round(chars(item) / _UNIT_CHARS)))
+                units = min(_UNITS, max(1, round(chars(item) / _UNIT_CHARS))) if chars else 1
                 for _ in range(units):
                     room.acquire()
                 if stop.is_set():
