@@ -18,13 +18,14 @@ def waits(source):
         next(iter(data.train_dataloader()))
         return data
 
-    found = {"first batch (ms)": 1000 * timed(start)}
+    megabytes, seconds = peak_megabytes(start)
+    found = {"first batch (ms)": 1000 * seconds, "private memory by then (MB)": megabytes}
     data = start()
     loader = data.train_dataloader()
     for _ in zip(range(len(loader) // 2), loader):
         pass
     found["resume mid-epoch (ms)"] = 1000 * timed(start, data.state_dict())
-    found["private memory over an epoch (MB)"] = peak_megabytes(lambda: sum(1 for _ in loader))[0]
+    found["its growth over half an epoch (MB)"] = peak_megabytes(lambda: sum(1 for _ in loader))[0]
     found["pause between epochs (ms)"] = 1000 * timed(lambda: next(iter(loader)))
     return found
 

@@ -29,7 +29,9 @@ def race(title, loaders, batch_size, seq_len, runs, baseline=None):
 def run(corpora, runs, workers=0):
     file = corpora.shards(1) / "0000.bin"
     for shape in SHAPES:
-        sources = {f"{count:,} shards": Shards(corpora.shards(count), dtype="uint16") for count in (1000, 1)}
+        sources = {
+            f"{count:,} shard{'s' * (count > 1)}": Shards(corpora.shards(count), dtype="uint16") for count in (1000, 1)
+        }
         sources["Text from JSONL"] = Text(corpora.prose())
         loaders = {
             f"lm_datamodule, {name}": ours(source, *shape, num_workers=workers) for name, source in sources.items()

@@ -72,8 +72,6 @@ class Loader:
             tokens //= 2
         if context.options.num_workers:  # their buffers are shared memory, of which containers have little
             tokens //= 2
-        elif len(self._data.members) > 2:  # each source is gathered on its own
-            tokens *= 2
         return max(1, tokens // (self.batch_size * context.options.seq_len))
 
     def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:
