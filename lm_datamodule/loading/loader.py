@@ -46,7 +46,7 @@ class Loader:
         self._has_masks = data.context.segmented or is_padded(data.source)
         # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
         is_large = setting.batch_size * data.context.options.seq_len >= _LARGE_BATCH_TOKENS
-        self._gatherer = Gatherer(self._rows, is_large and not self._has_masks and data.mix is None)
+        self._gatherer = Gatherer(self._rows, is_large and not self._has_masks)
         keep_freed_memory()
         self.batch_size = setting.batch_size
         self._idle: Workers | None = None
@@ -72,6 +72,8 @@ class Loader:
             tokens //= 2
         if context.options.num_workers:  # their buffers are shared memory, of which containers have little
             tokens //= 2
+        elif self._data.mix is not None:  # each source is gathered on its own, so calls stay long
+            tokens *= 2
         return max(1, tokens // (self.batch_size * context.options.seq_len))
 
     def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:

@@ -55,16 +55,16 @@ def test_20000_shards_need_no_descriptors():
 
 def test_a_random_row_does_not_pull_in_read_ahead():
     paths = [write(f"{i}.bin", np.ones(2_500_000, "<u2").tobytes()) for i in range(20)]
-    data = module(Shards(paths, dtype="uint16"), shuffle=True, seq_len=2048, batch_size=8)
+    data = module(Shards(paths, dtype="uint16"), shuffle=True, seq_len=2048, stride=30_001, batch_size=8)
     for path in paths:
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     before = psutil.Process().io_counters().read_bytes
-    delivered = sum(2 * batch["input_ids"].numel() for batch in itertools.islice(data.train_dataloader(), 200))
+    delivered = sum(2 * batch["input_ids"].numel() for batch in data.train_dataloader())
     if not (read := psutil.Process().io_counters().read_bytes - before):
         pytest.skip("this file system has no disk under it")
-    assert read < 4 * delivered  # two pages a row, and the next block
+    assert read < 2.5 * delivered  # two pages a row
 
 
 def _first_batch_at_stride_one():
