@@ -222,8 +222,8 @@ class LMDataModule(LightningDataModule):
                 raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
             self._placement = (rank, world_size)
         data, trainer = self._data, self._running
-        if trainer is not None and trainer.world_size > 1:
-            lightning_progress.keep_weights_whole(trainer)
+        if trainer is not None:
+            lightning_progress.log_batch_size_as_float(trainer)
         if stage != "fit":
             if self._loaded is not None:
                 self._check_vocabulary(self._loaded)

@@ -7,6 +7,7 @@ the epoch after several kinds of checkpoint.
 import functools
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
@@ -76,18 +77,20 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step
 
 
-def keep_weights_whole(trainer: Trainer) -> None:
-    """Have evaluation add up the `batch_size` of `self.log` as a float.
+def log_batch_size_as_float(trainer: Trainer) -> None:
+    """Have `self.log` add up its `batch_size` in a float tensor of full precision.
 
-    Lightning averages that sum over the ranks in its own dtype. As an integer it is rounded down, which raises the
-    logged mean whenever the ranks do not divide the number of targets.
+    Lightning adds it to an integer tensor. An integer sum is rounded down when it is averaged over the ranks, and a
+    Python float makes it a sum in the default dtype, which is half precision under "bf16-true" and "16-true".
     """
-    for loop in (trainer.validate_loop, trainer.test_loop, trainer.fit_loop.epoch_loop.val_loop):
-        vars(loop._results)["update_metrics"] = functools.partial(_update_with_float_weight, loop._results)
+    dtype = torch.float32 if trainer.strategy.root_device.type in ("mps", "xla") else torch.float64
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for loop in (trainer.validate_loop, trainer.test_loop, epoch_loop, epoch_loop.val_loop):
+        vars(loop._results)["update_metrics"] = functools.partial(_update_metrics, loop._results, dtype)
 
 
-def _update_with_float_weight(results: Any, key: str, value: Any, batch_size: int) -> None:
-    type(results).update_metrics(results, key, value, float(batch_size))
+def _update_metrics(results: Any, dtype: torch.dtype, key: str, value: Any, batch_size: float) -> None:
+    type(results).update_metrics(results, key, value, torch.as_tensor(batch_size, dtype=dtype))
 
 
 def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:

@@ -98,6 +98,36 @@ def test_a_trainer_logs_the_exact_mean(ranks):
         assert sorted(i for result in results for i in result[case][1]) == list(range(count))
 
 
+class LogsItsTargets(Recorder):
+    def validation_step(self, batch):
+        targets = batch.get("targets", batch.get("shift_labels"))
+        weight = batch.get("num_targets") or batch["num_items_in_batch"]
+        mean = (targets[targets != -100] % 5).float().mean()
+        self.log("mean", mean, batch_size=weight, sync_dist=True, on_step=False, on_epoch=True)
+
+    def training_step(self, batch):
+        self.validation_step(batch)
+        return self.weight.sum() * 0
+
+
+def _means_in_each_precision():
+    means = []
+    for precision, format in [("32-true", "dict"), ("bf16-mixed", "dict"), ("bf16-true", "hf"), ("16-true", "dict")]:
+        data = LMDataModule(held_out(60_002), seq_len=30, batch_size=1, batch_format=format)
+        means.append(trainer(precision=precision).validate(LogsItsTargets(), data, verbose=False)[0]["mean"])
+    runner = trainer(precision="bf16-true", max_epochs=1)
+    runner.fit(LogsItsTargets(), LMDataModule(counting(6001), seq_len=30, batch_size=1, val_fraction=0))
+    return means, runner.callback_metrics["mean"].item(), len(data.val_dataloader())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_logged_mean_is_right_in_every_precision(ranks):
+    held_out(60_002), counting(6001)
+    evaluated, trained, batches = on_ranks(ranks, _means_in_each_precision)[0]
+    assert evaluated == pytest.approx([120_001 / 60_001] * 4, rel=1e-6) and trained == pytest.approx(2, rel=1e-6)
+    assert batches > 1000
+
+
 class Pretrained(LightningModule):
     def __init__(self):
         import transformers
