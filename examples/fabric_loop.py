@@ -8,6 +8,7 @@ import sys
 
 import torch
 from lightning.fabric import Fabric
+from torch.nn.functional import cross_entropy
 
 from lm_datamodule import Chars, LMDataModule
 
@@ -26,7 +27,8 @@ if os.path.exists(CHECKPOINT):
 loader = data.train_dataloader()  # it is already divided between the ranks, so it skips fabric.setup_dataloaders
 for epoch in range(data.epoch, EPOCHS):
     for batch in map(fabric.to_device, loader):
-        loss = torch.nn.functional.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["targets"].flatten())
+        logits = model(batch["input_ids"]).flatten(0, 1)
+        loss = cross_entropy(logits, batch["targets"].flatten(), reduction="sum") / batch["loss_divisor"]
         optimizer.zero_grad()
         fabric.backward(loss)
         optimizer.step()

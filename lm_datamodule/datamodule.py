@@ -80,6 +80,7 @@ class LMDataModule(LightningDataModule):
         """A state that came before it was known whether training or evaluation would follow."""
         self._ranks_agree = False
         self._placement: tuple[int, int] | None = None
+        self._accumulate = 1
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     @classmethod
@@ -169,7 +170,7 @@ class LMDataModule(LightningDataModule):
 
     def summary(self, ranks: int | None = None) -> Summary:
         """The sizes and shares of each source and split. Print it for a table."""
-        return summarise(self._data, self.batch_size, ranks or self._rank_and_size()[1])
+        return summarise(self._data, self.batch_size, ranks or self._rank_and_size()[1], self._accumulation())
 
     def trace(self, step: int, checkpoint: Any = None, ranks: int | None = None) -> list[TracedRow]:
         """The rows of optimizer step `step` on all ranks, and where they came from. Steps count from 0.
@@ -181,7 +182,12 @@ class LMDataModule(LightningDataModule):
             raise ConfigError(
                 "The Trainer has taken no batch in this process. Pass checkpoint=, or ranks= for a new run."
             )
-        return trace_step(self._data, self.state_dict() if checkpoint is None else checkpoint, step, self._pace(ranks))
+        return trace_step(
+            self._data,
+            self.state_dict() if checkpoint is None else checkpoint,
+            step,
+            self._pace(self.batch_size, ranks),
+        )
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
         """Write the tokens of each split as shards: see `lm_datamodule.export.export_shards`."""
@@ -215,8 +221,23 @@ class LMDataModule(LightningDataModule):
                     self._context.runner = run_here
         _ = self._data
 
-    def setup(self, stage: str = "fit", *, rank: int | None = None, world_size: int | None = None) -> None:
-        """`rank` and `world_size` are for loops with no Trainer, where they are not torch.distributed's."""
+    def setup(
+        self,
+        stage: str = "fit",
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        accumulate: int | None = None,
+    ) -> None:
+        """The other arguments are for loops with no Trainer.
+
+        Give `rank` and `world_size` where they are not torch.distributed's, and `accumulate` where an optimizer step
+        takes several batches.
+        """
+        if accumulate is not None:
+            if type(accumulate) is not int or accumulate < 1:
+                raise ConfigError(f"accumulate={accumulate!r} must be a whole number of batches, 1 or more.")
+            self._accumulate = accumulate
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or not 0 <= rank < world_size:
                 raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
@@ -284,7 +305,9 @@ class LMDataModule(LightningDataModule):
             self._loaded, self._progress = None, restored
             if trainer is not None:
                 cursor = self._progress.cursor()
-                lightning_progress.rewrite_checkpoint(trainer, cursor, self._pace().index(cursor.position))
+                lightning_progress.rewrite_checkpoint(
+                    trainer, cursor, self._pace(self.batch_size).index(cursor.position)
+                )
 
     # The rest
 
@@ -341,8 +364,11 @@ class LMDataModule(LightningDataModule):
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return self._placement or (0, 1)
 
-    def _pace(self, ranks: int | None = None) -> Pace:
-        return whole_epochs(self._data, self.batch_size, ranks or self._rank_and_size()[1])
+    def _accumulation(self) -> int:
+        return self._accumulate if self._running is None else self._running.accumulate_grad_batches
+
+    def _pace(self, batch_size: int, ranks: int | None = None) -> Pace:
+        return whole_epochs(self._data, batch_size, ranks or self._rank_and_size()[1], self._accumulation())
 
     def _form(self) -> Form:
         options, trainer = self.options, self._running
@@ -351,7 +377,7 @@ class LMDataModule(LightningDataModule):
         return Form(options.batch_format, config.is_padded(self.source), options.trim_padding, pin)
 
     def _begin(self, batch_size: int) -> tuple[Epoch, Tally]:
-        return self._training.begin(self._running, whole_epochs(self._data, batch_size, self._rank_and_size()[1]))
+        return self._training.begin(self._running, self._pace(batch_size))
 
     def _eval_loader(self, split: Split, predicting: bool = False) -> EvalLoader:
         if not self._data.has(split):

@@ -25,11 +25,14 @@ class Progress:
         self._pace: Pace | None = None
         """None until the first batch is asked for."""
         self._counter: Trainer | Tally = Tally()
+        self._step_start = self.run.start
+        """Where the optimizer step began that was under way at the start of the last leg."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A Trainer does not travel, so a copy stands still where this one is now."""
         run = dataclasses.replace(self.run, start=self.cursor())
-        return {**vars(self), "run": run, "_pace": None, "_counter": Tally(), "_is_restored": self.is_waiting}
+        still = {"run": run, "_pace": None, "_counter": Tally(), "_step_start": self.cursor(whole_steps=True)}
+        return vars(self) | still | {"_is_restored": self.is_waiting}
 
     @property
     def is_waiting(self) -> bool:
@@ -48,35 +51,43 @@ class Progress:
         """With `whole_steps`, back at the last optimizer step: a checkpoint does not hold accumulated gradients."""
         start, pace = self.run.start, self._pace
         if pace is None:
-            return start
-        if isinstance(self._counter, Tally):
-            return pace.advance(start, self._counter.batches)
-        now = pace.advance(start, max(0, lightning_progress.counters(self._counter)["batches"] - start.batches))
-        if now.epoch == start.epoch and lightning_progress.has_ended_epoch(self._counter):
-            return now.next_epoch()
-        return pace.advance(start, pace.batches_until(start, now.step)) if whole_steps else now
+            now = start
+        elif isinstance(self._counter, Tally):
+            now = pace.advance(start, self._counter.batches)
+        else:
+            now = pace.advance(start, max(0, lightning_progress.counters(self._counter)["batches"] - start.batches))
+            if now.epoch == start.epoch and lightning_progress.has_ended_epoch(self._counter):
+                return now.next_epoch()
+        if not whole_steps:
+            return now
+        if pace is None or now.step == start.step:
+            return self._step_start
+        return pace.advance(start, pace.batches_until(start, now.step))
 
     def begin(self, trainer: Trainer | None, pace: Pace) -> tuple[Epoch, Tally]:
         """The rest of the current epoch. `trainer` is the one that is running, if any."""
-        cursor, tally = self.cursor(), Tally()
+        cursor, step_start, tally = self.cursor(), self.cursor(whole_steps=True), Tally()
         if trainer is None:
+            offset = (cursor.batches - step_start.batches - pace.index(cursor.position)) % pace.accumulate
+            pace = dataclasses.replace(pace, step_offset=offset)
             self.retire()
             self._counter = tally
         elif lightning_progress.is_fitting(trainer) and lightning_progress.is_in_epoch(trainer):
             counters = lightning_progress.counters(trainer)
             if self._pace is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
                 return Epoch(self._data, self.run.schedule, cursor, pace), tally  # a hook looks, after the last batch
-            accumulate, overfit = trainer.accumulate_grad_batches, getattr(trainer, "overfit_batches", 0) > 0
-            limit = int(trainer.num_training_batches)
-            pace = dataclasses.replace(pace, epoch_batches=limit, accumulate=accumulate, overfit=overfit)
-            cursor = self._aligned(cursor, trainer, counters)
+            overfit, limit = getattr(trainer, "overfit_batches", 0) > 0, int(trainer.num_training_batches)
+            rows = max(self._data.epoch_rows, limit * pace.global_batch)
+            pace = dataclasses.replace(pace, epoch_rows=rows, epoch_batches=limit, overfit=overfit)
+            if (aligned := self._aligned(cursor, trainer, counters)) != cursor:
+                cursor = step_start = aligned
             lightning_progress.continue_at(trainer, cursor.step, pace.index(cursor.position))
             self._counter = trainer
         else:  # a hook looks at the loader, which moves nothing
             return Epoch(self._data, self.run.schedule, cursor, pace), tally
-        self._pace = pace
+        self._pace, self._step_start = pace, step_start
         self.run.begin(cursor, pace)
-        return Epoch(self._data, self.run.schedule, cursor, pace), tally
+        return Epoch(self._data, self.run.schedule, cursor, pace, cursor.consumed - step_start.consumed), tally
 
     def _restore(self, state: Mapping[str, Any]) -> Run:
         try:

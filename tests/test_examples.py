@@ -36,7 +36,9 @@ def test_a_loop_that_is_stopped_goes_on_as_if_it_had_not_been(name, devices, mon
     rest = subprocess.check_output(
         [sys.executable, ROOT / "examples" / name, "a.txt", devices], env=os.environ | LOOPBACK
     )
-    assert len(unbroken) == 14 and losses(capsys.readouterr().out + rest.decode()) == pytest.approx(unbroken, abs=2e-4)
+    assert len(unbroken) in (14, 16) and losses(capsys.readouterr().out + rest.decode()) == pytest.approx(
+        unbroken, abs=2e-4
+    )
 
 
 def test_fine_tuning_lowers_the_validation_loss(monkeypatch, capsys):

@@ -12,7 +12,6 @@ from torch.nn import functional
 from lm_datamodule.attention import sdpa_mask
 from lm_datamodule.checking import Checked
 from lm_datamodule.errors import ConfigError
-from lm_datamodule.rows.block import IGNORE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,18 +69,19 @@ class GPT(LightningModule):
         return self.norm(x)  # type: ignore[no-any-return]
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        """The mean loss over the batch's targets."""
+        """The loss of each target, [B, T], with 0 where there is none."""
         hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), batch.get("document_ids"))
-        logits = functional.linear(hidden, self.tokens.weight).flatten(0, 1)
-        return functional.cross_entropy(logits, batch["targets"].flatten(), ignore_index=IGNORE)
+        logits = functional.linear(hidden, self.tokens.weight).float().flatten(0, 1)
+        return functional.cross_entropy(logits, batch["targets"].flatten(), reduction="none").view_as(batch["targets"])
 
     def training_step(self, batch: dict[str, Any]) -> Tensor:
-        loss: Tensor = self(batch)
+        loss: Tensor = self(batch).sum() / batch["loss_divisor"]
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch: dict[str, Any]) -> None:
-        self.log("val_loss", self(batch), batch_size=batch["num_targets"], sync_dist=True, prog_bar=True)
+        loss = self(batch).sum() / batch["loss_divisor"]
+        self.log("val_loss", loss, batch_size=batch["num_targets"], sync_dist=True, prog_bar=True)
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.options.learning_rate, betas=(0.9, 0.95))

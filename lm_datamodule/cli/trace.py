@@ -1,6 +1,6 @@
 import argparse
 
-from lm_datamodule.cli.compose import open_data, wants_colour
+from lm_datamodule.cli.compose import compose, open_data, wants_colour
 from lm_datamodule.loading.state import Run
 from lm_datamodule.loading.training import whole_epochs
 from lm_datamodule.order.pace import Cursor
@@ -10,8 +10,9 @@ from lm_datamodule.reports.trace import trace_step
 
 def run(arguments: argparse.Namespace) -> None:
     data, colour = open_data(arguments), wants_colour(arguments)
+    accumulate = compose(arguments)["trainer"].get("accumulate_grad_batches", 1)
     checkpoint = arguments.checkpoint or Run.fresh(data).state(Cursor(), data.vocabulary)
-    pace = whole_epochs(data, data.context.options.batch_size, arguments.ranks or 1)
+    pace = whole_epochs(data, data.context.options.batch_size, arguments.ranks or 1, accumulate)
     rows = trace_step(data, checkpoint, arguments.step, pace)
     print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
     for row in rows:

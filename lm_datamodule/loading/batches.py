@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lm_datamodule.loading.blocks import Job
 from lm_datamodule.memory import Array
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
@@ -32,7 +33,7 @@ class Form:
     pin: bool
 
 
-def batches_of(block: Block, size: int, form: Form, row_ids: Array | None = None) -> Iterator[Any]:
+def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
     """Each batch is widened only when it is asked for, so that it is still in the processor's cache when it is used."""
     inputs = block.tokens[:, :-1]
     targets = block.tokens[:, 1:] if block.targets is None else block.targets
@@ -58,20 +59,21 @@ def batches_of(block: Block, size: int, form: Form, row_ids: Array | None = None
     if form.format == "tuple":
         return map(Batch, tensors(inputs), tensors(targets))
     counts = np.maximum(1, block.counted().reshape(-1, size).sum(1)).tolist()
+    divisors = job.loss_divisors or map(float, counts)
     columns: dict[str, Iterable[Any]] = {"input_ids": tensors(inputs)}
     if form.format == "dict":
-        columns |= {"targets": tensors(targets), "num_targets": counts}
+        columns |= {"targets": tensors(targets), "num_targets": counts, "loss_divisor": divisors}
         columns |= {"padding_mask": tensors(padding(), bool)} if form.padded else {}
         columns |= {} if block.document_ids is None else {"document_ids": tensors(block.document_ids)}
     else:
         columns |= {"labels": tensors(_unshifted(inputs, targets)), "shift_labels": tensors(targets)}
-        columns["num_items_in_batch"] = counts
+        columns["num_items_in_batch"] = divisors
         if block.position_ids is not None:
             # Restarting positions isolate documents only where there is no attention_mask and no cache.
             columns |= {"use_cache": repeat(False), **_flash_attention_keys(split(block.position_ids))}
         elif form.padded:
             columns["attention_mask"] = tensors(~padding())
-    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": row_ids}
+    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": job.row_ids}
     columns |= {key: tensors(array) for key, array in optional.items() if array is not None}
     return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values())))
 

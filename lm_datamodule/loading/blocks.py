@@ -17,6 +17,8 @@ class Job(NamedTuple):
     shares: Ints | None = None
     """[rows, 2]: of a row's targets, keep every `shares[i, 1]`-th from number `shares[i, 0]`. (0, 0) keeps none."""
     row_ids: Ints | None = None
+    loss_divisors: list[float] | None = None
+    """One for each batch. None means each batch's own number of targets."""
 
 
 class Gatherer:

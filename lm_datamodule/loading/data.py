@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from lm_datamodule.config import members_of
+from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ConfigError, DataError
 from lm_datamodule.order.mixture import interleave
@@ -40,6 +40,17 @@ class Data:
 
     def has(self, split: Split) -> bool:
         return any(split in member.splits for member in self.members.values())
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether rows can hold padding, masked targets or several documents that are kept apart."""
+        return self.context.segmented or is_padded(self.source)
+
+    def epoch_batches(self, global_batch: int, accumulate: int) -> int:
+        """A mix is endless, so its epoch can end on a whole optimizer step and leave no row out."""
+        if self.mix is None:
+            return self.epoch_rows // global_batch
+        return max(1, self.epoch_rows // (global_batch * accumulate)) * accumulate
 
     def rows(self, split: Split) -> Rows:
         members = [member.splits[split].rows if split in member.splits else None for member in self.members.values()]

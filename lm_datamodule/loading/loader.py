@@ -6,16 +6,16 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
-from lm_datamodule.config import is_padded
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.batches import Form, batches_of
 from lm_datamodule.loading.blocks import Gatherer, Job
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.evaluation import Deal
-from lm_datamodule.loading.training import Epoch, whole_epochs
+from lm_datamodule.loading.training import Epoch
 from lm_datamodule.loading.workers import Workers
 from lm_datamodule.memory import keep_freed_memory
+from lm_datamodule.order.pace import Pace
 
 BLOCK_TOKENS = 1 << 21
 _LARGE_BATCH_TOKENS = 1 << 14
@@ -36,6 +36,8 @@ class Setting(Protocol):
 
     def _rank_and_size(self) -> tuple[int, int]: ...
 
+    def _pace(self, batch_size: int) -> Pace: ...
+
     def _form(self) -> Form: ...
 
 
@@ -43,10 +45,9 @@ class Loader:
     def __init__(self, data: Data, split: Split, setting: Setting) -> None:
         self._data, self._split, self._setting = data, split, setting
         self._rows = data.rows(split)
-        self._has_masks = data.context.segmented or is_padded(data.source)
         # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
         is_large = setting.batch_size * data.context.options.seq_len >= _LARGE_BATCH_TOKENS
-        self._gatherer = Gatherer(self._rows, is_large and not self._has_masks)
+        self._gatherer = Gatherer(self._rows, is_large and not data.has_masks)
         keep_freed_memory()
         self.batch_size = setting.batch_size
         self._idle: Workers | None = None
@@ -68,7 +69,7 @@ class Loader:
     @property
     def _block_batches(self) -> int:
         context, tokens = self._data.context, BLOCK_TOKENS
-        if self._has_masks:  # masks take four times the room of the tokens
+        if self._data.has_masks:  # masks take four times the room of the tokens
             tokens //= 2
         if context.options.num_workers:  # their buffers are shared memory, of which containers have little
             tokens //= 2
@@ -85,7 +86,7 @@ class Loader:
             self._started.add(workers)
         try:
             for job, block in (workers or self._gatherer).blocks(jobs):
-                yield batches_of(block, self.batch_size, form, job.row_ids)
+                yield batches_of(job, block, self.batch_size, form)
         except Exception:
             self.close()
             raise
@@ -114,7 +115,7 @@ class TrainLoader(Loader):
 
     def __len__(self) -> int:
         """The whole epoch, also after a resume."""
-        return whole_epochs(self._data, self.batch_size, self._setting._rank_and_size()[1]).epoch_batches
+        return self._setting._pace(self.batch_size).epoch_batches
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.

@@ -1,5 +1,6 @@
 """The training rows at a cursor."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,22 +10,20 @@ from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.errors import ConfigError
 from lm_datamodule.loading.blocks import Job
 from lm_datamodule.loading.data import Data
+from lm_datamodule.memory import Array
 from lm_datamodule.order.pace import Cursor, Pace
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.schedule import Schedule
-from lm_datamodule.rows.block import Rows
+from lm_datamodule.rows.block import Rows, SourceRows
 
 _ORDER_ROWS = 1 << 15  # computing the order has a high cost per call and a low one per row
 
 
-def whole_epochs(data: Data, batch_size: int, ranks: int) -> Pace:
-    needed = batch_size * ranks
-    if data.epoch_rows >= needed:
-        return Pace(batch_size, ranks, data.epoch_rows, data.epoch_rows // needed)
-    if data.mix is None:
+def whole_epochs(data: Data, batch_size: int, ranks: int, accumulate: int = 1) -> Pace:
+    batches = data.epoch_batches(batch_size * ranks, accumulate)
+    if not batches:
         raise ConfigError(data.shortage("", batch_size, ranks))
-    data.schedule()
-    raise ConfigError(f"An epoch of {data.epoch_rows} rows has no batch of {needed}. Set epoch_rows={needed} or more.")
+    return Pace(batch_size, ranks, max(data.epoch_rows, batches * batch_size * ranks), batches, accumulate)
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
@@ -36,6 +35,21 @@ def block_sizes(batches: int, largest: int) -> Iterator[int]:
         size = largest
 
 
+def targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: int) -> Array:
+    """The targets that `rows` give to each step. `steps` says which step each row is in, and ascends.
+
+    A step with too many rows to count is estimated from evenly spaced ones. They depend on the step's rows alone, and
+    so not on how ranks and batches divide it.
+    """
+    sizes = np.bincount(steps, minlength=step_count)
+    if sizes.max() > source.countable_rows:
+        spacings = np.ceil(sizes / source.countable_rows).astype(np.int64)
+        is_counted = (np.arange(len(steps)) - edges_of(sizes)[steps]) % spacings[steps] == 0
+        rows, steps = rows[is_counted], steps[is_counted]
+    scales = sizes / np.maximum(1, np.bincount(steps, minlength=step_count))
+    return np.bincount(steps, source.count_targets(rows), step_count) * scales
+
+
 @dataclass(frozen=True)
 class Epoch:
     """What is left of an epoch from `cursor` on."""
@@ -44,6 +58,8 @@ class Epoch:
     schedule: Schedule | None
     cursor: Cursor
     pace: Pace
+    accumulated_rows: int = 0
+    """The rows before the cursor that belong to the optimizer step under way."""
 
     @property
     def batches(self) -> int:
@@ -73,6 +89,9 @@ class Epoch:
             assert locality is not None
             group_rows = locality.group * self.data.sizes[name] // (len(locality.edges) - 1)
             block_batches = max(1, min(block_batches, group_rows // (4 * stride * blocks_ahead)))
+        if self.data.has_masks:  # a block's divisors take the order of all ranks
+            block_batches = max(1, min(block_batches, 4 * _ORDER_ROWS // stride))
+        divisors = None if self._is_one_counted_batch_a_step() else self.loss_divisors(block_batches)
         done, ready = 0, np.empty(0, np.int64)
         for batches in block_sizes(self.batches, block_batches):
             if len(ready) < batches * size:
@@ -84,8 +103,38 @@ class Epoch:
                     ready[where] = own + firsts[name]
             for name, (index, lap) in self._places(streams, done * stride).items():
                 rows.want(self.data.shuffles[name].upcoming(index, lap) + firsts[name])
-            yield Job(ready[: batches * size])
+            own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
+            yield Job(ready[: batches * size], loss_divisors=own_divisors)
             done, ready = done + batches, ready[batches * size :]
+
+    def loss_divisors(self, batches_at_once: int) -> Iterator[float]:
+        """For each batch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
+        pace, stop = self.pace, self.batches
+        span = max(1, batches_at_once // pace.accumulate) * pace.accumulate
+        for first in range(-pace.place_in_step(self.cursor.position), stop, span):
+            batch_edges = np.append(np.arange(first, min(first + span, stop), pace.accumulate), first + span)
+            batch_edges = batch_edges.clip(0, stop)
+            row_edges = batch_edges * pace.global_batch
+            row_edges[0] -= self.accumulated_rows if first <= 0 else 0
+            divisors = np.maximum(1, self._step_targets(row_edges)) / (pace.ranks * pace.accumulate)
+            yield from divisors.repeat(np.diff(batch_edges)).tolist()
+
+    def _step_targets(self, edges: Ints) -> Array:
+        """The targets of the steps between these offsets from the cursor."""
+        if not self.data.has_masks:
+            return np.diff(edges) * self.data.context.options.seq_len
+        steps = np.arange(len(edges) - 1).repeat(np.diff(edges))
+        totals = np.zeros(len(edges) - 1)
+        for name, where, rows in self.draws(np.arange(edges[0], edges[-1])):
+            assert rows is not None
+            totals += targets_by_step(self.data.members[name].splits["train"].rows, rows, steps[where], len(totals))
+        return totals
+
+    def _is_one_counted_batch_a_step(self) -> bool:
+        """Then a batch's own count is the divisor, and nothing needs counting twice."""
+        countable = min(member.splits["train"].rows.countable_rows for member in self.data.members.values())
+        is_alone = self.pace.ranks == self.pace.accumulate == 1 and not self.accumulated_rows
+        return is_alone and self.pace.batch_size <= countable
 
     @property
     def _start(self) -> int:

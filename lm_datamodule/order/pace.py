@@ -32,6 +32,8 @@ class Pace:
     accumulate: int = 1
     overfit: bool = False
     """Every epoch repeats the first."""
+    step_offset: int = 0
+    """The batches that the epoch's first step lacks. A loop with no Trainer counts its steps from where it resumed."""
 
     @property
     def global_batch(self) -> int:
@@ -41,6 +43,10 @@ class Pace:
         """The batch index at `position`. Counted back from the epoch's end, so it fits any earlier batch size."""
         left = max(0, self.epoch_rows - position) // self.global_batch
         return min(self.epoch_batches, self.epoch_rows // self.global_batch - left)
+
+    def place_in_step(self, position: int) -> int:
+        """How many batches of a whole optimizer step come before the batch at `position`."""
+        return (self.index(position) + self.step_offset) % self.accumulate
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         """The cursor `batches` later. At the end of an epoch, that is the start of the next."""
@@ -59,9 +65,10 @@ class Pace:
         """The batches between `cursor` and the first batch of optimizer step `step`."""
         first = self.index(cursor.position)
         epochs, steps = divmod(self._steps(first) + step - cursor.step, self._steps(self.epoch_batches))
-        return max(0, epochs * self.epoch_batches + steps * self.accumulate - first)
+        return max(0, epochs * self.epoch_batches + max(0, steps * self.accumulate - self.step_offset) - first)
 
     def _steps(self, batches: int) -> int:
         """Optimizer steps in so many batches from an epoch's start. An epoch's last batch always steps."""
         epochs, rest = divmod(batches, self.epoch_batches)
-        return epochs * -(-self.epoch_batches // self.accumulate) + rest // self.accumulate
+        per_epoch = -(-(self.epoch_batches + self.step_offset) // self.accumulate)
+        return epochs * per_epoch + (rest + self.step_offset) // self.accumulate

@@ -82,9 +82,9 @@ class Summary:
         return "\n".join([*lines, self.footer])
 
 
-def summarise(data: Data, batch_size: int, ranks: int) -> Summary:
+def summarise(data: Data, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
     seq_len = data.context.options.seq_len
-    steps = data.epoch_rows // (batch_size * ranks)
+    steps = data.epoch_batches(batch_size * ranks, accumulate)
     consumed, schedule = steps * batch_size * ranks, data.schedule()
     drawn = {"": consumed} if schedule is None else schedule.cursors(consumed)
     splits = []

@@ -87,6 +87,13 @@ class Rows(Protocol):
 class SourceRows(Rows, Protocol):
     """The rows of one source."""
 
+    @property
+    def countable_rows(self) -> float:
+        """The most rows of one optimizer step whose targets are worth counting one by one."""
+
+    def count_targets(self, rows: Ints) -> Ints:
+        """The targets of each row, found with as little reading as can be."""
+
     def ranges(self, row: int) -> list[tuple[int, int]]:
         """The ranges of the corpus that the row is made of."""
 

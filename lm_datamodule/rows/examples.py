@@ -3,6 +3,7 @@
 An example of n tokens takes n - 1 positions. Its last token is a target and never an input.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -79,6 +80,14 @@ class Examples:
     @property
     def count(self) -> int:
         return len(self._rows) - 1
+
+    @property
+    def countable_rows(self) -> float:
+        return math.inf
+
+    def count_targets(self, rows: Ints) -> Ints:
+        before = self._rows[:, 3]
+        return before[rows + 1] - before[rows]  # type: ignore[no-any-return]
 
     def gather(self, rows: Ints) -> Block:
         width = self.seq_len

@@ -1,5 +1,6 @@
 """Sliding windows over a stream."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import Block, Usage
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
+# Every rank counts the targets of a whole step. These bound that work, with an index and by reading the tokens.
+_COUNTED_ROWS, _COUNTED_TOKENS, _FEWEST_COUNTED_ROWS = 4096, 1 << 18, 64
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,10 @@ class Boundaries:
         """Flat positions in `tokens`. Some may be in a row's first column, or in its padding."""
         if self.eos_id is not None:
             return np.flatnonzero(tokens == self.eos_id) + 1
-        if self.index is None:
-            return np.flatnonzero(tokens == self.bos_id)
+        return np.flatnonzero(tokens == self.bos_id) if self.index is None else self.find_in_index(pieces)
+
+    def find_in_index(self, pieces: Pieces) -> Ints:
+        assert self.index is not None
         starts = self.index["starts"]
         firsts = starts.searchsorted(pieces.starts)
         counts = starts.searchsorted(pieces.starts + pieces.lengths) - firsts
@@ -53,6 +58,28 @@ class Windows:
     @property
     def count(self) -> int:
         return self._windows if self._kept is None else len(self._kept)
+
+    @property
+    def countable_rows(self) -> float:
+        if self.boundaries is None:
+            return math.inf
+        if self.boundaries.index is not None:
+            return _COUNTED_ROWS
+        return min(_COUNTED_ROWS, max(_FEWEST_COUNTED_ROWS, _COUNTED_TOKENS // self.seq_len))
+
+    def count_targets(self, rows: Ints) -> Ints:
+        if self.evaluating:
+            return self.gather(rows).counted()
+        if self.boundaries is None:
+            return np.full(len(rows), self.seq_len)
+        # A target is masked where it starts a document.
+        pieces = self._pieces(rows)[0]
+        if self.boundaries.index is None:
+            tokens = self.stream.corpus.read(pieces, (len(rows), self.seq_len + 1), None, len(rows))
+            masked_rows, columns = np.divmod(self.boundaries.find(tokens, pieces), self.seq_len + 1)
+        else:
+            masked_rows, columns = np.divmod(self.boundaries.find_in_index(pieces), self.seq_len + 1)
+        return self.seq_len - np.bincount(masked_rows[columns > 0], minlength=len(rows))
 
     def gather(self, rows: Ints) -> Block:
         return self._gather(self._numbers(rows))

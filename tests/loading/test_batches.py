@@ -28,7 +28,8 @@ def test_tensors_are_fresh_contiguous_and_int64(path, format, kind):
     assert len({tensor.untyped_storage().data_ptr() for _, tensor in tensors}) == len(tensors)
     dtypes = {"padding_mask": torch.bool, "cu_seq_lens_q": torch.int32, "cu_seq_lens_k": torch.int32}
     assert all(tensor.is_contiguous() and tensor.dtype == dtypes.get(key, torch.int64) for key, tensor in tensors)
-    assert type(batches[0]["num_targets" if format == "dict" else "num_items_in_batch"]) is int
+    assert type(batches[0]["loss_divisor" if format == "dict" else "num_items_in_batch"]) is float
+    assert format == "hf" or type(batches[0]["num_targets"]) is int
 
 
 def test_a_tuple_is_inputs_and_targets(path):
@@ -124,8 +125,8 @@ def test_the_built_in_gpt_does_too(path):
     model.tokens.weight.mul_(20)
     expected = pytest.approx(one_at_a_time(lambda ids: model.hidden(ids) @ model.tokens.weight.T, path), rel=1e-5)
     packed = evaluation(path, True)
-    assert sum(model(batch).item() * batch["num_targets"] for batch in packed) == expected
-    assert sum(model(batch | {"document_ids": None}).item() * batch["num_targets"] for batch in packed) != expected
+    assert sum(model(batch).sum().item() for batch in packed) == expected
+    assert sum(model(batch | {"document_ids": None}).sum().item() for batch in packed) != expected
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -145,4 +146,4 @@ def test_pinned_batches_hold_the_same(path):
         module(QA(path, pack=True), seq_len=24, pin_memory=pin).train_dataloader() for pin in (False, True)
     )
     for one, other in zip(plain, pinned):
-        assert all(other[key].is_pinned() and other[key].equal(one[key]) for key in one if key != "num_targets")
+        assert all(other[key].is_pinned() and other[key].equal(one[key]) for key in one if torch.is_tensor(one[key]))

@@ -8,13 +8,14 @@ def test_jumping_ahead_equals_walking_batch_by_batch():
     for _ in range(200):
         size, rows, accumulate = rng.randint(1, 4), rng.randint(8, 40), rng.randint(1, 4)
         limit = rng.randint(1, rows // size)
-        pace = Pace(size, 1, rows, limit, accumulate)
+        offset = rng.randrange(accumulate)
+        pace = Pace(size, 1, rows, limit, accumulate, step_offset=offset)
         index = step = epoch = 0
         for batches in range(60):
             cursor = Cursor(step, batches, epoch, epoch, index * size, batches * size)
             assert pace.advance(Cursor(), batches) == cursor
             assert pace.advance(cursor, 7) == pace.advance(Cursor(), batches + 7)
-            assert pace.batches_until(Cursor(), step) == batches - index % accumulate
+            assert pace.batches_until(Cursor(), step) == batches - min(index, (index + offset) % accumulate)
             index += 1
-            step += index % accumulate == 0 or index == limit
+            step += (index + offset) % accumulate == 0 or index == limit
             epoch, index = (epoch + 1, 0) if index == limit else (epoch, index)
