@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -81,6 +81,8 @@ class LMDataModule(LightningDataModule):
         self._ranks_agree = False
         self._placement: tuple[int, int] | None = None
         self._accumulate = 1
+        self._due_schedulers: dict[str, int] = {}
+        self._unhook: list[Callable[[], object]] = []
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     @classmethod
@@ -89,7 +91,7 @@ class LMDataModule(LightningDataModule):
         return cls(**config.arguments(config_or_path, overrides))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaders": None}
+        return {**vars(self), "_loaders": None, "_unhook": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
@@ -253,6 +255,11 @@ class LMDataModule(LightningDataModule):
             goes_on = self._progress.follows(trainer) and (trainer.ckpt_path is None or trainer.global_step > 0)
             self._progress = self._progress if goes_on else None
         _ = self._training
+        if trainer is not None:
+            self._unhook += [
+                lightning_progress.after_hook(trainer, "on_train_start", self._start_training),
+                lightning_progress.after_hook(trainer, "on_train_batch_start", self._start_batch),
+            ]
         if trainer is not None and not data.has("val"):
             self._skip_validation(is_set_up=True)
         if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
@@ -265,9 +272,11 @@ class LMDataModule(LightningDataModule):
         for loader in self._loaders:
             if stage in (None, "fit") or isinstance(loader, EvalLoader):  # evaluation may run inside a training loop
                 loader.close()
+        while stage == "fit" and self._unhook:
+            self._unhook.pop()()
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
+        self.teardown("fit")
 
     def train_dataloader(self) -> TrainLoader:
         self._loaders.add(loader := TrainLoader(self._data, self, self._begin))
@@ -305,6 +314,7 @@ class LMDataModule(LightningDataModule):
             self._loaded, self._progress = None, restored
             if trainer is not None:
                 cursor = self._progress.cursor()
+                self._due_schedulers = lightning_progress.missed_schedulers(trainer, cursor)
                 lightning_progress.rewrite_checkpoint(
                     trainer, cursor, self._pace(self.batch_size).index(cursor.position)
                 )
@@ -338,6 +348,16 @@ class LMDataModule(LightningDataModule):
         if self._vocabulary.codec is None:
             raise ConfigError("Token files do not say what their ids mean. Set tokenizer to encode or decode.")
         return self._vocabulary.codec
+
+    def _start_training(self) -> None:
+        if (trainer := self._running) is not None:
+            lightning_progress.step_schedulers(trainer, self._due_schedulers)
+            self._due_schedulers = {}
+            self._unhook += lightning_progress.after_update(trainer, self._training.note_update)
+
+    def _start_batch(self, batch: Any, index: int) -> None:
+        if (trainer := self._running) is not None:
+            self._training.start_batch(trainer, batch)
 
     def _skip_validation(self, is_set_up: bool) -> None:
         if self._trainers[-1] is not None and type(self).val_dataloader is LMDataModule.val_dataloader:

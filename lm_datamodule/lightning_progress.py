@@ -5,6 +5,8 @@ the epoch after several kinds of checkpoint.
 """
 
 import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,14 +59,75 @@ def continue_at(trainer: Trainer, step: int, index: int) -> None:
         loop.epoch_loop._batches_that_stepped = step
 
 
+def relabel_step(trainer: Trainer, step: int) -> None:
+    """Lightning miscounts the step that loggers use when the accumulation changes right after a batch."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def after_hook(trainer: Trainer, hook: str, function: Callable[..., None]) -> Callable[[], object]:
+    """Call `function` in this hook, after every callback and the model. Returns a function that undoes that.
+
+    A DataModule has no such hooks. The strategy has, and its turn comes last.
+    """
+    vars(trainer.strategy)[hook] = functools.partial(_call_after, trainer.strategy, hook, function)
+    return functools.partial(vars(trainer.strategy).pop, hook, None)
+
+
+def _call_after(strategy: Any, hook: str, function: Callable[..., None], *arguments: Any) -> None:
+    getattr(type(strategy), hook)(strategy, *arguments)
+    function(*arguments)
+
+
+def after_update(trainer: Trainer, function: Callable[..., None]) -> list[Callable[[], object]]:
+    """Call `function` as soon as an optimizer has changed the weights. Returns the functions that undo that."""
+    undo: list[Callable[[], object]] = []
+    for optimizer in trainer.optimizers:
+        if (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)) is not None:
+            handle = optimizer.register_step_post_hook(function)
+            hooks.move_to_end(handle.id, last=False)
+            undo.append(handle.remove)
+    return undo
+
+
+def missed_schedulers(trainer: Trainer, cursor: Cursor) -> dict[str, int]:
+    """If the checkpoint being restored was saved between an update and the end of its batch, its schedulers are due.
+
+    Gives each interval that is due, with the count that a scheduler's frequency must divide.
+    """
+    loop = _checkpoint_loop(trainer)
+    if loop is None or cursor.batches != (batches := loop["epoch_loop.batch_progress"])["total"]["processed"] + 1:
+        return {}
+    has_ended_epoch = cursor.epoch > loop["epoch_progress"]["current"]["processed"]
+    return {"step": batches["current"]["ready"]} | ({"epoch": cursor.epoch} if has_ended_epoch else {})
+
+
+def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
+    for config in trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else ():
+        if config.interval in due and due[config.interval] % config.frequency == 0 and not config.reduce_on_plateau:
+            with warnings.catch_warnings(action="ignore"):  # torch has not seen the update that this follows
+                trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
+
+
+def _checkpoint_loop(trainer: Trainer) -> Any:
+    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
+
+
 def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
     """Make the checkpoint that is being restored say "just before batch `index` of the cursor's epoch".
 
     This runs before Lightning reads the loop state, and so before it decides whether any epoch is left.
     """
-    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
-    if loop is None:
+    if (loop := _checkpoint_loop(trainer)) is None:
         return
+    is_updated = bool(missed_schedulers(trainer, cursor))
+    for steps in (
+        loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"],
+        loop["epoch_loop.manual_optimization.optim_step_progress"],
+    ):
+        # An optimizer step that was under way counts in global_step if it changed the weights.
+        is_under_way = steps["current"]["ready"] > steps["current"]["completed"]
+        for counts in steps.values():
+            counts.update(dict.fromkeys(counts, counts["completed"] + (is_updated and is_under_way)))
     has_begun = loop["epoch_progress"]["current"]["started"] > cursor.epoch  # on_train_epoch_start has run
     epochs = dict(zip(_STAGES, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
     loop["epoch_progress"] = {"total": epochs, "current": epochs}

@@ -24,14 +24,18 @@ class Progress:
         self._is_restored = state is not None
         self._pace: Pace | None = None
         """None until the first batch is asked for."""
-        self._counter: Trainer | Tally = Tally()
+        self._tally = Tally()
+        self._trainer: Trainer | None = None
+        self._batch_start: tuple[int, int] | None = None
+        """The Trainer's batches and global step as its latest batch began."""
+        self._has_updated = False
         self._step_start = self.run.start
         """Where the optimizer step began that was under way at the start of the last leg."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A Trainer does not travel, so a copy stands still where this one is now."""
         run = dataclasses.replace(self.run, start=self.cursor())
-        still = {"run": run, "_pace": None, "_counter": Tally(), "_step_start": self.cursor(whole_steps=True)}
+        still = {"run": run, "_pace": None, "_trainer": None, "_step_start": self.cursor(whole_steps=True)}
         return vars(self) | still | {"_is_restored": self.is_waiting}
 
     @property
@@ -41,22 +45,21 @@ class Progress:
 
     def retire(self) -> None:
         """Tell a loop that is under way that it no longer has the position."""
-        if isinstance(self._counter, Tally):
-            self._counter.is_stale = True
+        self._tally.is_stale = True
 
     def follows(self, trainer: Trainer | None) -> bool:
-        return self._counter is trainer
+        return self._trainer is trainer
 
     def cursor(self, whole_steps: bool = False) -> Cursor:
         """With `whole_steps`, back at the last optimizer step: a checkpoint does not hold accumulated gradients."""
         start, pace = self.run.start, self._pace
         if pace is None:
             now = start
-        elif isinstance(self._counter, Tally):
-            now = pace.advance(start, self._counter.batches)
+        elif self._trainer is None:
+            now = pace.advance(start, self._tally.batches)
         else:
-            now = pace.advance(start, max(0, lightning_progress.counters(self._counter)["batches"] - start.batches))
-            if now.epoch == start.epoch and lightning_progress.has_ended_epoch(self._counter):
+            now = pace.advance(start, max(0, self._finished_batches(self._trainer) - start.batches))
+            if now.epoch == start.epoch and lightning_progress.has_ended_epoch(self._trainer):
                 return now.next_epoch()
         if not whole_steps:
             return now
@@ -70,8 +73,6 @@ class Progress:
         if trainer is None:
             offset = (cursor.batches - step_start.batches - pace.index(cursor.position)) % pace.accumulate
             pace = dataclasses.replace(pace, step_offset=offset)
-            self.retire()
-            self._counter = tally
         elif lightning_progress.is_fitting(trainer) and lightning_progress.is_in_epoch(trainer):
             counters = lightning_progress.counters(trainer)
             if self._pace is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
@@ -82,12 +83,38 @@ class Progress:
             if (aligned := self._aligned(cursor, trainer, counters)) != cursor:
                 cursor = step_start = aligned
             lightning_progress.continue_at(trainer, cursor.step, pace.index(cursor.position))
-            self._counter = trainer
         else:  # a hook looks at the loader, which moves nothing
             return Epoch(self._data, self.run.schedule, cursor, pace), tally
+        self.retire()
+        self._trainer, self._tally, self._batch_start = trainer, tally, None
         self._pace, self._step_start = pace, step_start
         self.run.begin(cursor, pace)
         return Epoch(self._data, self.run.schedule, cursor, pace, cursor.consumed - step_start.consumed), tally
+
+    def start_batch(self, trainer: Trainer, batch: Any) -> None:
+        """The Trainer is about to train on `batch`, and a callback may just have changed the accumulation."""
+        if self._pace is None or not self.follows(trainer):
+            return
+        self._batch_start = None
+        if trainer.accumulate_grad_batches != self._pace.accumulate:
+            epoch, _ = self.begin(trainer, dataclasses.replace(self._pace, accumulate=trainer.accumulate_grad_batches))
+            lightning_progress.relabel_step(trainer, epoch.cursor.step)
+            for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
+                batch[key] = next(epoch.loss_divisors(1))
+        self._batch_start, self._has_updated = (
+            (lightning_progress.counters(trainer)["batches"], trainer.global_step),
+            False,
+        )
+
+    def note_update(self, *_: Any) -> None:
+        self._has_updated = True
+
+    def _finished_batches(self, trainer: Trainer) -> int:
+        """A batch counts once it has changed the weights, which is a little before Lightning counts it."""
+        batches = lightning_progress.counters(trainer)["batches"]
+        if self._batch_start is None or self._batch_start[0] != batches:
+            return batches
+        return batches + (self._has_updated or trainer.global_step > self._batch_start[1])
 
     def _restore(self, state: Mapping[str, Any]) -> Run:
         try:

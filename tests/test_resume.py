@@ -86,6 +86,48 @@ def test_every_checkpoint_of_a_run_resumes_exactly(make, model, options):
         assert resumed.evaluated == unbroken.evaluated[len(unbroken.evaluated) - len(resumed.evaluated) :]
 
 
+class SavesAfterEachUpdate(Recorder):
+    """As a signal handler can, such as the one that requeues a SLURM job."""
+
+    def __init__(self, moment, manual=False):
+        super().__init__()
+        self.moment, self.automatic_optimization, self.saved = moment, not manual, []
+
+    def save(self, moment):
+        if moment == self.moment:
+            self.saved.append(f"{len(self.saved)}.ckpt")
+            self.trainer.save_checkpoint(self.saved[-1])
+
+    def configure_optimizers(self):
+        optimizers, schedulers = super().configure_optimizers()
+        optimizers[0].register_step_post_hook(lambda *_: self.save("inside the optimizer"))
+        return (optimizers, schedulers) if self.automatic_optimization else optimizers
+
+    def optimizer_step(self, *arguments):
+        super().optimizer_step(*arguments)
+        self.save("after the optimizer")
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        if not self.automatic_optimization:
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+            self.optimizers().step()
+            self.save("after the optimizer")
+        return loss
+
+
+@pytest.mark.parametrize("moment", ["inside the optimizer", "after the optimizer"])
+@pytest.mark.parametrize(("manual", "accumulate"), [(False, 1), (False, 3), (True, 1)])
+def test_a_checkpoint_between_an_update_and_the_end_of_its_batch_repeats_nothing(moment, manual, accumulate):
+    warnings.filterwarnings("ignore", "When using `Trainer.accumulate_grad_batches")
+    options = {"max_epochs": 2, "accumulate_grad_batches": accumulate}
+    unbroken = fit(data(), model=SavesAfterEachUpdate(moment, manual), **options)
+    assert len(unbroken.saved) == (14 if accumulate == 1 else 6)
+    for step, path in enumerate(unbroken.saved, 1):
+        assert_continues(unbroken, fit(data(), path, model=SavesAfterEachUpdate(None, manual), **options), step)
+
+
 class Stop(Callback):
     def __init__(self, how, batch):
         self.how, self.batch = how, batch

@@ -87,7 +87,7 @@ class Examples:
 
     def count_targets(self, rows: Ints) -> Ints:
         before = self._rows[:, 3]
-        return before[rows + 1] - before[rows]  # type: ignore[no-any-return]
+        return before[rows + 1] - before[rows]
 
     def gather(self, rows: Ints) -> Block:
         width = self.seq_len

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from torch.nn.functional import cross_entropy
 
 from lm_datamodule import QA, Chat, ConfigError, LMDataModule, Mix, Shards, Text
-from tests.support import byte_tokenizer, counting, firsts, jsonl, llmc, module
-from tests.training import fit, on_ranks, trainer
+from tests.support import byte_tokenizer, counting, firsts, jsonl, llmc, module, rows
+from tests.training import Recorder, fit, on_ranks, trainer
 
 TEMPLATE = "{% for m in messages %}<sep>{{ m.content }}<end>{% endfor %}"
 SOURCES = {
@@ -193,3 +193,30 @@ def test_a_mixs_epoch_is_whole_steps_of_the_same_stream(epoch_rows, batches):
 def test_accumulate_must_be_a_count():
     with pytest.raises(ConfigError, match="accumulate=0"):
         module(counting(9)).setup("fit", accumulate=0)
+
+
+class KeepsBatches(Recorder):
+    def training_step(self, batch, batch_idx):
+        self.batches = [*getattr(self, "batches", []), batch]
+        return super().training_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_train_batch_end"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_callback_may_change_the_accumulation_in_mid_epoch(hook, workers):
+    plan = {0: 2, 3: 3, 5: 1, 9: 4}  # by optimizer step
+
+    def change(runner, *_):
+        runner.accumulate_grad_batches = plan[max(step for step in plan if step <= runner.global_step)]
+
+    callback, data = Callback(), LMDataModule(QA("a.jsonl"), seq_len=16, batch_size=2, num_workers=workers)
+    setattr(callback, hook, change)
+    model = fit(
+        data, save="a.ckpt", model=KeepsBatches(), max_steps=16, callbacks=[callback], accumulate_grad_batches=2
+    )
+    steps = [[b for b, seen in zip(model.batches, model.seen) if seen[2] == step] for step in range(16)]
+    assert list(map(len, steps)) == [2, 2, 2, 3, 3, 1, 1, 1, 1] + [4] * 7
+    assert model.steps == [seen[2] for seen in model.seen]
+    for number, step in enumerate(steps):
+        assert_steps_of(len(step), step)
+        assert [row.input_ids for row in data.trace(number, "a.ckpt")] == rows(step)
