@@ -16,7 +16,7 @@ from lm_datamodule.cache.notes import Notes, content_key, read_json, write_json
 from lm_datamodule.errors import DataError
 from lm_datamodule.storage import stat
 
-LAYOUT = 3
+LAYOUT = 4
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
 
 

@@ -81,6 +81,7 @@ class ChatEncoder:
                     span_starts=(starts - edges[owners]).astype(np.int32),
                     span_stops=(ends + 1 - edges[owners]).astype(np.int32),
                     span_ends=ids[ends].astype(self.tokenizer.dtype),
+                    span_is_empty=starts == ends,
                 )
 
     def _shared(self, ids: Any, places: Any, leads: list[str]) -> Any:

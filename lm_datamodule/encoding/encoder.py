@@ -13,7 +13,7 @@ from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import Part
 
 HASHED_CHARS = 1 << 16
-_PER_SPAN = ("span_starts", "span_stops", "span_ends")  # every other array has a value per document
+_PER_SPAN = ("span_starts", "span_stops", "span_ends", "span_is_empty")  # the others are per document
 
 
 class Encoder(Protocol):

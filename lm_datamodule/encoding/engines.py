@@ -38,15 +38,15 @@ class Vocabulary:
     def __init__(self, definition: Definition) -> None:
         try:
             self.spec: dict[str, Any] = orjson.loads(definition.content)
-            self.ids, added = _ranked_ids(self.spec) if "ranks" in self.spec else _listed_ids(self.spec)
+            self.ids, self.added = _ranked_ids(self.spec) if "ranks" in self.spec else _listed_ids(self.spec)
         except (ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"tokenizer: this is not a tokenizer.json ({error!r}). Check the path.") from None
         named = {value for key, value in definition.settings.items() if key.endswith("_token")}
         named.update(definition.settings["additional_special_tokens"])
-        for token in added:
+        for token in self.added:
             token["special"] = token["special"] or token["content"] in named
             self.ids[token["content"]] = token["id"]
-        self.specials = {token["content"]: token for token in added if token["special"]}
+        self.specials = {token["content"]: token for token in self.added if token["special"]}
         if "ranks" not in self.spec:
             self.spec.update(truncation=None, padding=None)
             if self.spec["model"].get("dropout"):

@@ -1,5 +1,6 @@
 """Questions and answers to examples: documents with spans of targets."""
 
+import operator
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.ahead import read_ahead
-from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.encoding.encoder import Documents, text_hashes
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.errors import ConfigError, brief
@@ -65,39 +65,9 @@ class QAEncoder:
             return self.tokenizer.require_eos()
         return self.tokenizer.token_id(self.end_token, "end_token")
 
-    def prompt(self, values: Sequence[str]) -> list[int]:
-        ids, _ = self._encode_prompts([[value] for value in values])
-        return [*self.tokenizer.bos, *ids.tolist(), *self.separator]
-
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
-        columns = Columns([*self.fields, self.answer])
-        read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
-        with read_ahead(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
-            bos, separator, end = self.tokenizer.bos, self.separator, [self.end_id]
-            for origin, (lines, values) in tables:
-                if not all(values[-1]):
-                    filled = [i for i, row in enumerate(zip(*values)) if any(row)]
-                    lines, values = [lines[i] for i in filled], [[column[i] for i in filled] for column in values]
-                questions, answers = self._encode_prompts(values[:-1]), self.tokenizer.encode_all(values[-1])
-                constants = [
-                    (np.tile(ids, len(lines)), np.arange(len(lines) + 1) * len(ids)) for ids in (bos, separator, end)
-                ]
-                tokens, lengths = self._join([constants[0], questions, constants[1], answers, constants[2]])
-                totals = lengths.sum(1)
-                out.add(
-                    tokens,
-                    edges_of(totals)[:-1],
-                    lines,
-                    origin,
-                    hashes=text_hashes(map("\0".join, zip(*values[:-1]))),
-                    span_counts=np.ones(len(lines), np.int32),
-                    span_starts=lengths[:, :3].sum(1, dtype=np.int32),
-                    span_stops=totals.astype(np.int32),
-                    span_ends=np.full(len(lines), end[0], tokens.dtype),
-                )
-
     @property
     def separator(self) -> list[int]:
+        """The ids that `sep_token` names, or those of the newline that stands in for it."""
         if self.sep_token is not None:
             return [self.tokenizer.token_id(self.sep_token, "sep_token")] if self.sep_token else []
         if self.template is None and not self.tokenizer.newline:
@@ -106,19 +76,65 @@ class QAEncoder:
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def _encode_prompts(self, columns: Sequence[list[str]]) -> tuple[Array, Ints]:
+    def prompt(self, values: Sequence[str]) -> list[int]:
+        """The ids that have no loss, before an answer that begins with a letter."""
+        tokens, _, loss_starts = self._examples([[value] for value in values], ["A"])
+        return tokens[: loss_starts[0]].tolist()  # type: ignore[no-any-return]
+
+    def encode(self, job: Sequence[Part], out: Documents) -> None:
+        columns = Columns([*self.fields, self.answer])
+        read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
+        with read_ahead(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
+            for origin, (lines, values) in tables:
+                if not all(values[-1]):
+                    filled = [i for i, row in enumerate(zip(*values)) if any(row)]
+                    lines, values = [lines[i] for i in filled], [[column[i] for i in filled] for column in values]
+                *fields, answers = values
+                tokens, edges, loss_starts = self._examples(fields, answers)
+                out.add(
+                    tokens,
+                    edges[:-1],
+                    lines,
+                    origin,
+                    hashes=text_hashes(map("\0".join, zip(*fields))),
+                    span_counts=np.ones(len(lines), np.int32),
+                    span_starts=loss_starts.astype(np.int32),
+                    span_stops=np.diff(edges).astype(np.int32),
+                    span_ends=tokens[edges[1:] - 1],
+                    span_is_empty=np.fromiter(map(operator.not_, answers), bool, len(answers)),
+                )
+
+    def _examples(self, fields: Sequence[list[str]], answers: list[str]) -> tuple[Array, Ints, Ints]:
+        """The tokens of all examples, the edges between them, and the token of each at which its loss starts."""
+        tokenizer, (prompts, marked) = self.tokenizer, self._prompts(fields)
+        if self.sep_token:
+            ids, edges = tokenizer.encode_all(prompts, marked=marked)
+            answer_ids, answer_edges = tokenizer.encode_all(answers)
+            loss_starts = np.diff(edges) + 1
+            ids, edges = _between([], ids, edges, self.separator)
+            ids = np.insert(answer_ids, answer_edges[:-1].repeat(loss_starts), ids)
+            edges += answer_edges
+        else:
+            ids, edges = tokenizer.encode_all(list(map(operator.add, prompts, answers)), marked=marked)
+            # A trailing space is the model's to write: most tokenizers join it to the word that follows.
+            heads = [prompt.removesuffix(" ") for prompt in prompts]
+            loss_starts = tokenizer.tokens_within(heads, ids, edges, marked)
+        tokens, edges = _between(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
+        return tokens, edges, loss_starts + len(tokenizer.bos)
+
+    def _prompts(self, fields: Sequence[list[str]]) -> tuple[list[str], bool]:
+        """Each row's text before its answer, and whether that has marks for the template's special tokens."""
         if self.template is None:
-            return self.tokenizer.encode_all(columns[0])
+            ending = "\n" if self.sep_token is None and self.separator else ""
+            return [question + ending for question in fields[0]], False
         literals = parse_template(self.template)[0]
         marked = [self.tokenizer.mark(literal) for literal in literals]
         form = "%s".join(literal.replace("%", "%%") for literal in marked)
-        return self.tokenizer.encode_all([form % row for row in zip(*columns)], marked=marked != literals)
+        return [form % row for row in zip(*fields)], marked != literals
 
-    def _join(self, sections: list[tuple[Array, Ints]]) -> tuple[Array, Ints]:
-        """Each example's sections one after the other, and their lengths as [example, section]."""
-        lengths = np.stack([np.diff(edges) for _, edges in sections], 1)
-        kinds = np.tile(np.arange(len(sections), dtype=np.uint8), len(lengths)).repeat(lengths.ravel())
-        tokens = np.empty(len(kinds), self.tokenizer.dtype)
-        for kind, (ids, _) in enumerate(sections):
-            tokens[kinds == kind] = ids.astype(tokens.dtype)
-        return tokens, lengths
+
+def _between(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:
+    """The texts with these ids before and after each, and their new edges."""
+    places = np.stack([edges[:-1]] * len(before) + [edges[1:]] * len(after), 1).ravel()
+    added = np.tile(before + after, len(edges) - 1)
+    return np.insert(ids, places, added), edges + np.arange(len(edges)) * (len(before) + len(after))

@@ -12,6 +12,7 @@ from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.encoding.definition import Definition
 from lm_datamodule.encoding.engines import Engine, Vocabulary, load_engine
+from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
 from lm_datamodule.errors import ConfigError, brief
 from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
@@ -111,6 +112,24 @@ class Tokenizer:
             ids, edges = self._encode_in_pieces(engine, texts, continued)
         return (self._marking[1][ids] if marked else ids), edges
 
+    def tokens_within(self, heads: Sequence[str], ids: Array, edges: Ints, marked: bool = False) -> Ints:
+        """How many of each encoded text's tokens lie wholly within its head, which is how that text starts.
+
+        A head alone may be cut into other tokens, but they spell as much. So this measures both in the tokenizer's own
+        terms, and holds whatever it normalises.
+        """
+        # A special token's length is unknown, since it may stand for an unknown word. Any large number will do.
+        lengths = np.where(self._lengths.by_id > 0, self._lengths.by_id, 1 << 16)
+        head_ids, head_edges = self.encode_all(heads, marked=marked)
+        head_lengths = np.diff(edges_of(lengths.take(head_ids))[head_edges])
+        ends = edges_of(lengths.take(ids))
+        stops = ends.searchsorted(ends[edges[:-1]] + head_lengths, "right") - 1
+        return np.minimum(stops, edges[1:]) - edges[:-1]
+
+    def token_bytes(self) -> Ints | None:
+        """The bytes of text that each id stands for, with 0 for special tokens. None if the vocabulary does not say."""
+        return self._lengths.by_id if self._lengths.are_bytes else None
+
     def cut(self, text: str, start: int) -> int | None:
         """A place from `start` on where the text can be cut without changing its ids."""
         for pattern in _CUTS:
@@ -144,6 +163,10 @@ class Tokenizer:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self._definition)
+
+    @cached_property
+    def _lengths(self) -> TokenLengths:
+        return token_lengths(self._vocabulary)
 
     @cached_property
     def _engine(self) -> Engine:

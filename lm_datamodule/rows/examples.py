@@ -55,7 +55,7 @@ def plan_examples(
             dtype=np.int64,
         ).ravel(),
         "runs": runs.ravel(),
-        "losses": np.array([is_overlong[kept].sum(), len(documents) - len(kept), (stops - firsts == 1).sum()]),
+        "losses": np.array([is_overlong[kept].sum(), len(documents) - len(kept), index["span_is_empty"][spans].sum()]),
         "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
     }
 

@@ -16,7 +16,7 @@ from lm_datamodule.sources.files import encode_splits
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class QA(ExampleSource):
-    """Each row becomes question, separator, answer, end token. The answer and the end token are the targets."""
+    """Each row becomes a prompt, an answer and an end token. The answer and the end token are the targets."""
 
     backend: Literal["qa"] = "qa"
     question: str = "question"
@@ -24,7 +24,7 @@ class QA(ExampleSource):
     template: str | None = None
     """A format string over a row's columns, in place of the question."""
     sep_token: str | None = None
-    """None means a newline, or nothing after a template."""
+    """One token between prompt and answer. None means a newline in the text, or nothing after a template."""
     end_token: str | None = None
     """None means EOS."""
     pad_token: str | None = None

@@ -96,7 +96,7 @@ def test_text_and_qa_start_with_bos_where_the_tokenizer_adds_one(sentencepiece_s
 
     path = jsonl("a.jsonl", [{"text": "a class", "answer": "yes"}] * 2)
     assert stream(Text(path), tokenizer=sentencepiece_style) == [0, *bare("a class"), 1] * 2
-    expected = [0, *bare("a class"), *bare("\n"), *bare("yes"), 1] * 2
+    expected = [0, *bare("a class\nyes"), 1] * 2
     assert stream(QA(path, question="text"), tokenizer=sentencepiece_style, seq_len=20) == expected
 
 
