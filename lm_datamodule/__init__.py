@@ -8,6 +8,7 @@ from lm_datamodule.errors import ConfigError, DataError, ResumeError
 if TYPE_CHECKING:
     from lm_datamodule.attention import cu_seqlens, flex_mask, sdpa_mask
     from lm_datamodule.datamodule import LMDataModule
+    from lm_datamodule.isolation import check_isolation
     from lm_datamodule.loading.batches import Batch
     from lm_datamodule.sources.chars import Chars
     from lm_datamodule.sources.chat import Chat
@@ -28,6 +29,7 @@ __all__ = [
     "ResumeError",
     "Shards",
     "Text",
+    "check_isolation",
     "cu_seqlens",
     "flex_mask",
     "sdpa_mask",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that `lm-datamodule --help` does not wait for torch.
 _MODULES = {
     "LMDataModule": "datamodule",
+    "check_isolation": "isolation",
     "Batch": "loading.batches",
     **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "attention"),
     **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Mix")},

@@ -2,9 +2,10 @@
 
 import copy
 import dataclasses
+import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,7 @@ from lm_datamodule import config, lightning_progress
 from lm_datamodule.cache.notes import content_key
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ConfigError, DataError, ResumeError
+from lm_datamodule.isolation import check_isolation
 from lm_datamodule.loading.batches import Form
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.identity import identify
@@ -81,8 +83,8 @@ class LMDataModule(LightningDataModule):
         self._ranks_agree = False
         self._placement: tuple[int, int] | None = None
         self._accumulate = 1
+        self._is_model_checked = False
         self._due_schedulers: dict[str, int] = {}
-        self._unhook: list[Callable[[], object]] = []
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
 
     @classmethod
@@ -91,7 +93,7 @@ class LMDataModule(LightningDataModule):
         return cls(**config.arguments(config_or_path, overrides))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaders": None, "_unhook": []}
+        return {**vars(self), "_loaders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
@@ -247,6 +249,9 @@ class LMDataModule(LightningDataModule):
         data, trainer = self._data, self._running
         if trainer is not None:
             lightning_progress.log_batch_size_as_float(trainer)
+            self._is_model_checked = False
+            for loop in ("validation", "test", "predict"):
+                lightning_progress.after_hook(trainer, f"on_{loop}_start", self._check_model)
         if stage != "fit":
             if self._loaded is not None:
                 self._check_vocabulary(self._loaded)
@@ -256,10 +261,8 @@ class LMDataModule(LightningDataModule):
             self._progress = self._progress if goes_on else None
         _ = self._training
         if trainer is not None:
-            self._unhook += [
-                lightning_progress.after_hook(trainer, "on_train_start", self._start_training),
-                lightning_progress.after_hook(trainer, "on_train_batch_start", self._start_batch),
-            ]
+            lightning_progress.after_hook(trainer, "on_train_start", self._start_training)
+            lightning_progress.after_hook(trainer, "on_train_batch_start", self._start_batch)
         if trainer is not None and not data.has("val"):
             self._skip_validation(is_set_up=True)
         if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
@@ -272,8 +275,8 @@ class LMDataModule(LightningDataModule):
         for loader in self._loaders:
             if stage in (None, "fit") or isinstance(loader, EvalLoader):  # evaluation may run inside a training loop
                 loader.close()
-        while stage == "fit" and self._unhook:
-            self._unhook.pop()()
+        if stage is not None and self.trainer is not None:
+            lightning_progress.remove_hooks(self.trainer)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -350,10 +353,18 @@ class LMDataModule(LightningDataModule):
         return self._vocabulary.codec
 
     def _start_training(self) -> None:
+        self._check_model()
         if (trainer := self._running) is not None:
             lightning_progress.step_schedulers(trainer, self._due_schedulers)
             self._due_schedulers = {}
-            self._unhook += lightning_progress.after_update(trainer, self._training.note_update)
+            lightning_progress.after_update(trainer, self._training.note_update)
+
+    def _check_model(self) -> None:
+        is_due = self.options.batch_format == "hf" and self._context.segmented and not self._is_model_checked
+        if is_due and (trainer := self._running) is not None:
+            self._is_model_checked = True
+            check = functools.partial(check_isolation, trainer.lightning_module, self.batch_size)
+            lightning_progress.call_like_a_step(trainer, check)
 
     def _start_batch(self, batch: Any, index: int) -> None:
         if (trainer := self._running) is not None:

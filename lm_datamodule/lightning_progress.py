@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.parallel import DistributedDataParallel
 
 from lm_datamodule.order.pace import Cursor
 
@@ -64,13 +65,18 @@ def relabel_step(trainer: Trainer, step: int) -> None:
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
-def after_hook(trainer: Trainer, hook: str, function: Callable[..., None]) -> Callable[[], object]:
-    """Call `function` in this hook, after every callback and the model. Returns a function that undoes that.
+def after_hook(trainer: Trainer, hook: str, function: Callable[..., None]) -> None:
+    """Call `function` in this hook, after every callback and the model.
 
     A DataModule has no such hooks. The strategy has, and its turn comes last.
     """
     vars(trainer.strategy)[hook] = functools.partial(_call_after, trainer.strategy, hook, function)
-    return functools.partial(vars(trainer.strategy).pop, hook, None)
+
+
+def remove_hooks(trainer: Trainer) -> None:
+    for hook, value in list(vars(trainer.strategy).items()):
+        if isinstance(value, functools.partial) and value.func is _call_after:
+            del vars(trainer.strategy)[hook]
 
 
 def _call_after(strategy: Any, hook: str, function: Callable[..., None], *arguments: Any) -> None:
@@ -78,15 +84,26 @@ def _call_after(strategy: Any, hook: str, function: Callable[..., None], *argume
     function(*arguments)
 
 
-def after_update(trainer: Trainer, function: Callable[..., None]) -> list[Callable[[], object]]:
-    """Call `function` as soon as an optimizer has changed the weights. Returns the functions that undo that."""
-    undo: list[Callable[[], object]] = []
+def after_update(trainer: Trainer, function: Callable[..., None]) -> None:
+    """Call `function` as soon as an optimizer has changed the weights, before any other hook of the optimizer."""
     for optimizer in trainer.optimizers:
         if (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)) is not None:
-            handle = optimizer.register_step_post_hook(function)
-            hooks.move_to_end(handle.id, last=False)
-            undo.append(handle.remove)
-    return undo
+            hooks.move_to_end(optimizer.register_step_post_hook(function).id, last=False)
+
+
+def call_like_a_step(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Call `function` as `validation_step` is called: in the run's precision, and inside a wrapper such as FSDP's."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    with strategy.precision_plugin.val_step_context():
+        if strategy.model is None or strategy.model is module or isinstance(strategy.model, DistributedDataParallel):
+            function()
+            return
+        vars(module)["_lm_datamodule_step"] = function
+        try:
+            with torch.no_grad():
+                strategy._forward_redirection(strategy.model, module, "_lm_datamodule_step")
+        finally:
+            del vars(module)["_lm_datamodule_step"]
 
 
 def missed_schedulers(trainer: Trainer, cursor: Cursor) -> dict[str, int]:

@@ -70,7 +70,7 @@ def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
         columns["num_items_in_batch"] = divisors
         if block.position_ids is not None:
             # Restarting positions isolate documents only where there is no attention_mask and no cache.
-            columns |= {"use_cache": repeat(False), **_flash_attention_keys(split(block.position_ids))}
+            columns |= {"use_cache": repeat(False), **_kernel_keys(split(block.position_ids))}
         elif form.padded:
             columns["attention_mask"] = tensors(~padding())
     optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": job.row_ids}
@@ -93,8 +93,12 @@ def _unshifted(inputs: Array, targets: Array) -> Array:
     return labels
 
 
-def _flash_attention_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
-    edges = [np.concatenate([(batch.ravel() == 0).nonzero()[0], [batch.size]]) for batch in positions]
-    longest = [int((own[1:] - own[:-1]).max()) for own in edges]
+def _kernel_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
+    """Each batch's documents as flash attention takes them, and as the other layers of hybrid models do."""
+    batches = list(positions)
+    edges = [np.concatenate([(batch.ravel() == 0).nonzero()[0], [batch.size]]) for batch in batches]
+    lengths = [own[1:] - own[:-1] for own in edges]
+    longest = [int(own.max()) for own in lengths]
+    numbers = (np.arange(len(own), dtype=np.int32).repeat(own).reshape(b.shape) for own, b in zip(lengths, batches))
     tensors = {f"cu_seq_lens_{side}": (torch.from_numpy(own.astype(np.int32)) for own in edges) for side in "qk"}
-    return {**tensors, "max_length_q": longest, "max_length_k": longest}
+    return {**tensors, "max_length_q": longest, "max_length_k": longest, "seq_idx": map(torch.from_numpy, numbers)}

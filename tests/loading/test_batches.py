@@ -26,7 +26,7 @@ def test_tensors_are_fresh_contiguous_and_int64(path, format, kind):
     batches = list(module(source, seq_len=24, batch_size=2, batch_format=format).train_dataloader())
     tensors = [(key, value) for batch in batches for key, value in batch.items() if torch.is_tensor(value)]
     assert len({tensor.untyped_storage().data_ptr() for _, tensor in tensors}) == len(tensors)
-    dtypes = {"padding_mask": torch.bool, "cu_seq_lens_q": torch.int32, "cu_seq_lens_k": torch.int32}
+    dtypes = {"padding_mask": torch.bool} | dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"), torch.int32)
     assert all(tensor.is_contiguous() and tensor.dtype == dtypes.get(key, torch.int64) for key, tensor in tensors)
     assert type(batches[0]["loss_divisor" if format == "dict" else "num_items_in_batch"]) is float
     assert format == "hf" or type(batches[0]["num_targets"]) is int
@@ -52,6 +52,7 @@ def test_hf_batches_written_out():
     (packed,) = module(QA(path, pack=True), seq_len=8, batch_format="hf").train_dataloader()
     assert packed["position_ids"].tolist() == [[0, 1, 2, 0, 1, 2, 0, 1]] and "attention_mask" not in packed
     assert packed["cu_seq_lens_q"].tolist() == packed["cu_seq_lens_k"].tolist() == [0, 3, 6, 8]
+    assert packed["seq_idx"].tolist() == [[0, 0, 0, 1, 1, 1, 2, 2]]
     assert (packed["max_length_q"], packed["max_length_k"], packed["use_cache"]) == (3, 3, False)
 
 
