@@ -46,6 +46,8 @@ class Checked:
     def __post_init__(self) -> None:
         for name, annotation in _annotations(type(self)).items():
             value = plain(getattr(self, name))
+            if type(value) is float and value.is_integer() and value >= 1000 and not _fits(value, annotation):
+                value = int(value)  # a large count, written like 1e6
             if not _fits(value, annotation):
                 raise ConfigError(f"{_label(type(self))}: {_mismatch(name, value, annotation)}")
             object.__setattr__(self, name, value)

@@ -50,6 +50,7 @@ class LMDataModule(LightningDataModule):
         eos_token: str | None = Options.eos_token,
         stride: int | None = Options.stride,
         eval_stride: int | None = Options.eval_stride,
+        eval_tokens: int | None = Options.eval_tokens,
         val_fraction: float = Options.val_fraction,
         test_fraction: float = Options.test_fraction,
         shuffle: bool = Options.shuffle,

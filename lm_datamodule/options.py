@@ -26,6 +26,8 @@ class Options(Checked):
     """The distance between training windows. None means `seq_len`."""
     eval_stride: int | None = None
     """The same for evaluation. The overlap is context only."""
+    eval_tokens: int | None = None
+    """Evaluate about this many targets of each source, in whole rows. None means all."""
     val_fraction: float = 0.01
     """Held out of each source that names no validation split."""
     test_fraction: float = 0.0
@@ -50,7 +52,7 @@ class Options(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "seq_len", "batch_size", "stride", "eval_stride")
+        self._at_least(1, "seq_len", "batch_size", "stride", "eval_stride", "eval_tokens")
         self._at_least(0, "val_fraction", "test_fraction", "num_workers")
         if self.val_fraction + self.test_fraction >= 1:
             raise ConfigError(

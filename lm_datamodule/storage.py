@@ -6,7 +6,8 @@ import io
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from stat import S_ISREG
 from typing import IO, Any, TypeVar
@@ -14,9 +15,10 @@ from typing import IO, Any, TypeVar
 from lm_datamodule.errors import ConfigError, DataError
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 REQUEST_BYTES = 16 << 20
-_LISTING_SECONDS = 10.0
+_LISTING_SECONDS, _REQUESTS_AT_ONCE = 10.0, 16
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Last-Modified", "mtime", "created")
 _PUBLIC_OPTIONS = ("anon", "client_kwargs", "endpoint_url", "profile", "project", "region_name", "requester_pays")
@@ -154,6 +156,13 @@ def request(url: str, options: Mapping[str, Any] | None, call: Callable[[Any, st
         pause = min(2 * pause, 5.0)
     # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
     raise DataError(f"{redact(url)} cannot be read ({problem}). Check the URL, the network and storage_options.")
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` for calls that wait for a server."""
+    first = list(map(function, items[:1]))  # alone, so that the others share its connection and what it finds out
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return first + list(pool.map(function, items[1:]))
 
 
 def _filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:

@@ -32,6 +32,7 @@ SHARD_BYTES = 1024 + 4 * SHARD_TOKENS
 class S3:
     def __init__(self):
         self.port, self.bucket, self.downloads, self.fault = free_port(), uuid.uuid4().hex, collections.Counter(), None
+        self.requests = []
         self._app = DomainDispatcherApplication(create_backend_app)
         endpoint = f"http://127.0.0.1:{self.port}"
         self.options = {
@@ -46,6 +47,7 @@ class S3:
         self.client.create_bucket(Bucket=self.bucket)
 
     def __call__(self, request, respond):
+        self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"], request.get("HTTP_RANGE")))
         if request["REQUEST_METHOD"] == "GET" and request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
             self.downloads[request["PATH_INFO"]] += 1
             if self.fault:
@@ -133,6 +135,24 @@ def test_a_corpus_five_times_the_limit_streams_and_resumes_mid_epoch(s3, shards,
 def test_training_starts_after_the_first_group(s3, shards):
     next(iter(shards().train_dataloader()))
     assert 1 <= s3.downloads.total() <= 2
+
+
+def test_evaluation_reads_remote_shards_in_few_requests_and_in_the_order_of_local_ones(s3, monkeypatch):
+    monkeypatch.setattr("lm_datamodule.sources.shards._EVAL_RUNS", 4)
+    monkeypatch.setattr("lm_datamodule.corpus.remote_pages._KEPT_PAGES", 80)
+    monkeypatch.setattr("lm_datamodule.loading.loader.BLOCK_TOKENS", 1 << 16)
+    s3.upload(*(llmc(f"val/{i}.bin", np.arange(10**6) + i * 10**6, "<u4") for i in range(3)))
+
+    def evaluated(path):
+        data = module(counting(999, val_path=path, storage_options=s3.options), seq_len=128, batch_size=8)
+        s3.requests.clear()
+        batches = list(data.val_dataloader())
+        assert all((batch["input_ids"].diff()[batch["targets"][:, 1:] >= 0] == 1).all() for batch in batches)
+        return firsts(batches)
+
+    local = evaluated("val")
+    assert evaluated(s3.url("val")) == local and len(set(local)) == 23_438 and len(s3.requests) < 100
+    assert np.ptp(local[:32]) > 10**6
 
 
 def _rank_of_a_node(make):

@@ -2,39 +2,22 @@
 
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lm_datamodule.cache.copies import Copies
-from lm_datamodule.cache.entry import Entry
 from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
+from lm_datamodule.corpus.remote_pages import RemotePages
+from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.errors import DataError
 from lm_datamodule.memory import Array, address_of, copy_pieces, gather, map_file, read_soon
 from lm_datamodule.order.permutation import Ints
-from lm_datamodule.storage import File
 
 MAX_IDS = 2**31
 _MAX_MAPS = 25_000  # Linux allows a process 65,530
 # Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
 _LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
-_RANGE_GAP = 1 << 18  # pieces of a remote shard that are closer than this, in bytes, share a request
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    name: str
-    """What messages call it."""
-    file: File
-    offset: int
-    count: int
-    dtype: str
-
-    @classmethod
-    def cached(cls, name: str, entry: Entry) -> "TokenFile":
-        at = entry.manifest["arrays"]["tokens"]
-        return cls(name, File(str(entry.path), entry.manifest["bytes"], ""), at["offset"], at["count"], at["dtype"])
 
 
 class Corpus:
@@ -53,6 +36,7 @@ class Corpus:
         common = np.result_type(*self._dtypes)
         self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
         self._is_large = sum(file.file.size for file in self.files) > _LARGE_BYTES
+        self._pages = RemotePages(self.files)
         self._lock = threading.Lock()  # each loader reads on a thread of its own
         self._unmap()
 
@@ -125,17 +109,12 @@ class Corpus:
         offsets = (pieces.starts - self.edges[owners]) * self._itemsizes[owners]
         addresses = self._bases[owners] + offsets
         alive: list[Any] = [self._maps]
-        for owner in unmapped:
-            here = np.flatnonzero(owners == owner)
-            here = here[offsets[here].argsort()]
-            ends = np.maximum.accumulate(offsets[here] + pieces.lengths[here] * self._itemsizes[owner])
-            breaks = np.flatnonzero(offsets[here[1:]] - ends[:-1] > _RANGE_GAP) + 1
-            shard = self.files[owner]
-            for group, group_ends in zip(np.split(here, breaks), np.split(ends, breaks)):
-                low, high = int(offsets[group[0]]), int(group_ends[-1])
-                alive.append(np.frombuffer(shard.file.read(shard.offset + low, shard.offset + high), np.uint8))
-                addresses[group] = address_of(alive[-1]) + offsets[group] - low
-            shard.file.check_unchanged()
+        if unmapped:
+            here = np.isin(owners, unmapped)
+            sizes = pieces.lengths * self._itemsizes[owners]
+            buffer, places = self._pages.read(owners[here], offsets[here], sizes[here])
+            alive.append(buffer)
+            addresses[here] = address_of(buffer) + places
         return addresses, alive
 
     def _map_copies(self, copies: Copies, owners: Ints, fetch: int) -> list[int]:

@@ -9,8 +9,9 @@ import numpy as np
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.corpus.corpus import Corpus, TokenFile
+from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.jobs import Runner, encode_missing
 from lm_datamodule.reading.inputs import Input, jobs_of

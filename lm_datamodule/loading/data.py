@@ -4,18 +4,15 @@ import shutil
 from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
-
 from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ConfigError, DataError
-from lm_datamodule.order.mixture import interleave
-from lm_datamodule.order.permutation import Ints, order_key
+from lm_datamodule.order.permutation import order_key
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.mixed import Mixed
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabulary
 from lm_datamodule.sources.mix import Mix, Source
 
 
@@ -30,7 +27,11 @@ class Data:
         self.epoch_rows = (self.mix.epoch_rows if self.mix else None) or sum(self.sizes.values())
         options = context.options
         self.shuffles = {
-            name: Shuffle(self.sizes[name], order_key(options.seed, name) if options.shuffle else None, member.locality)
+            name: Shuffle(
+                self.sizes[name],
+                order_key(options.seed, name) if options.shuffle else None,
+                member.splits["train"].locality,
+            )
             for name, member in self.members.items()
         }
 
@@ -56,16 +57,10 @@ class Data:
         members = [member.splits[split].rows if split in member.splits else None for member in self.members.values()]
         return members[0] if self.mix is None and members[0] is not None else Mixed(members)
 
-    def evaluation_rows(self, split: Split, positions: Ints) -> Ints:
-        """A mix's sources take turns in proportion to their sizes, so a first part of the split is a fair sample."""
-        if self.mix is None:
-            return positions
-        sizes = [member.splits[split].rows.count if split in member.splits else 0 for member in self.members.values()]
-        rows = np.empty_like(positions)
-        sizes = [size for size in sizes if size]
-        for source, (where, own) in enumerate(interleave(positions, sizes)):
-            rows[where] = own + sum(sizes[:source])
-        return rows
+    def splits(self, split: Split) -> list[OpenSplit]:
+        """That split of each source that has rows in it."""
+        found = (member.splits.get(split) for member in self.members.values())
+        return [opened for opened in found if opened is not None and opened.rows.count]
 
     def schedule(self, past: Sequence[Change] = (), position: int = 0) -> Schedule | None:
         if self.mix is None:
@@ -95,10 +90,10 @@ class Data:
     def check_room(self) -> None:
         """Refuse an order that would download remote shards again and again."""
         needs, pairs = 0, 0
-        for member in self.members.values():
-            sizes = sorted(shard.file.size for shard in member.splits["train"].stream.corpus.files if shard.file.remote)
+        for train in (member.splits["train"] for member in self.members.values()):
+            sizes = sorted(shard.file.size for shard in train.stream.corpus.files if shard.file.remote)
             # The group that is being read, and the next.
-            needs += sum(sizes if member.locality is None else sizes[-2 * member.locality.group :])
+            needs += sum(sizes if train.locality is None else sizes[-2 * train.locality.group :])
             pairs += sum(sizes[-2:])
         limit = self.context.options.cache_bytes
         if limit is not None and needs > limit:

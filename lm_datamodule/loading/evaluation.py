@@ -9,7 +9,7 @@ import numpy as np
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import DataError
 from lm_datamodule.loading.blocks import Job
-from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.training import block_sizes
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import Rows
@@ -19,8 +19,8 @@ from lm_datamodule.rows.block import Rows
 class Deal:
     """Batch j, counted over all ranks, goes to rank `j % ranks` at step `j // ranks`."""
 
-    data: Data
     split: Split
+    order: EvalOrder
     rows: Rows
     batch_size: int
     ranks: int
@@ -28,16 +28,16 @@ class Deal:
 
     @cached_property
     def steps(self) -> int:
-        if not self.rows.count:
+        if not self.order.count:
             raise DataError(
                 f"The {self.split} split has no targets: it is a single token, or all its examples were dropped. "
                 f"Raise seq_len or {self.split}_fraction, or set it to 0 and name no {self.split}_path."
             )
-        return -(-self.rows.count // (self.batch_size * self.ranks))
+        return -(-self.order.count // (self.batch_size * self.ranks))
 
     def check(self) -> None:
         """Raise now what the first batch would."""
-        if self.rows.count < self.steps * self.ranks:
+        if self.order.count < self.steps * self.ranks:
             _ = self._divided
 
     def jobs(self, rank: int, block_batches: int) -> Iterator[Job]:
@@ -50,12 +50,12 @@ class Deal:
             positions = (firsts[:, None] + slots % np.maximum(counts, 1)[:, None]).ravel()
             shares = shares.repeat(self.batch_size, 0) * is_real[:, None]
             row_ids = np.where(is_real, positions, -1) if self.predicting else None
-            yield Job(self.data.evaluation_rows(self.split, positions), shares, row_ids)
+            yield Job(self.order.rows(positions), shares, row_ids)
             done += steps
 
     def _batches(self, batches: Ints) -> tuple[Ints, Ints, Ints]:
         """Each batch's first position, its number of real rows, and which share of their targets it keeps."""
-        each, extra = divmod(self.rows.count, self.steps * self.ranks)
+        each, extra = divmod(self.order.count, self.steps * self.ranks)
         shares = np.tile([0, 1], (len(batches), 1))
         if each:
             return batches * each + np.minimum(batches, extra), each + (batches < extra), shares
@@ -72,7 +72,7 @@ class Deal:
 
         Gives the first such batch, and from there on each batch's position, share and number of shares.
         """
-        position, spare = self.rows.count, self.steps * self.ranks - self.rows.count
+        position, spare = self.order.count, self.steps * self.ranks - self.order.count
         tail: list[tuple[int, int, int]] = []
         while spare and not self.predicting:
             if not position:
@@ -81,7 +81,7 @@ class Deal:
                     f"{self.ranks} ranks. Hold out more, or evaluate on fewer devices."
                 )
             position -= 1
-            row = self.data.evaluation_rows(self.split, np.array([position]))
+            row = self.order.rows(np.array([position]))
             copies = min(spare + 1, int(self.rows.gather(row).counted()[0]))
             tail[:0] = [(position, share, copies) for share in range(copies)]
             spare -= copies - 1

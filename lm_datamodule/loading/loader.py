@@ -11,6 +11,7 @@ from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.batches import Form, batches_of
 from lm_datamodule.loading.blocks import Gatherer, Job
 from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import Deal
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.loading.workers import Workers
@@ -148,6 +149,7 @@ class EvalLoader(Loader):
     def __init__(self, data: Data, split: Split, setting: Setting, predicting: bool = False) -> None:
         super().__init__(data, split, setting)
         self._predicting = predicting
+        self._order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
 
     def __len__(self) -> int:
         return self._deal().steps
@@ -158,6 +160,6 @@ class EvalLoader(Loader):
 
     def _deal(self) -> Deal:
         ranks = self._setting._rank_and_size()[1]
-        deal = Deal(self._data, self._split, self._rows, self.batch_size, ranks, self._predicting)
+        deal = Deal(self._split, self._order, self._rows, self.batch_size, ranks, self._predicting)
         deal.check()
         return deal

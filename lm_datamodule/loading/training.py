@@ -145,8 +145,8 @@ class Epoch:
         return 0 if self.pace.overfit else self.cursor.lap
 
     def _streaming(self) -> list[str]:
-        members = self.data.members.items()
-        return [name for name, m in members if m.locality is not None and m.splits["train"].stream.corpus.remote.any()]
+        trains = {name: member.splits["train"] for name, member in self.data.members.items()}
+        return [name for name, train in trains.items() if train.locality and train.stream.corpus.remote.any()]
 
     def _places(self, names: list[str], offset: int) -> dict[str, tuple[int, int]]:
         """How far into which lap these sources are, `offset` rows past the cursor."""

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lm_datamodule import storage
@@ -12,11 +11,10 @@ from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.corpus.corpus import Corpus, TokenFile
+from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, read_layout
 from lm_datamodule.storage import File
-
-_REQUESTS_AT_ONCE = 16
 
 
 class ShardSet:
@@ -33,7 +31,7 @@ class ShardSet:
             return [index is not None, *vars(read_layout(file, index, dtype)).values()]
 
         if is_remote:
-            found = cache.notes.about(files, cache.key("shard", dtype), examine, _in_threads)
+            found = cache.notes.about(files, cache.key("shard", dtype), examine, storage.in_threads)
         else:
             found = list(map(examine, files))
         shards = [(file, Layout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
@@ -70,12 +68,6 @@ class ShardSet:
             document = None if self.index is None else mark - int(marks.searchsorted(edges[shard])) + 1
             places.append(Place(self.corpus.files[shard].name, document, token=at - int(edges[shard]) + 1))
         return places
-
-
-def _in_threads(function: Callable[[File], Any], files: Sequence[File]) -> list[Any]:
-    first = list(map(function, files[:1]))  # alone, so that the others share its connection and what it finds out
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return first + list(pool.map(function, files[1:]))
 
 
 def _index_of(file: File) -> File | None:

@@ -1,6 +1,7 @@
 """Sliding windows over a stream."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,14 +27,12 @@ class Boundaries:
     eos_id: int | None = None
     bos_id: int | None = None
 
-    def find(self, tokens: Array, pieces: Pieces) -> Ints:
-        """Flat positions in `tokens`. Some may be in a row's first column, or in its padding."""
+    def find(self, pieces: Pieces, tokens: Callable[[], Array]) -> Ints:
+        """Flat positions in the block of `tokens()`. Some may be in a row's first column, or in its padding."""
         if self.eos_id is not None:
-            return np.flatnonzero(tokens == self.eos_id) + 1
-        return np.flatnonzero(tokens == self.bos_id) if self.index is None else self.find_in_index(pieces)
-
-    def find_in_index(self, pieces: Pieces) -> Ints:
-        assert self.index is not None
+            return np.flatnonzero(tokens() == self.eos_id) + 1
+        if self.index is None:
+            return np.flatnonzero(tokens() == self.bos_id)
         starts = self.index["starts"]
         firsts = starts.searchsorted(pieces.starts)
         counts = starts.searchsorted(pieces.starts + pieces.lengths) - firsts
@@ -68,18 +67,15 @@ class Windows:
         return min(_COUNTED_ROWS, max(_FEWEST_COUNTED_ROWS, _COUNTED_TOKENS // self.seq_len))
 
     def count_targets(self, rows: Ints) -> Ints:
-        if self.evaluating:
-            return self.gather(rows).counted()
+        numbers = self._numbers(rows)
+        pieces, sizes = self._pieces(numbers)
+        context = self._context(numbers)
         if self.boundaries is None:
-            return np.full(len(rows), self.seq_len)
-        # A target is masked where it starts a document.
-        pieces = self._pieces(rows)[0]
-        if self.boundaries.index is None:
-            tokens = self.stream.corpus.read(pieces, (len(rows), self.seq_len + 1), None, len(rows))
-            masked_rows, columns = np.divmod(self.boundaries.find(tokens, pieces), self.seq_len + 1)
-        else:
-            masked_rows, columns = np.divmod(self.boundaries.find_in_index(pieces), self.seq_len + 1)
-        return self.seq_len - np.bincount(masked_rows[columns > 0], minlength=len(rows))
+            return sizes - 1 - context
+        starts = self.boundaries.find(pieces, lambda: self._read(pieces, sizes))
+        row, column = np.divmod(starts[starts % (self.seq_len + 1) > 0], self.seq_len + 1)
+        is_masked = (column > context[row]) & (column < sizes[row])  # the target that starts a document
+        return sizes - 1 - context - np.bincount(row[is_masked], minlength=len(rows))
 
     def gather(self, rows: Ints) -> Block:
         return self._gather(self._numbers(rows))
@@ -137,19 +133,28 @@ class Windows:
         sizes = np.minimum(self.seq_len + 1, self.stream.size - starts)
         return self.stream.pieces(starts, sizes, self.seq_len + 1), sizes
 
+    def _context(self, numbers: Ints) -> Ints:
+        """How many of each window's first targets an earlier window has already counted."""
+        return (numbers > 0) * (self.seq_len - self.stride if self.evaluating else 0)
+
+    def _read(self, pieces: Pieces, sizes: Ints) -> Array:
+        shape = (len(sizes), self.seq_len + 1)
+        if not self.evaluating:
+            return self.stream.corpus.read(pieces, shape, fetch=len(sizes))
+        return self.stream.corpus.read(pieces, shape, fill=self.pad_id if sizes.min() <= self.seq_len else None)
+
     def _gather(self, numbers: Ints) -> Block:
         width = self.seq_len
         pieces, sizes = self._pieces(numbers)
         short = np.flatnonzero(sizes <= width) if self.evaluating else ()
-        fill, fetch = self.pad_id if len(short) else None, 0 if self.evaluating else len(numbers)
-        block = Block(self.stream.corpus.read(pieces, (len(numbers), width + 1), fill, fetch))
+        block = Block(self._read(pieces, sizes))
         if len(short) or (self.evaluating and self.stride < width):
-            context = np.where(numbers > 0, width - self.stride, 0)
+            context = self._context(numbers)
             block.lengths, block.counts = sizes - 1, sizes - 1 - context
             block.keep_targets((np.stack([context, sizes - 1]) + np.arange(len(numbers)) * width).T.ravel())
         starts = numbers[:0]
         if self.boundaries is not None:
-            row, column = np.divmod(self.boundaries.find(block.tokens, pieces), width + 1)
+            row, column = np.divmod(self.boundaries.find(pieces, lambda: block.tokens), width + 1)
             row, column = row[column > 0], column[column > 0]
             block.mask(row, column - 1)
             starts = (row * width + column)[column < sizes[row] - 1]

@@ -82,6 +82,8 @@ class OpenSplit:
     truncated: int = 0
     dropped: int = 0
     empty_answers: int = 0
+    locality: Locality | None = None
+    """How a shuffle keeps its reads close together. None means that it need not."""
 
 
 @dataclass(frozen=True)
@@ -89,4 +91,3 @@ class OpenSource:
     splits: dict[Split, OpenSplit]
     identity: dict[str, Any]
     """Everything but the files that decides the training rows. Checkpoints store it."""
-    locality: Locality | None = None

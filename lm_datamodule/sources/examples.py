@@ -10,9 +10,10 @@ import numpy as np
 
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
-from lm_datamodule.corpus.corpus import Corpus, TokenFile
+from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.splits import SPLITS, Shares, Split, chosen_documents, spans_of_chosen
 from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.errors import DataError
 from lm_datamodule.rows.examples import Examples, plan_examples

@@ -13,15 +13,19 @@ from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.id_lines import IdLineEncoder
 from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.inputs import extensions
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.windows import Boundaries
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabulary
 from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 from lm_datamodule.storage import File
+
+# Evaluation mixes the rows of this many runs at a time, each from a random place. A remote run takes one request.
+_EVAL_RUNS, _EVAL_RUN_TOKENS, _EVAL_RUN_ROWS = 64, 1 << 17, 16
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -77,15 +81,22 @@ class Shards(FileSource):
             "bos_id": self.bos_id if options.isolate_documents else None,
         }
         opened = open_windows(collections, spans, shares, context, vocabulary.pad_id, identity, delimiters)
-        train = opened.splits["train"]
-        group = self.shuffle_shards if options.shuffle else int(train.stream.corpus.remote.any())
-        if not group or not train.rows.count:
-            return opened
+        splits = {
+            split: dataclasses.replace(found, locality=self._locality(split, found, options))
+            for split, found in opened.splits.items()
+        }
+        return dataclasses.replace(opened, splits=splits)
+
+    def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
+        rows, corpus = opened.rows.count, opened.stream.corpus
+        if split != "train":  # the same for local shards, so that moving the files changes no result
+            run = max(_EVAL_RUN_ROWS, _EVAL_RUN_TOKENS // (options.eval_stride or options.seq_len))
+            return Locality(np.append(np.arange(0, rows, run), rows), _EVAL_RUNS) if rows > run * _EVAL_RUNS else None
+        group = self.shuffle_shards if options.shuffle else int(corpus.remote.any())
+        if not group or not rows:
+            return None
         # A row belongs to the shard that it starts in.
-        edges = np.unique(
-            np.minimum(-(-train.stream.corpus.edges // (options.stride or options.seq_len)), train.rows.count)
-        )
-        return dataclasses.replace(opened, locality=Locality(edges, group))
+        return Locality(np.unique(np.minimum(-(-corpus.edges // (options.stride or options.seq_len)), rows)), group)
 
     def _resolve(self, paths: Any) -> Any:
         """Megatron names a pair of files by their common stem."""

@@ -1,11 +1,12 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
 
-from lm_datamodule import QA, DataError, LMDataModule, Mix, Text
-from tests.support import PROSE, byte_tokenizer, counting, jsonl, module, rows, write
+from lm_datamodule import QA, DataError, LMDataModule, Mix, Shards, Text
+from tests.support import PROSE, byte_tokenizer, counting, firsts, jsonl, llmc, module, rows, write
 from tests.training import Recorder, forbid_warnings, on_ranks, trainer
 
 
@@ -39,8 +40,56 @@ def test_every_target_counts_once_in_full_batches_that_each_have_one(seed):
 
 def test_the_overlap_is_context_only():
     batches = list(module(held_out(8), eval_stride=2).val_dataloader())
-    assert rows(batches) == [[0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 0]]
-    assert rows(batches, "targets") == [[1, 2, 3, 4], [-100, -100, 5, 6], [-100, -100, 7, -100]]
+    inputs, targets = zip(*sorted(zip(rows(batches), rows(batches, "targets"))))
+    assert inputs == ([0, 1, 2, 3], [2, 3, 4, 5], [4, 5, 6, 0])
+    assert targets == ([1, 2, 3, 4], [-100, -100, 5, 6], [-100, -100, 7, -100])
+
+
+def test_any_first_part_is_a_fair_sample_whatever_the_seed():
+    first, second = (
+        firsts(module(held_out(40_001), seed=seed, shuffle=bool(seed)).val_dataloader()) for seed in (0, 1)
+    )
+    assert first == second and sorted(first) == list(range(0, 40_000, 4))
+    assert np.bincount(np.array(first[:500]) // 8000) == pytest.approx([100] * 5, abs=25)
+
+
+def small_and_large(**options):
+    rng = random.Random(0)
+    pairs = jsonl("qa.jsonl", ({"question": f"{i}", "answer": "a" * rng.randint(1, 9)} for i in range(40)))
+    sources = {
+        "large": Text(write("a.txt", PROSE[:99]), val_path=write("b.txt", PROSE[:50_000])),
+        "small": QA(jsonl("t.jsonl", [{"question": "q", "answer": "a"}]), val_path=pairs),
+        "one row": Text(write("c.txt", PROSE[:98]), val_path=write("d.txt", "abc")),
+    }
+    return module(Mix(sources), seq_len=16, tokenizer=byte_tokenizer(), **options)
+
+
+def test_every_source_comes_early_and_then_in_proportion():
+    sources = rows(small_and_large().val_dataloader(), "source_ids")
+    assert sources[:3] == [0, 1, 2] and sources[: len(sources) // 2].count(1) in (20, 21)
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_eval_tokens_takes_the_same_whole_rows_of_each_source_on_any_layout(isolate):
+    found = set()
+    for size, ranks in [(1, 1), (4, 1), (2, 3)]:
+        batches = on_every_rank(small_and_large(batch_size=size, eval_tokens=100, isolate_documents=isolate), ranks)
+        kept = zip(rows(batches, "source_ids"), map(tuple, rows(batches, "targets")))
+        found.add(tuple(sorted(row for row in kept if max(row[1]) >= 0)))
+    (kept,) = found
+    large, small, one = (sum(t >= 0 for source, row in kept if source == i for t in row) for i in range(3))
+    assert (large, one) == (112, 3) and 100 <= small < 110
+    assert len(small_and_large(eval_tokens=1e3).predict_dataloader()) == len(small_and_large().val_dataloader())
+
+
+@pytest.mark.parametrize("options", [{}, {"eos_id": 0}, {"bos_id": 0}])
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_windows_count_their_targets_without_gathering_them(split, options):
+    source = Shards(llmc("a.bin", np.random.default_rng(0).integers(0, 5, 999)), **options)
+    data = module(source, seq_len=7, stride=3, eval_stride=5, val_fraction=0.5, isolate_documents=bool(options))
+    windows = data._data.rows(split)
+    numbers = np.arange(windows.count)
+    assert windows.count_targets(numbers).tolist() == (windows.gather(numbers).shifted() != -100).sum(1).tolist()
 
 
 def test_fewer_targets_than_batches_is_an_error():
