@@ -23,6 +23,7 @@ from lm_datamodule.loading.identity import identify
 from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
 from lm_datamodule.loading.state import check_version, vocabulary_change
 from lm_datamodule.loading.training import Epoch, whole_epochs
+from lm_datamodule.metrics import LossMetrics
 from lm_datamodule.options import BatchFormat, OnChange, Options
 from lm_datamodule.order.pace import Pace
 from lm_datamodule.progress import Progress
@@ -172,6 +173,11 @@ class LMDataModule(LightningDataModule):
         if len(found) != 1:
             raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
         return found[0].prompt(question, self._context)
+
+    def metrics(self, prefix: str = "") -> LossMetrics:
+        """A torchmetrics Metric of loss, perplexity and bits per byte, and of each source's in a Mix."""
+        names_sources = isinstance(self.source, Mix) and self.options.batch_format != "tuple"
+        return LossMetrics(self.source_names if names_sources else [], self._vocabulary.token_bytes(), prefix)
 
     def summary(self, ranks: int | None = None) -> Summary:
         """The sizes and shares of each source and split. Print it for a table."""

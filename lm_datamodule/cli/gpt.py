@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional
+from torchmetrics import Metric
 
 from lm_datamodule.attention import sdpa_mask
 from lm_datamodule.checking import Checked
@@ -47,9 +48,9 @@ class _Layer(nn.Module):
 
 
 class GPT(LightningModule):
-    def __init__(self, vocab_size: int, seq_len: int, **options: Any) -> None:
+    def __init__(self, vocab_size: int, seq_len: int, metrics: Metric, **options: Any) -> None:
         super().__init__()
-        self.options = Model(**options)
+        self.options, self.metrics = Model(**options), metrics
         self.seq_len, width = seq_len, self.options.width
         self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(seq_len, width)
         self.layers = nn.ModuleList(_Layer(width, self.options.heads) for _ in range(self.options.layers))
@@ -80,8 +81,12 @@ class GPT(LightningModule):
         return loss
 
     def validation_step(self, batch: dict[str, Any]) -> None:
-        loss = self(batch).sum() / batch["loss_divisor"]
-        self.log("val_loss", loss, batch_size=batch["num_targets"], sync_dist=True, prog_bar=True)
+        self.metrics.update(self(batch), batch)
+
+    def on_validation_epoch_end(self) -> None:
+        for name, value in self.metrics.compute().items():  # already the same on every rank
+            self.log(f"val_{name}", value, prog_bar=name == "loss", sync_dist=True)
+        self.metrics.reset()
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(self.parameters(), self.options.learning_rate, betas=(0.9, 0.95))

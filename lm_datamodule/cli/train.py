@@ -1,7 +1,9 @@
 import argparse
+import dataclasses
 import inspect
 import logging
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +12,14 @@ from lightning.pytorch import Trainer, seed_everything
 
 from lm_datamodule.checking import check_names
 from lm_datamodule.cli.compose import compose
-from lm_datamodule.cli.gpt import GPT
+from lm_datamodule.cli.gpt import GPT, Model
 from lm_datamodule.datamodule import LMDataModule
 from lm_datamodule.errors import ConfigError, DataError, ResumeError, printable
 from lm_datamodule.loading.state import state_in
 from lm_datamodule.rows.block import IGNORE
 
 _SAMPLE_TOKENS, _PROMPT_TOKENS = 200, 8
+_LABELS = {"loss": "validation loss", "bits_per_byte": "bits per byte"}
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -27,36 +30,40 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoint = config["ckpt_path"]
     if checkpoint is not None:
         state_in(checkpoint := str(checkpoint))
+    check_names(config["model"], (field.name for field in dataclasses.fields(Model)), "model")
     check_names(config["trainer"], inspect.signature(Trainer).parameters, "trainer")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     seed_everything(data.options.seed % 2**32, verbose=False)
-    model = GPT(data.vocab_size, data.seq_len, **config["model"])
+    model = GPT(data.vocab_size, data.seq_len, data.metrics(), **config["model"])
     if config["trainer"].get("callbacks") or not isinstance(config["trainer"].get("logger"), bool | None):
         raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
     try:
         trainer = Trainer(**config["trainer"])
     except (MisconfigurationException, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"trainer: {error}") from None
-    before = None if checkpoint else _validation_loss(trainer, model, data)
+    before = {} if checkpoint else _validate(trainer, model, data)
     try:
         trainer.fit(model, data, ckpt_path=checkpoint)
     except (ConfigError, DataError, ResumeError):
         raise
     except (MisconfigurationException, ValueError) as error:  # Lightning checks some arguments only now
         raise ConfigError(f"trainer: {error}") from None
-    after = _validation_loss(trainer, model, data)
+    after = _validate(trainer, model, data)
     if trainer.is_global_zero:
-        if after is not None:
-            print(f"\nvalidation loss: {after:.3f}" + ("" if before is None else f" (before training: {before:.3f})"))
+        print()
+        for key, value in after.items():
+            measure, _, source = key.removeprefix("val_").partition("/")
+            if measure in _LABELS:
+                label = _LABELS[measure] + (f" of {source}" if source else "")
+                print(printable(f"{label}: {value:.3f}") + (f" (before training: {before[key]:.3f})" if before else ""))
         print(f"sample:\n{printable(_sample(model, data))}")
 
 
-def _validation_loss(trainer: Trainer, model: GPT, data: LMDataModule) -> float | None:
-    if isinstance(data.val_dataloader(), list):
-        return None
-    results = trainer.validate(model, data, verbose=False)
-    return results[0]["val_loss"] if results else None
+def _validate(trainer: Trainer, model: GPT, data: LMDataModule) -> Mapping[str, float]:
+    """Empty where there is no validation."""
+    results = [] if isinstance(data.val_dataloader(), list) else trainer.validate(model, data, verbose=False)
+    return results[0] if results else {}
 
 
 def _sample(model: GPT, data: LMDataModule) -> str:

@@ -11,6 +11,7 @@ from lm_datamodule.cache.notes import content_key
 from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.errors import DataError
 from lm_datamodule.memory import Array
+from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
 from lm_datamodule.reading.text import LineError, refuse_binary
 
@@ -48,6 +49,9 @@ class Alphabet:
         if self.characters is None:
             return bytes(ids).decode(errors="replace")
         return "".join(self.characters[i] for i in ids)
+
+    def token_bytes(self) -> Ints:
+        return np.array([1] * 256 if self.characters is None else [len(char.encode()) for char in self.characters])
 
     def ids(self, text: str) -> Array:
         if self.characters is None or (self.characters == ASCII and text.isascii() and "\0" not in text):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection
@@ -14,6 +16,7 @@ from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
+from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import SourceRows
 
@@ -22,6 +25,9 @@ class Codec(Protocol):
     def encode(self, text: str) -> list[int]: ...
 
     def decode(self, ids: list[int]) -> str: ...
+
+    def token_bytes(self) -> Ints | None:
+        """The bytes of text that each id stands for, with 0 for special tokens. None if that is not known."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,12 @@ class Vocabulary:
     eos_id: int | None = None
     pad_id: int | None = None
     codec: Codec | None = None
+
+    def token_bytes(self) -> Ints | None:
+        """As `Codec.token_bytes`, with 0 for the ids that Shards may have beyond their tokenizer's."""
+        if self.codec is None or self.size is None or (sizes := self.codec.token_bytes()) is None:
+            return None
+        return np.pad(sizes, (0, self.size - len(sizes)))
 
     def agrees_with(self, size: int | None, name: str | None) -> bool:
         if self.name is not None and name is not None:

@@ -50,6 +50,19 @@ def test_train_lowers_the_validation_loss_and_prints_a_sample(run, overrides):
     assert after < before - 0.5 and len(printed.partition("sample:\n")[2]) > 10
 
 
+def test_train_prints_bits_per_byte_and_each_source_of_a_mix(run):
+    write("b.txt", "ab" * 3000)
+    sources = (
+        "{prose: {backend: chars, path: a.txt, alphabet: bytes}, ab: {backend: chars, path: b.txt, alphabet: bytes}}"
+    )
+    printed = run(
+        "train", "data=mix", f"data.source.sources={sources}", "data.seq_len=8", "trainer.max_steps=40", *TINY
+    )
+    found = {label: float(value) for label, value in re.findall(r"^([\w ]+): (\S+) \(before", printed, re.MULTILINE)}
+    assert found["bits per byte"] == pytest.approx(found["validation loss"] / 0.6931, abs=0.002)
+    assert found["validation loss of ab"] < found["validation loss"] < found["validation loss of prose"]
+
+
 def test_train_resumes_from_its_checkpoint_and_trace_reads_it(run):
     words = ["trainer.enable_checkpointing=true", *TINY]
     run("train", "trainer.max_steps=3", *words)

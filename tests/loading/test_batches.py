@@ -122,7 +122,7 @@ def test_transformers_get_the_loss_of_windows_in_a_mix(path, family, isolate):
 @torch.no_grad()
 def test_the_built_in_gpt_does_too(path):
     torch.manual_seed(0)
-    model = GPT(260, 48, width=32)
+    model = GPT(260, 48, metrics=None, width=32)
     model.tokens.weight.mul_(20)
     expected = pytest.approx(one_at_a_time(lambda ids: model.hidden(ids) @ model.tokens.weight.T, path), rel=1e-5)
     packed = evaluation(path, True)

@@ -1,3 +1,4 @@
+import math
 import random
 
 import numpy as np
@@ -184,36 +185,45 @@ class Pretrained(LightningModule):
         super().__init__()
         self.model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 
+    def setup(self, stage):
+        self.metrics = self.trainer.datamodule.metrics()
+
     def validation_step(self, batch):
         logits = self.model(batch["input_ids"]).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
-        self.log("loss", loss, batch_size=batch["num_targets"], sync_dist=True)
+        losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="none")
+        self.log("logged", losses.sum() / batch["loss_divisor"], batch_size=batch["num_targets"], sync_dist=True)
+        self.metrics.update(losses, batch)
+
+    def on_validation_epoch_end(self):
+        self.log_dict(self.metrics.compute(), sync_dist=True)
 
 
-def _logged_losses(path, settings):
-    model, losses = Pretrained(), []
+def _results(path, settings):
+    model, results = Pretrained(), []
     for size, stride in settings:
         data = LMDataModule(Text("train.txt", val_path=path), seq_len=32, batch_size=size, eval_stride=stride)
-        losses.append(trainer().validate(model, data, verbose=False)[0]["loss"])
-    return losses
+        results += trainer().validate(model, data, verbose=False)
+    return results
 
 
 @torch.no_grad()
-def direct_loss(model, ids, stride):
-    total, done = 0.0, 1
+def direct_results(model, ids, stride, text):
+    losses = []
     for start in range(0, len(ids), stride):
         window = torch.tensor(ids[start : start + 33])
-        if done < len(ids):
-            losses = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
-            total, done = total + losses[done - start - 1 :].double().sum().item(), start + len(window)
-    return total / (len(ids) - 1)
+        if len(losses) < len(ids) - 1:
+            found = torch.nn.functional.cross_entropy(model(window[None, :-1]).logits[0], window[1:], reduction="none")
+            losses += found[len(losses) - start :].tolist()
+    loss = sum(losses) / len(losses)
+    bits_per_byte = sum(losses[:-1]) / math.log(2) / len(text.encode())  # EOS is no text
+    return {"logged": loss, "loss": loss, "perplexity": math.exp(loss), "bits_per_byte": bits_per_byte}
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_a_pretrained_models_logged_loss_is_its_true_loss(ranks):
+def test_a_pretrained_models_logged_loss_and_metrics_are_the_true_ones(ranks):
     write("train.txt", "unused")
-    ids = [*LMDataModule(Text(write("val.txt", PROSE[:700]))).encode(PROSE[:700]), 50256]
+    text = " naïve 😀 " + PROSE[:700]
+    ids = [*LMDataModule(Text(write("val.txt", "A" + text))).encode("A" + text), 50256]
     model = Pretrained().model
-    expected = [direct_loss(model, ids, stride) for stride in (32, 20)] * 2
-    logged = on_ranks(ranks, _logged_losses, "val.txt", [(1, 32), (1, 20), (3, 32), (3, 20)])
-    assert logged[0] == pytest.approx(expected, abs=1e-5)
+    expected = [pytest.approx(direct_results(model, ids, stride, text), rel=3e-6) for stride in (32, 20)] * 2
+    assert on_ranks(ranks, _results, "val.txt", [(1, 32), (1, 20), (3, 32), (3, 20)]) == [expected] * ranks
