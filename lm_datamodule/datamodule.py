@@ -19,9 +19,9 @@ from lm_datamodule.errors import ConfigError, DataError, ResumeError
 from lm_datamodule.isolation import check_isolation
 from lm_datamodule.loading.batches import Form
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import identify
+from lm_datamodule.loading.identity import identify, vocabulary_change
 from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
-from lm_datamodule.loading.state import check_version, vocabulary_change
+from lm_datamodule.loading.state import current_state
 from lm_datamodule.loading.training import Epoch, whole_epochs
 from lm_datamodule.metrics import LossMetrics
 from lm_datamodule.options import BatchFormat, OnChange, Options
@@ -189,7 +189,7 @@ class LMDataModule(LightningDataModule):
         `checkpoint` is a path, a loaded checkpoint or a `state_dict()`. Without one, this traces the module's own run,
         or else a new run on `ranks` ranks.
         """
-        if checkpoint is None and self.trainer is not None and not (ranks or self.state_dict().get("legs")):
+        if checkpoint is None and self.trainer is not None and not (ranks or self.state_dict().get("segments")):
             raise ConfigError(
                 "The Trainer has taken no batch in this process. Pass checkpoint=, or ranks= for a new run."
             )
@@ -311,7 +311,7 @@ class LMDataModule(LightningDataModule):
         return self._training.run.state(self._training.cursor(whole_steps=True), self._vocabulary)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        check_version(state_dict)
+        state_dict = current_state(state_dict)
         trainer = self._running
         if trainer is not None and not lightning_progress.is_fitting(trainer):
             self._check_vocabulary(state_dict)
@@ -388,7 +388,7 @@ class LMDataModule(LightningDataModule):
 
     def _check_vocabulary(self, state: Mapping[str, Any]) -> None:
         if not self._vocabulary.agrees_with(**state["vocabulary"]):
-            change = vocabulary_change(state, self._vocabulary)
+            change = vocabulary_change(state["vocabulary"], self._vocabulary)
             raise ResumeError(
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
             )

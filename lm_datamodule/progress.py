@@ -1,17 +1,15 @@
 """Follows a run: by the Trainer's counters, or with no Trainer by the batches handed out."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
 
 from lm_datamodule import lightning_progress
-from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.loader import Tally
-from lm_datamodule.loading.state import RESTART_HINT, Run
+from lm_datamodule.loading.run import Run, refuse_or_warn
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.pace import Cursor, Pace
 
@@ -20,7 +18,8 @@ class Progress:
     def __init__(self, data: Data, state: Mapping[str, Any] | None = None) -> None:
         data.check_room()
         self._data = data
-        self.run = Run.fresh(data) if state is None else self._restore(state)
+        self._may_restart = data.context.options.on_change == "restart"
+        self.run = Run.fresh(data) if state is None else Run.restored(state, data, self._may_restart)
         self._is_restored = state is not None
         self._pace: Pace | None = None
         """None until the first batch is asked for."""
@@ -116,25 +115,14 @@ class Progress:
             return batches
         return batches + (self._has_updated or trainer.global_step > self._batch_start[1])
 
-    def _restore(self, state: Mapping[str, Any]) -> Run:
-        try:
-            return Run.restored(state, self._data)
-        except ResumeError as error:
-            self._restart_or_raise(str(error).removesuffix(RESTART_HINT))
-        return Run.fresh(self._data, Cursor(**{key: state["cursor"][key] for key in ("step", "batches", "epoch")}))
-
-    def _restart_or_raise(self, problem: str) -> None:
-        if self._data.context.options.on_change != "restart":
-            raise ResumeError(problem + RESTART_HINT) from None
-        warnings.warn(f'{problem}The data starts afresh, since on_change="restart".', stacklevel=2)
-
     def _aligned(self, cursor: Cursor, trainer: Trainer, counters: dict[str, int]) -> Cursor:
         """The cursor, labelled as the Trainer counts. Each Trainer epoch starts a new order."""
         if self._pace is None and not self._is_restored and trainer.ckpt_path is not None and counters["batches"]:
             name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
-            self._restart_or_raise(
+            refuse_or_warn(
                 f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
-                "or the class was renamed (then rename that key in the checkpoint). "
+                "or the class was renamed (then rename that key in the checkpoint).",
+                self._may_restart,
             )
         if not counters["batches"] and not self.is_waiting:  # the Tuner starts over for each trial
             return Cursor(epoch=counters["epoch"])

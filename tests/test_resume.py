@@ -1,12 +1,15 @@
 """Runs that were stopped and resumed, against runs that were not."""
 
 import dataclasses
+import json
 import os
 import signal
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -288,8 +291,31 @@ def saved():
     ],
 )
 def test_a_change_to_the_training_rows_says_what_changed(saved, options, message):
-    with pytest.raises(ResumeError, match=f'{message}.*on_change="restart"'):
+    with pytest.raises(ResumeError, match=f'{message}.*on_change="restart".*load_from_checkpoint'):
         fit(text_data(**options), saved, max_steps=5)
+
+
+@pytest.mark.parametrize("source", [Text("a.jsonl"), QA("a.jsonl", question="text")])
+@pytest.mark.parametrize("merges", [("z y", "x z"), ("z y",)], ids=["as many tokens", "more tokens"])
+def test_a_tokenizer_that_was_edited_is_noticed_and_named(source, merges):
+    def made(*merges):
+        spec = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_bytes())
+        spec["model"] |= {"vocab": {"x": 0, "y": 1, "z": 2, "xz": 3, "zy": 4, "Ċ": 5}, "merges": merges}
+        spec["added_tokens"][0]["id"] = 6
+        return module(source, tokenizer=write("t.json", json.dumps(spec)), seq_len=8)
+
+    jsonl("a.jsonl", [{"text": "xzy" if len(merges) > 1 else "xz", "answer": "y"}] * 9)
+    state = made("x z", "z y").state_dict()
+    with pytest.raises(ResumeError, match="the tokenizer, or the release of its library, is another"):
+        made(*merges).load_state_dict(state)
+
+
+def test_the_checksum_does_not_depend_on_how_the_cache_divides_the_data(monkeypatch):
+    paths = [jsonl(f"{i}.jsonl", ({"question": f"{i} {n}", "answer": "a" * 99} for n in range(300))) for i in range(3)]
+    state = module(QA(paths), seq_len=128).state_dict()
+    for name, value in [("PART_BYTES", 5000), ("BUNDLE_ABOVE", 1)]:
+        monkeypatch.setattr(f"lm_datamodule.reading.inputs.{name}", value)
+        assert module(QA(paths), seq_len=128).state_dict() == state
 
 
 def test_a_changed_shard_is_noticed():

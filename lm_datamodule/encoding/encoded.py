@@ -1,5 +1,6 @@
 """Cache entries as one collection."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.cache.notes import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder
 from lm_datamodule.encoding.jobs import Runner, encode_missing
+from lm_datamodule.hashing import Checksum
 from lm_datamodule.reading.inputs import Input, jobs_of
 
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
@@ -51,6 +54,12 @@ class Encoded:
         if len(self._entries) == 1:
             return self._entries[0]
         return self._cache.derive("index", self.key, chunks, keep=self.is_large)
+
+    @property
+    def checksum(self) -> str:
+        """Of all the ids and masks that a tokenizer gave. Checkpoints store it."""
+        parts = ([Checksum(*entry.manifest["checksums"][name]) for entry in self._entries] for name in CHECKED_ARRAYS)
+        return content_key([list(functools.reduce(Checksum.followed_by, own, Checksum())) for own in parts])
 
     def places(self, start: int, stop: int) -> list[Place]:
         starts = self.index["starts"]

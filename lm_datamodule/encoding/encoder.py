@@ -8,11 +8,13 @@ import xxhash
 
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.hashing import Checksum
 from lm_datamodule.memory import Array
 from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import Part
 
 HASHED_CHARS = 1 << 16
+CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
 _PER_SPAN = ("span_starts", "span_stops", "span_ends", "span_is_empty")  # the others are per document
 
 
@@ -27,9 +29,10 @@ class Encoder(Protocol):
 class Documents:
     """Writes an entry's tokens and, for each document, where it starts and where it came from."""
 
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: Writer, checks: bool) -> None:
         self.writer, self._size = writer, 0
         self.first_origin = 0
+        self.checksums = dict.fromkeys(CHECKED_ARRAYS if checks else (), Checksum())
 
     def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
         """`starts` count from the first of `tokens`, and `origins` from `first_origin` in the job."""
@@ -41,6 +44,9 @@ class Documents:
             **more,
         )
         self._size += len(tokens)
+        for name, array in {"tokens": tokens, **more}.items():
+            if name in self.checksums:
+                self.checksums[name] = self.checksums[name].extended(array)
 
     def copy(self, entry: Entry, origin: int) -> None:
         """Add the documents that one input has in another entry."""

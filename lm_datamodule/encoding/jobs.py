@@ -59,7 +59,8 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
     key, job, found = work
 
     def write(writer: Writer) -> dict[str, Any]:
-        out = Documents(writer)
+        # Without a tokenizer, the files' hashes already say what the tokens are.
+        out = Documents(writer, checks="tokenizer" in encoder.options)
         for is_new, run in itertools.groupby(zip(job, found), lambda pair: pair[1] is None):
             parts, places = zip(*run)
             if is_new:
@@ -68,7 +69,8 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
             for entry, origin in filter(None, places):
                 out.copy(entry, origin)
                 out.first_origin += 1
-        about = {"inputs": [part.input.name for part in job], "members": list(map(_identity, job))}
+        about: dict[str, Any] = {"inputs": [part.input.name for part in job], "members": list(map(_identity, job))}
+        about["checksums"] = {name: list(checksum) for name, checksum in out.checksums.items()}
         return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
 
     cache.build(key, write)

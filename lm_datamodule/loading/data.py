@@ -7,6 +7,7 @@ from functools import cached_property
 from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.order.pace import START, Cursor
 from lm_datamodule.order.permutation import order_key
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
@@ -62,14 +63,18 @@ class Data:
         found = (member.splits.get(split) for member in self.members.values())
         return [opened for opened in found if opened is not None and opened.rows.count]
 
-    def schedule(self, past: Sequence[Change] = (), position: int = 0) -> Schedule | None:
+    def schedule(
+        self, cursor: Cursor = START, past: Sequence[Change] = (), restarted: Sequence[str] = ()
+    ) -> Schedule | None:
         if self.mix is None:
             return None
         weighted = [self.mix.weights or self.sizes, *(phase["weights"] for phase in self.mix.phases or ())]
         for name in self.sizes:
             if not self.sizes[name] and (self.mix.weights is None or any(weights[name] for weights in weighted)):
                 raise DataError(f'Mix source "{name}": {self.shortage(name, 1, 1)} Or give it the weight 0.')
-        return Schedule(self.mix.plan(self.sizes, self.context.options.seq_len), past, position)
+        return Schedule(
+            self.mix.plan(self.sizes, self.context.options.seq_len, cursor), past, cursor.consumed, restarted
+        )
 
     def shortage(self, name: str, batch_size: int, ranks: int) -> str:
         """Why the source cannot fill a batch, and what would."""

@@ -2,26 +2,41 @@
 
 import codecs
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_datamodule.cache.notes import content_key
 from lm_datamodule.config import members_of
 from lm_datamodule.errors import brief
 from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.state import VERSION
+from lm_datamodule.sources.context import OpenSource, Vocabulary
+
+Identity = dict[str, Any]
+"""All that decides one source's training rows and their order, with its "name" and the state "version" it is from."""
 
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
-_COUNTS = ("tokens", "rows", "targets")
+_RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
 
 
-def identify(data: Data) -> dict[str, dict[str, Any]]:
-    """For each source, all that decides its training rows and their order. Names of files play no part."""
+class Comparison(NamedTuple):
+    """The sources that cannot go on from a state, by name, with the reasons in words."""
+
+    changed: dict[str, list[str]]
+    corrected: dict[str, str]
+    """Their files and options are the same, but an earlier release made other rows of them."""
+
+
+def identify(data: Data) -> dict[str, Identity]:
+    """Names of files play no part."""
     options, sources = data.context.options, members_of(data.source)
     identities = {}
     for name, member in data.members.items():
         train = member.splits["train"]
         digests = [digest for _, digest in train.collection.contents]
         identities[name] = {
+            "name": name,
+            "version": VERSION,
             "backend": sources[name].backend,
             "files": {"count": len(digests), "hash": content_key(digests), "first": _short(digests)},
             "encoding": codecs.lookup(sources[name].encoding).name.removesuffix("-sig"),
@@ -39,30 +54,53 @@ def _short(digests: list[str]) -> str:
     return " ".join(digest[:8] for digest in digests[:_LISTED_FILES])
 
 
-def differences(saved: Mapping[str, Mapping[str, Any]], data: Data) -> Iterator[str]:
-    """In words. A mix's sources may come and go."""
-    now = identify(data)
+def compare(saved: Mapping[str, Identity], vocabulary: Mapping[str, Any], data: Data) -> Comparison:
+    """A mix's sources may come and go."""
+    now, found = identify(data), Comparison({}, {})
+    common = [] if data.vocabulary.agrees_with(**vocabulary) else [vocabulary_change(vocabulary, data.vocabulary)]
     if ("" in saved) != ("" in now):
-        yield "the source was a Mix and is now a single one" if "" in now else "the source is now a Mix"
-    for name in (name for name in now if name in saved):
-        old, new = saved[name], now[name]
-        changed = [key for key in old if old[key] != new.get(key)]
-        causes = ["backend"] if "backend" in changed else [key for key in changed if key not in _COUNTS] or changed
-        if (
-            "seq_len" in causes
-            and "stride" in causes
-            and (old["stride"], new["stride"]) == (old["seq_len"], new["seq_len"])
-        ):
-            causes.remove("stride")
-        for key in causes:
-            if key == "files":
-                problem = _changed_files(old[key], data.members[name].splits["train"].collection.contents)
-            elif key in _HASHES:
-                problem = f"the {key} is another"
-            else:
-                subject = f"the number of training {key}" if key in _COUNTS else key
-                problem = f"{subject} was {brief(old[key])} and is now {brief(new.get(key))}"
-            yield f'in source "{name}", {problem}' if name else problem
+        common.append("the source was a Mix and is now a single one" if "" in now else "the source is now a Mix")
+    for name, new in now.items():
+        old, member, place = saved.get(name, new), data.members[name], f'in source "{name}", ' if name else ""
+        is_corrected = old["version"] == 1 and member.correction is not None
+        problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
+        if problems or common:
+            found.changed[name] = common + [place + problem for problem in problems]
+        elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new["pack"]):
+            source = f'Source "{name}"' if name else "The source"
+            found.corrected[name] = (
+                f"{source} starts a new pass: since the checkpoint was made, {member.correction}, which turns "
+                f"{old['tokens']:,} tokens in {old['rows']:,} rows into {new['tokens']:,} in {new['rows']:,}."
+            )
+    return found
+
+
+def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
+    return f"the vocabulary of the tokenizer or alphabet is another ({saved['size']} ids then, {now.size} now)"
+
+
+def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
+    keys = [key for key in old if old[key] != new.get(key) and key not in ("version", *_RESULTS)]
+    if "overlong" in keys and None in (old["overlong"], new.get("overlong")):  # it counts only where it applies
+        keys.remove("overlong")
+    if "stride" in keys and (old["stride"], new.get("stride")) == (old["seq_len"], new["seq_len"]):
+        keys.remove("stride")
+    for key in ["backend"] if "backend" in keys else keys:
+        if key == "files":
+            yield _changed_files(old[key], member.splits["train"].collection.contents)
+        elif key in _HASHES:
+            yield f"the {key} is another"
+        else:
+            yield f"{key} was {brief(old[key])} and is now {brief(new.get(key))}"
+
+
+def _changed_results(old: Identity, new: Identity) -> list[str]:
+    if all(old[key] == new.get(key) for key in _RESULTS if key in old):
+        return []
+    counts = f"{old['tokens']:,} then, {new['tokens']:,} now"
+    if "tokenizer" not in new:
+        return [f"the same files give other tokens ({counts})"]
+    return [f"the tokenizer, or the release of its library, is another: the same files give other tokens ({counts})"]
 
 
 def _changed_files(old: Mapping[str, Any], contents: list[tuple[str, str]]) -> str:

@@ -1,96 +1,51 @@
-"""A run's way through its data, and the state that checkpoints keep of it."""
+"""The data state as checkpoints store it, and the way from each earlier version to the current one.
 
-import copy
-import dataclasses
+Its keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs both: it
+loads into the keys of a fresh state, and looks inside lists and mappings but not tuples.
+"""
+
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from lm_datamodule.errors import ResumeError
-from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import differences, identify
-from lm_datamodule.order.pace import Cursor, Pace
-from lm_datamodule.order.schedule import Schedule
-from lm_datamodule.sources.context import Vocabulary
 
-VERSION = 1
-RESTART_HINT = 'To keep the step count and start the data afresh, set on_change="restart".'
+VERSION = 2
+_KEYS = {"cursor", "changes", "sources", "vocabulary"}
 
 
-class Leg(NamedTuple):
-    """From `start` until the next leg, the run moved at this pace. That is all that tracing a step needs."""
-
-    start: Cursor
-    pace: Pace
-
-
-@dataclass
-class Run:
-    identities: dict[str, dict[str, Any]]
-    """By source name, those that have left a mix too."""
-    schedule: Schedule | None
-    start: Cursor = field(default_factory=Cursor)
-    """Where the last leg started, or where the next will."""
-    legs: list[Leg] = field(default_factory=list)
-
-    @classmethod
-    def fresh(cls, data: Data, start: Cursor | None = None) -> "Run":
-        return cls(identify(data), data.schedule(), start or Cursor())
-
-    @classmethod
-    def restored(cls, state: Mapping[str, Any], data: Data) -> "Run":
-        """Raises if the training rows or their order are not those of `state`."""
-        changes = list(differences(state["sources"], data))
-        if not data.vocabulary.agrees_with(**state["vocabulary"]):
-            changes.insert(0, vocabulary_change(state, data.vocabulary))
-        if changes:
-            raise ResumeError(f"The checkpoint was made with other data: {'; '.join(changes)}. {RESTART_HINT}")
-        cursor = Cursor(**state["cursor"])
-        legs = [Leg(Cursor(**leg["start"]), Pace(**leg["pace"])) for leg in state["legs"]]
-        schedule = data.schedule(state["changes"], cursor.consumed)
-        return cls({**state["sources"], **identify(data)}, schedule, cursor, legs)
-
-    def begin(self, cursor: Cursor, pace: Pace) -> None:
-        """Note a leg, unless the last one already leads here."""
-        self.start = cursor
-        self.legs = [leg for leg in self.legs if leg.start.batches < cursor.batches]
-        if self.legs:
-            start, last = self.legs[-1]
-            if last == pace and last.advance(start, cursor.batches - start.batches) == cursor:
-                return
-        self.legs.append(Leg(cursor, pace))
-
-    def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
-        changes = self.schedule.changes if self.schedule is not None else []
-        return copy.deepcopy(
-            {
-                "version": VERSION,
-                "cursor": dataclasses.asdict(cursor),
-                "legs": [
-                    {"start": dataclasses.asdict(start), "pace": dataclasses.asdict(pace)} for start, pace in self.legs
-                ],
-                "changes": [change for change in changes if change["position"] <= cursor.consumed],
-                "sources": self.identities,
-                "vocabulary": {"size": vocabulary.size, "name": vocabulary.name},
-            }
-        )
-
-
-def check_version(state: Any) -> None:
+def current_state(state: Any) -> dict[str, Any]:
+    """A state of any version so far, in the current one."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ResumeError(f"The data state has version {version}, and this release reads {VERSION}. Upgrade it.")
-    if version != VERSION or not state.keys() >= {"cursor", "legs", "changes", "sources", "vocabulary"}:
+    if version not in (1, 2) or not state.keys() >= _KEYS | {"legs" if version == 1 else "segments"}:
         raise ResumeError("This is not a whole LMDataModule state. Pass what state_dict() returned.")
+    return _from_version_1(state) if version == 1 else dict(state)
 
 
-def vocabulary_change(state: Mapping[str, Any], vocabulary: Vocabulary) -> str:
-    sizes = f"{state['vocabulary']['size']} ids then, {vocabulary.size} now"
-    return f"the vocabulary of the tokenizer or alphabet is another ({sizes})"
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 counted rows and not tokens, and its identities have no checksums."""
+    latest = next(iter(state["changes"][-1]["weights"] if state["changes"] else state["sources"]))
+    seq_len = state["sources"][latest]["seq_len"]
+
+    def with_tokens(cursor: Mapping[str, int]) -> dict[str, int]:
+        return {**cursor, "tokens": cursor["consumed"] * seq_len}
+
+    return {
+        "version": 2,
+        "cursor": with_tokens(state["cursor"]),
+        "segments": tuple(
+            {"start": with_tokens(leg["start"]), "batching": {**leg["pace"], "seq_len": seq_len}}
+            for leg in state["legs"]
+        ),
+        "changes": tuple({**change, "restarted": []} for change in state["changes"]),
+        "sources": tuple({"name": name, "version": 1, **identity} for name, identity in state["sources"].items()),
+        "vocabulary": dict(state["vocabulary"]),
+    }
 
 
-def state_in(checkpoint: Any) -> Mapping[str, Any]:
+def state_in(checkpoint: Any) -> dict[str, Any]:
     """The data state in a checkpoint file, a loaded checkpoint or a state itself."""
     if isinstance(checkpoint, str | os.PathLike):
         import torch
@@ -102,8 +57,7 @@ def state_in(checkpoint: Any) -> Mapping[str, Any]:
                 f"{checkpoint} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
                 "If it holds objects that you trust, load it yourself and pass the result."
             ) from None
-    candidates = [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []
-    for state in (state for state in candidates if isinstance(state, Mapping) and "legs" in state):
-        check_version(state)
-        return state
+    for state in [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []:
+        if isinstance(state, Mapping) and state.keys() >= _KEYS:
+            return current_state(state)
     raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")

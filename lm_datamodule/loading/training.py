@@ -23,7 +23,8 @@ def whole_epochs(data: Data, batch_size: int, ranks: int, accumulate: int = 1) -
     batches = data.epoch_batches(batch_size * ranks, accumulate)
     if not batches:
         raise ConfigError(data.shortage("", batch_size, ranks))
-    return Pace(batch_size, ranks, max(data.epoch_rows, batches * batch_size * ranks), batches, accumulate)
+    rows = max(data.epoch_rows, batches * batch_size * ranks)
+    return Pace(batch_size, ranks, data.context.options.seq_len, rows, batches, accumulate)
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
@@ -68,13 +69,14 @@ class Epoch:
     def draws(self, offsets: Ints) -> Iterator[tuple[str, Ints | slice, Ints | None]]:
         """For the rows so far past the cursor: a source, which of them it gives, and its own numbers for those.
 
-        A source that has since left the mix has no numbers.
+        A source that has since left the mix, or restarted on other data, has no numbers.
         """
         if self.schedule is None:
             yield "", slice(None), self.data.shuffles[""].rows(self._start + offsets, self._lap)
             return
+        restarted = self.schedule.restarted_after(self.cursor.consumed)
         for name, where, counts in self.schedule.draws(self._start + offsets):
-            if (shuffle := self.data.shuffles.get(name)) is None:
+            if (shuffle := self.data.shuffles.get(name)) is None or name in restarted:
                 yield name, where, None
             else:
                 laps, indices = np.divmod(counts, shuffle.size)
@@ -122,7 +124,7 @@ class Epoch:
     def _step_targets(self, edges: Ints) -> Array:
         """The targets of the steps between these offsets from the cursor."""
         if not self.data.has_masks:
-            return np.diff(edges) * self.data.context.options.seq_len
+            return np.diff(edges) * self.pace.seq_len
         steps = np.arange(len(edges) - 1).repeat(np.diff(edges))
         totals = np.zeros(len(edges) - 1)
         for name, where, rows in self.draws(np.arange(edges[0], edges[-1])):

@@ -17,15 +17,21 @@ class Cursor:
     """Rows consumed in this epoch, on all ranks."""
     consumed: int = 0
     """Rows consumed in all epochs: the position in a mix's stream."""
+    tokens: int = 0
+    """The positions in those rows, padding included. Phases go by this, which holds through a change of `seq_len`."""
 
     def next_epoch(self) -> "Cursor":
         return replace(self, epoch=self.epoch + 1, lap=self.lap + 1, position=0)
+
+
+START = Cursor()
 
 
 @dataclass(frozen=True)
 class Pace:
     batch_size: int
     ranks: int
+    seq_len: int
     epoch_rows: int
     epoch_batches: int
     """The batches that fit in an epoch, or fewer under `limit_train_batches`."""
@@ -59,6 +65,7 @@ class Pace:
             lap=cursor.lap + epochs,
             position=index * self.global_batch if epochs else cursor.position + batches * self.global_batch,
             consumed=cursor.consumed + batches * self.global_batch,
+            tokens=cursor.tokens + batches * self.global_batch * self.seq_len,
         )
 
     def batches_until(self, cursor: Cursor, step: int) -> int:

@@ -16,18 +16,33 @@ class Change(TypedDict):
     position: int
     weights: dict[str, int]
     cursors: dict[str, int]
+    restarted: list[str]
+    """The sources whose cursors went back to 0 here, because their data changed."""
 
 
 class Schedule:
-    def __init__(self, plan: Mapping[int, dict[str, int]], past: Sequence[Change] = (), position: int = 0) -> None:
-        """Keep the changes of `past` before `position`, then follow `plan`: weights by their first position."""
-        self.changes = [change for change in past if change["position"] < position]
+    def __init__(
+        self,
+        plan: Mapping[int, dict[str, int]],
+        past: Sequence[Change] = (),
+        position: int = 0,
+        restarted: Sequence[str] = (),
+    ) -> None:
+        """Keep what `past` says up to `position`, then follow `plan`: weights by their first position."""
+        self.changes = [change for change in past if change["position"] < position or change["restarted"]]
         current = max(start for start in plan if start <= position)
+        if restarted:
+            self._change(position, plan[current], restarted)
         for start in sorted(start for start in plan if start >= current):
             if not self.changes or self.changes[-1]["weights"] != plan[start]:
-                at = max(start, position)
-                cursors = self.cursors(at) if self.changes else {}
-                self.changes.append(Change(position=at, weights=plan[start], cursors=cursors))
+                self._change(max(start, position), plan[start])
+
+    def _change(self, position: int, weights: dict[str, int], restarted: Sequence[str] = ()) -> None:
+        cursors = (self.cursors(position) if self.changes else {}) | dict.fromkeys(restarted, 0)
+        self.changes.append(Change(position=position, weights=weights, cursors=cursors, restarted=list(restarted)))
+
+    def restarted_after(self, position: int) -> set[str]:
+        return {name for change in self.changes if change["position"] > position for name in change["restarted"]}
 
     def at(self, position: int) -> Change:
         return self.changes[bisect_right(self.changes, position, key=lambda change: change["position"]) - 1]

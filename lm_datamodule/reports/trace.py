@@ -8,9 +8,10 @@ import numpy as np
 
 from lm_datamodule.config import members_of
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.errors import ConfigError, ResumeError
+from lm_datamodule.errors import ConfigError
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.state import RESTART_HINT, Leg, Run, state_in
+from lm_datamodule.loading.run import Leg, Run
+from lm_datamodule.loading.state import state_in
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.pace import Pace
 from lm_datamodule.rows.block import IGNORE
@@ -20,7 +21,7 @@ Kind = Literal["loss", "masked", "boundary", "padding"]
 
 @dataclass(frozen=True)
 class TracedRow:
-    """A row of a source that has since left the mix has only its source's name."""
+    """A row of a source that has since left the mix, or restarted on other data, has only its source's name."""
 
     step: int
     batch: int
@@ -43,10 +44,7 @@ class TracedRow:
 
 def trace_step(data: Data, checkpoint: Any, step: int, pace: Pace) -> list[TracedRow]:
     """`pace` is assumed for a run that has not begun."""
-    try:
-        run = Run.restored(state_in(checkpoint), data)
-    except ResumeError as error:
-        raise ResumeError(str(error).replace(RESTART_HINT, "Trace with the config of that run.")) from None
+    run = Run.restored(state_in(checkpoint), data, may_restart=False, advice="Trace with the config of that run.")
     legs = run.legs or [Leg(run.start, pace)]
     if step < legs[0].start.step:
         raise ConfigError(f"This data starts at step {legs[0].start.step}, so step {step} cannot be traced in it.")

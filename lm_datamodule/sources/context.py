@@ -103,3 +103,5 @@ class OpenSource:
     splits: dict[Split, OpenSplit]
     identity: dict[str, Any]
     """Everything but the files that decides the training rows. Checkpoints store it."""
+    correction: str | None = None
+    """Why its tokens or masks can differ from those that a version 1 state was saved with, if they can."""

@@ -58,6 +58,7 @@ class ExampleSource(TableSource):
         train = splits["train"]
         fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
         common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
+        common["checksum"] = encoded["train"].checksum
         return OpenSource(splits, {**identity, **fitting, **common, **shares.identity})
 
     def _open_split(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from lm_datamodule.checking import Checked, check_names
 from lm_datamodule.errors import ConfigError, brief, suggest
 from lm_datamodule.order.mixture import whole_weights
+from lm_datamodule.order.pace import Cursor
 from lm_datamodule.sources.chars import Chars
 from lm_datamodule.sources.chat import Chat
 from lm_datamodule.sources.context import Context, Vocabulary
@@ -77,10 +78,12 @@ class Mix(Checked):
         size = max(other.size or 0 for other in known.values()) or None
         return dataclasses.replace(known[first], size=size)
 
-    def plan(self, sizes: Mapping[str, int], seq_len: int) -> dict[int, dict[str, int]]:
-        """The weights, by the first position at which they hold."""
+    def plan(self, sizes: Mapping[str, int], seq_len: int, cursor: Cursor) -> dict[int, dict[str, int]]:
+        """The weights, by the first position at which they hold in a run that stands at `cursor`."""
         plan = {0: sizes if self.weights is None else self.weights}
-        plan |= {int(-(-phase.after_tokens // seq_len)): phase.weights for phase in self._phases()}
+        for phase in self._phases():
+            rows_to_go = int(-((cursor.tokens - phase.after_tokens) // seq_len))
+            plan[max(0, cursor.consumed + rows_to_go)] = phase.weights
         return {position: whole_weights(weights) for position, weights in plan.items()}
 
     def _phases(self) -> list[Phase]:

@@ -54,7 +54,9 @@ class QA(ExampleSource):
         encoded = encode_splits(self._inputs(context, Columns([*encoder.fields, self.answer])), encoder, context)
         identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
         identity |= {"sep_token": encoder.separator, "end_token": encoder.end_id}
-        return self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
+        opened = self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
+        correction = None if self.sep_token else "a prompt and its answer are encoded as one text"
+        return dataclasses.replace(opened, correction=correction)
 
     def _encoder(self, context: Context) -> QAEncoder:
         return QAEncoder(context.tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token)

@@ -43,5 +43,5 @@ class Text(TableSource):
             spans = {split: hashed(split) for split in shares.splits}
         tokenizer = context.tokenizer
         identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
-        identity["column"] = self.column
+        identity |= {"column": self.column, "checksum": train.checksum}
         return open_windows(encoded, spans, shares, context, self.vocabulary(context).pad_id, identity)

@@ -179,7 +179,7 @@ def test_a_fault_leaves_nothing_that_looks_whole_and_keeps_what_was_finished(cor
 
 def _race(start):
     written, add = [], encoder.Documents.__init__
-    encoder.Documents.__init__ = lambda *args: (written.append(1), add(*args))[1]
+    encoder.Documents.__init__ = lambda *args, **options: (written.append(1), add(*args, **options))[1]
     time.sleep(max(0, start - time.time()))
     return notes.content_key(text_of(Text("data"))), len(written)
 

@@ -143,3 +143,39 @@ def test_a_source_with_no_rows_needs_the_weight_0():
 def test_bad_weights_are_refused(options, message):
     with pytest.raises(ConfigError, match=message):
         Mix({"web": Text("a"), "code": Text("b")}, **options)
+
+
+def test_restart_starts_only_the_changed_source_and_phases_keep_their_place():
+    def annealed(first_of_b, **options):
+        sources = {"a": counting(401), "b": counting(241, first=first_of_b)}
+        phases = [{"after_tokens": 40, "weights": {"a": 1, "b": 3}}]
+        return module(Mix(sources, weights={"a": 9, "b": 1}, phases=phases), batch_size=4, **options)
+
+    before = by_source(fit(annealed(1000), save="a.ckpt", max_steps=5).rows)
+    with pytest.warns(UserWarning, match='in source "b", the data changed.*starts afresh'):
+        model = fit(restarted := annealed(2000, on_change="restart"), "a.ckpt", save="b.ckpt", max_steps=7)
+    found = by_source(model.rows + fit(annealed(2000), "b.ckpt", max_steps=9).rows)
+    assert before["a"] + found["a"] == list(range(0, 4 * len(before["a"]) + 16, 4))
+    assert found["c"] == list(range(2000, 2048, 4)) and model.seen[0][:3] == (0, 5, 5)
+    assert {(row.source, row.row is None) for row in restarted.trace(4)} == {("a", False), ("b", True)}
+    assert [row.input_ids for row in restarted.trace(5)] == model.inputs[0]
+
+
+def test_phases_count_tokens_through_a_change_of_seq_len():
+    def phased(seq_len):
+        phases = [{"after_tokens": 64, "weights": {"a": 0, "b": 1}}]
+        source = Mix({"a": counting(401), "b": counting(241, first=1000)}, weights={"a": 1, "b": 0}, phases=phases)
+        return module(source, seq_len=seq_len, on_change="restart")
+
+    fit(phased(4), save="a.ckpt", max_steps=10)
+    with pytest.warns(UserWarning, match="seq_len was 4"):
+        assert fit(phased(8), "a.ckpt", max_steps=15).rows == [0, 8, 16, 1000, 1008]
+
+
+def test_a_resumed_epoch_that_is_past_its_last_whole_step_ends():
+    def mixed():
+        return module(Mix({"a": counting(401)}, epoch_rows=10))
+
+    fit(mixed(), save="a.ckpt", max_steps=8)
+    resumed = fit(mixed(), "a.ckpt", max_epochs=2, accumulate_grad_batches=4)
+    assert resumed.seen == [(1, i, 8 + i // 4, [32 + 4 * i]) for i in range(8)]

@@ -1,0 +1,91 @@
+"""A run's way through its data: what a state saves, and what a resume makes of it."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from lm_datamodule.errors import ResumeError
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.identity import Identity, compare, identify
+from lm_datamodule.loading.state import VERSION
+from lm_datamodule.order.pace import Cursor, Pace
+from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.sources.context import Vocabulary
+
+RESTART_ADVICE = (
+    'To keep the step count and start afresh only what changed, set on_change="restart". To take only the weights, '
+    "call your model's load_from_checkpoint and pass no ckpt_path."
+)
+
+
+class Leg(NamedTuple):
+    """From `start` until the next leg, the run moved at this pace. That is all that tracing a step needs."""
+
+    start: Cursor
+    pace: Pace
+
+
+@dataclass
+class Run:
+    identities: dict[str, Identity]
+    """By source name, those that have left a mix too."""
+    schedule: Schedule | None
+    start: Cursor = field(default_factory=Cursor)
+    """Where the last leg started, or where the next will."""
+    legs: list[Leg] = field(default_factory=list)
+
+    @classmethod
+    def fresh(cls, data: Data) -> Self:
+        return cls(identify(data), data.schedule())
+
+    @classmethod
+    def restored(cls, state: Mapping[str, Any], data: Data, may_restart: bool, advice: str = RESTART_ADVICE) -> Self:
+        """Raises if the training rows or their order are not those of `state`, unless those sources may restart."""
+        saved = {identity["name"]: identity for identity in state["sources"]}
+        changed, corrected = compare(saved, state["vocabulary"], data)
+        if changed:
+            problems = dict.fromkeys(problem for found in changed.values() for problem in found)
+            refuse_or_warn(f"The checkpoint was made with other data: {'; '.join(problems)}.", may_restart, advice)
+        for reason in corrected.values():
+            warnings.warn(reason, stacklevel=2)
+        cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
+        if restarted and not (data.mix and state["changes"]):  # no source is left that could go on
+            cursor = dataclasses.replace(cursor, lap=0, position=0)
+            return cls(identify(data), data.schedule(cursor), cursor)
+        legs = [Leg(Cursor(**leg["start"]), Pace(**leg["batching"])) for leg in state["segments"]]
+        return cls(saved | identify(data), data.schedule(cursor, state["changes"], restarted), cursor, legs)
+
+    def begin(self, cursor: Cursor, pace: Pace) -> None:
+        """Note a leg, unless the last one already leads here."""
+        self.start = cursor
+        self.legs = [leg for leg in self.legs if leg.start.batches < cursor.batches]
+        if self.legs:
+            start, last = self.legs[-1]
+            if last == pace and last.advance(start, cursor.batches - start.batches) == cursor:
+                return
+        self.legs.append(Leg(cursor, pace))
+
+    def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
+        changes = self.schedule.changes if self.schedule is not None else []
+        return copy.deepcopy(
+            {
+                "version": VERSION,
+                "cursor": dataclasses.asdict(cursor),
+                "segments": tuple(
+                    {"start": dataclasses.asdict(start), "batching": dataclasses.asdict(pace)}
+                    for start, pace in self.legs
+                ),
+                "changes": tuple(change for change in changes if change["position"] <= cursor.consumed),
+                "sources": tuple(self.identities.values()),
+                "vocabulary": {"size": vocabulary.size, "name": vocabulary.name},
+            }
+        )
+
+
+def refuse_or_warn(problem: str, may_restart: bool, advice: str = RESTART_ADVICE) -> None:
+    if not may_restart:
+        raise ResumeError(f"{problem} {advice}")
+    warnings.warn(f'{problem} That data starts afresh, since on_change="restart".', stacklevel=3)
