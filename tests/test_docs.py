@@ -16,7 +16,7 @@ from tests.training import Recorder, fit, trainer
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 SHORT = ["trainer.max_steps=1", "trainer.limit_val_batches=1", "data.batch_size=1", "model.width=8", "model.heads=1"]
 
