@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lm_datamodule.errors import ConfigError, DataError, ResumeError
+from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
 
 if TYPE_CHECKING:
     from lm_datamodule.attention import cu_seqlens, flex_mask, sdpa_mask

@@ -8,9 +8,9 @@ from typing import Any
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lm_datamodule import storage
-from lm_datamodule.checking import check_names, plain
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.base import storage
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.validation import check_names, plain
 from lm_datamodule.options import Options
 from lm_datamodule.sources.chat import Chat
 from lm_datamodule.sources.examples import ExampleSource

@@ -13,9 +13,9 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config, lightning_progress
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.errors import ConfigError, DataError, ResumeError
 from lm_datamodule.isolation import check_isolation
 from lm_datamodule.loading.batches import Form
 from lm_datamodule.loading.data import Data

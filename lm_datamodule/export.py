@@ -11,10 +11,10 @@ from typing import Any, Literal
 import numpy as np
 from omegaconf import OmegaConf
 
+from lm_datamodule.base.errors import ConfigError, DataError, suggest
 from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
-from lm_datamodule.errors import ConfigError, DataError, suggest
 from lm_datamodule.loading.data import Data
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.sources.files import PATH_OPTIONS

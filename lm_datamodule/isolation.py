@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.loading.batches import Form, batches_of
 from lm_datamodule.loading.blocks import Job
-from lm_datamodule.memory import Array
 from lm_datamodule.rows.block import Block
 
 _DOCUMENT_TOKENS, _TRIALS = 8, 6

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from lm_datamodule.errors import ConfigError
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.rows.block import IGNORE
 
 # Losses are summed as whole numbers of this fraction of a nat, which has room for 10^11 targets. A sum of floats would

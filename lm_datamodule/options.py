@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
-from lm_datamodule.checking import Checked
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.validation import Checked
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 OnChange = Literal["error", "restart"]

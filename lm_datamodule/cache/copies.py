@@ -8,11 +8,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.memory import map_file
+from lm_datamodule.base.storage import REQUEST_BYTES, File
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.errors import DataError
-from lm_datamodule.memory import Array, map_file
-from lm_datamodule.storage import REQUEST_BYTES, File
 
 _DOWNLOADS = 8
 

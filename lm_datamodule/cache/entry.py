@@ -10,7 +10,8 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from lm_datamodule.memory import Array, map_file
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.memory import map_file
 
 Arrays = Mapping[str, Array]
 

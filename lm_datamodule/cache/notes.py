@@ -12,16 +12,13 @@ from typing import Any, TypeVar
 import orjson
 import xxhash
 
-from lm_datamodule.storage import File
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.storage import File
 
 T = TypeVar("T")
 Mapper = Callable[[Callable[[File], Any], Sequence[File]], Iterable[Any]]
 
 _TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some file systems, of 2 s
-
-
-def content_key(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
 
 
 def hash_file(file: File) -> str:

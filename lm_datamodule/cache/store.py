@@ -11,10 +11,11 @@ import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_dir
 
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.storage import stat
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
-from lm_datamodule.cache.notes import Notes, content_key, read_json, write_json
-from lm_datamodule.errors import DataError
-from lm_datamodule.storage import stat
+from lm_datamodule.cache.notes import Notes, read_json, write_json
 
 LAYOUT = 4
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""

@@ -1,7 +1,7 @@
 import argparse
 
+from lm_datamodule.base.errors import ConfigError, printable
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.errors import ConfigError, printable
 
 
 def run(arguments: argparse.Namespace) -> None:

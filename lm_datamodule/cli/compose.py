@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lm_datamodule import config
+from lm_datamodule.base.errors import ConfigError, suggest
+from lm_datamodule.base.validation import check_names
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.checking import check_names
-from lm_datamodule.errors import ConfigError, suggest
 from lm_datamodule.loading.data import Data
 from lm_datamodule.options import Options
 from lm_datamodule.sources.context import Context

@@ -1,7 +1,7 @@
 import argparse
 
+from lm_datamodule.base.errors import printable
 from lm_datamodule.cli.compose import open_data
-from lm_datamodule.errors import printable
 from lm_datamodule.export import export_shards
 
 

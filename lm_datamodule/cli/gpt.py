@@ -11,8 +11,8 @@ from torch.nn import functional
 from torchmetrics import Metric
 
 from lm_datamodule.attention import sdpa_mask
-from lm_datamodule.checking import Checked
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.validation import Checked
 
 
 @dataclass(frozen=True, kw_only=True)

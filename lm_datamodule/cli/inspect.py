@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cli.compose import open_data, wants_colour
-from lm_datamodule.errors import ConfigError
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise
 from lm_datamodule.reports.terminal import legend, origin, row_text

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from lm_datamodule.errors import ConfigError, DataError, ResumeError, printable, suggest
+from lm_datamodule.base.errors import ConfigError, DataError, ResumeError, printable, suggest
 
 _COMMANDS = {
     "train": "fit a small GPT, then print its validation loss and a sample",

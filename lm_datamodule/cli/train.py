@@ -10,11 +10,11 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Trainer, seed_everything
 
-from lm_datamodule.checking import check_names
+from lm_datamodule.base.errors import ConfigError, DataError, ResumeError, printable
+from lm_datamodule.base.validation import check_names
 from lm_datamodule.cli.compose import compose
 from lm_datamodule.cli.gpt import GPT, Model
 from lm_datamodule.datamodule import LMDataModule
-from lm_datamodule.errors import ConfigError, DataError, ResumeError, printable
 from lm_datamodule.loading.state import state_in
 from lm_datamodule.rows.block import IGNORE
 

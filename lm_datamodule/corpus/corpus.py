@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.memory import address_of, copy_pieces, gather, map_file, read_soon
 from lm_datamodule.cache.copies import Copies
-from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
+from lm_datamodule.corpus.pieces import Pieces, cut
 from lm_datamodule.corpus.remote_pages import RemotePages
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.errors import DataError
-from lm_datamodule.memory import Array, address_of, copy_pieces, gather, map_file, read_soon
-from lm_datamodule.order.permutation import Ints
 
 MAX_IDS = 2**31
 _MAX_MAPS = 25_000  # Linux allows a process 65,530

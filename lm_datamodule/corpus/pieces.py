@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Ints, ragged
 
 
 class Pieces(NamedTuple):
@@ -12,20 +12,6 @@ class Pieces(NamedTuple):
     lengths: Ints
     targets: Ints
     """Where each piece goes in the flattened block."""
-
-
-def ragged(firsts: Ints, counts: Ints) -> Ints:
-    """The ranges `firsts[i]` to `firsts[i] + counts[i]`, joined."""
-    ends = counts.cumsum()
-    offsets: Ints = (firsts - ends + counts).repeat(counts)
-    return offsets + np.arange(len(offsets))
-
-
-def edges_of(lengths: Ints | list[int]) -> Ints:
-    """0, then the running total."""
-    edges = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=edges[1:])
-    return edges
 
 
 def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_datamodule import storage
-from lm_datamodule.corpus.pieces import ragged
+from lm_datamodule.base import storage
+from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 
 _PAGE_BYTES, _KEPT_PAGES = 1 << 16, 1024
 _GAP_PAGES = 4  # missing pages that are this close share a request

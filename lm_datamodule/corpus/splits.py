@@ -9,10 +9,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.corpus.stream import spans_of
-from lm_datamodule.errors import DataError
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
-from lm_datamodule.corpus.pieces import Pieces, cut, edges_of
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.corpus.pieces import Pieces, cut
 
 
 def spans_of(starts: Ints | list[int], stops: Ints | list[int]) -> dict[str, Ints]:

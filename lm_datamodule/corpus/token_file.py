@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
+from lm_datamodule.base.storage import File
 from lm_datamodule.cache.entry import Entry
-from lm_datamodule.storage import File
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.encoder import Documents
-from lm_datamodule.errors import DataError
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
 from lm_datamodule.reading.text import LineError, refuse_binary
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lm_datamodule.ahead import read_ahead
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.hashing import content_key, text_hashes
+from lm_datamodule.base.prefetch import read_ahead
 from lm_datamodule.encoding.chat_template import ChatTemplate, Rendered, messages_of
-from lm_datamodule.encoding.encoder import Documents, text_hashes
+from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from lm_datamodule.errors import ConfigError, brief, import_extra
+from lm_datamodule.base.errors import ConfigError, brief, import_extra
 from lm_datamodule.reading.columns import as_text, match
 from lm_datamodule.reading.text import LineError
 

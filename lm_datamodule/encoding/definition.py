@@ -12,10 +12,10 @@ import numpy as np
 import orjson
 import xxhash
 
+from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.entry import Writer
-from lm_datamodule.cache.notes import content_key
 from lm_datamodule.cache.store import Cache, CannotWrite
-from lm_datamodule.errors import ConfigError, brief
 
 # tiktoken pins the very files of this repo for "gpt2", and the Hub is reachable from more places than its own host.
 _ALIASES = {"gpt2": "openai-community/gpt2"}

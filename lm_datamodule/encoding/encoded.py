@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from lm_datamodule.base.arrays import edges_of
+from lm_datamodule.base.hashing import Checksum, content_key
 from lm_datamodule.cache.entry import Arrays
-from lm_datamodule.cache.notes import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
-from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder
 from lm_datamodule.encoding.jobs import Runner, encode_missing
-from lm_datamodule.hashing import Checksum
 from lm_datamodule.reading.inputs import Input, jobs_of
 
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored

@@ -1,19 +1,15 @@
 """What the encoders have in common: their interface, and the index that they write."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.hashing import Checksum
 from lm_datamodule.cache.entry import Entry, Writer
-from lm_datamodule.corpus.pieces import edges_of
-from lm_datamodule.hashing import Checksum
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.inputs import Part
 
-HASHED_CHARS = 1 << 16
 CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
 _PER_SPAN = ("span_starts", "span_stops", "span_ends", "span_is_empty")  # the others are per document
 
@@ -58,8 +54,3 @@ class Documents:
             spans = slice(*edges_of(arrays["span_counts"])[[low, high]]) if "span_counts" in arrays else slice(0)
             rest = {name: array[spans if name in _PER_SPAN else slice(low, high)] for name, array in arrays.items()}
             self.add(own, starts[low:high] - starts[low], origins=0, **rest)
-
-
-def text_hashes(texts: Iterable[str]) -> Array:
-    """These decide the splits, and so are part of the stored format."""
-    return np.fromiter((xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode()) for text in texts), np.uint64)

@@ -13,11 +13,9 @@ import fastokens
 import numpy as np
 import orjson
 
-from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.encoding.definition import Definition
-from lm_datamodule.errors import ConfigError, DataError
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 

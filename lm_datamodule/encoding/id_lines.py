@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import brief
 from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.encoding.encoder import Documents
-from lm_datamodule.errors import brief
-from lm_datamodule.memory import Array
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
 from lm_datamodule.reading.text import LineError, line_batches
 

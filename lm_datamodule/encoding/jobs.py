@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
 
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import Documents, Encoder
-from lm_datamodule.errors import DataError
 from lm_datamodule.reading.inputs import Part
 
 T = TypeVar("T")

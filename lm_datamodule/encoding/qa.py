@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.ahead import read_ahead
-from lm_datamodule.encoding.encoder import Documents, text_hashes
+from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.hashing import text_hashes
+from lm_datamodule.base.prefetch import read_ahead
+from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.encoding.tokenizer import Tokenizer
-from lm_datamodule.errors import ConfigError, brief
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
 

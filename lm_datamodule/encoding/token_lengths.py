@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.encoding.engines import Vocabulary
-from lm_datamodule.order.permutation import Ints
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 

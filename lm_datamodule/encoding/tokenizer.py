@@ -7,15 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.pieces import edges_of
 from lm_datamodule.encoding.definition import Definition
 from lm_datamodule.encoding.engines import Engine, Vocabulary, load_engine
 from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
-from lm_datamodule.errors import ConfigError, brief
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 
 END_OF_TEXT = "<|endoftext|>"
 PIECE_CHARS = 1 << 17

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lm_datamodule.base.arrays import Array
 from lm_datamodule.loading.blocks import Job
-from lm_datamodule.memory import Array
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_datamodule.ahead import read_ahead
-from lm_datamodule.memory import disk_reads
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.memory import disk_reads
+from lm_datamodule.base.prefetch import read_ahead
 from lm_datamodule.rows.block import IGNORE, Block, Rows
 
 

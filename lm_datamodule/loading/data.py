@@ -4,11 +4,11 @@ import shutil
 from collections.abc import Sequence
 from functools import cached_property
 
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.hashing import order_key
 from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.errors import ConfigError, DataError
 from lm_datamodule.order.pace import START, Cursor
-from lm_datamodule.order.permutation import order_key
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows

@@ -4,11 +4,11 @@ from typing import Self
 
 import numpy as np
 
-from lm_datamodule.corpus.pieces import edges_of
+from lm_datamodule.base.arrays import Ints, edges_of
+from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.data import Data
 from lm_datamodule.order.mixture import interleave
-from lm_datamodule.order.permutation import Ints, order_key
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import SourceRows
 

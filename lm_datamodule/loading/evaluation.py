@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.errors import DataError
 from lm_datamodule.loading.blocks import Job
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.training import block_sizes
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import Rows
 
 

@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from lm_datamodule.cache.notes import content_key
+from lm_datamodule.base.errors import brief
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.config import members_of
-from lm_datamodule.errors import brief
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.state import VERSION
 from lm_datamodule.sources.context import OpenSource, Vocabulary

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
+from lm_datamodule.base.errors import ResumeError
+from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.errors import ResumeError
 from lm_datamodule.loading.batches import Form, batches_of
 from lm_datamodule.loading.blocks import Gatherer, Job
 from lm_datamodule.loading.data import Data
@@ -15,7 +16,6 @@ from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import Deal
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.loading.workers import Workers
-from lm_datamodule.memory import keep_freed_memory
 from lm_datamodule.order.pace import Pace
 
 BLOCK_TOKENS = 1 << 21

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from lm_datamodule.errors import ResumeError
+from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.identity import Identity, compare, identify
 from lm_datamodule.loading.state import VERSION

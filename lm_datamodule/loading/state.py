@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from lm_datamodule.errors import ResumeError
+from lm_datamodule.base.errors import ResumeError
 
 VERSION = 2
 _KEYS = {"cursor", "changes", "sources", "vocabulary"}

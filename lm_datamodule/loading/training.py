@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_datamodule.corpus.pieces import edges_of
-from lm_datamodule.errors import ConfigError
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.loading.blocks import Job
 from lm_datamodule.loading.data import Data
-from lm_datamodule.memory import Array
 from lm_datamodule.order.pace import Cursor, Pace
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.rows.block import Rows, SourceRows
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.loading.blocks import Gatherer, Job
-from lm_datamodule.memory import Array
 from lm_datamodule.rows.block import Block, Rows
 
 _AHEAD = 2

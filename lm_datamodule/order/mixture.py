@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Ints
 
 _MAX_TOTAL = 2**50
 

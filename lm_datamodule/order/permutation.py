@@ -1,21 +1,17 @@
 """A shuffle that is computed and never stored."""
 
-import hashlib
 import math
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from lm_datamodule.base.arrays import Ints
+
 _Words = NDArray[np.uint64]
 
 _ROUNDS = 6
 _ODD = [np.uint64(value) for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)]
 _HALF = np.uint64(32)
-
-
-def order_key(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
 def permute(indices: Ints, size: int, key: int, laps: Ints | int = 0) -> Ints:

@@ -6,8 +6,8 @@ from typing import TypedDict
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.order.mixture import counts_before, interleave
-from lm_datamodule.order.permutation import Ints
 
 
 class Change(TypedDict):

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_datamodule.order.permutation import Ints, order_key, permute
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.hashing import order_key
+from lm_datamodule.order.permutation import permute
 
 
 @dataclass(frozen=True)

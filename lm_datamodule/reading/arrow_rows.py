@@ -5,10 +5,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from lm_datamodule.errors import DataError
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Columns, Table, plain_table, table_of, top_level
-from lm_datamodule.storage import File
 
 _BATCH_ROWS = 1024
 

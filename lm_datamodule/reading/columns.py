@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lm_datamodule.errors import brief
+from lm_datamodule.base.errors import brief
 from lm_datamodule.reading.text import LineError
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import orjson
 import xxhash
 
-from lm_datamodule import storage
+from lm_datamodule.base import storage
+from lm_datamodule.base.errors import ConfigError, DataError, suggest
 from lm_datamodule.cache.notes import Notes
-from lm_datamodule.errors import ConfigError, DataError, suggest
 from lm_datamodule.reading.arrow_rows import dataset_tables
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part

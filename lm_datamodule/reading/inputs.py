@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from lm_datamodule.errors import DataError
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
 from lm_datamodule.reading.arrow_rows import parquet_tables
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.csv_rows import csv_tables
 from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.storage import File
 
 Format = Literal["text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"]
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lm_datamodule import storage
-from lm_datamodule.errors import ConfigError, DataError
-from lm_datamodule.storage import File
+from lm_datamodule.base import storage
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import File
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lm_datamodule.errors import DataError
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.storage import File
 from lm_datamodule.reading.inputs import extensions
-from lm_datamodule.storage import File
 
 LLMC_HEADER_BYTES = 1024
 LLMC_FORMATS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}

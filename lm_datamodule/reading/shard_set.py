@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lm_datamodule import storage
+from lm_datamodule.base import storage
+from lm_datamodule.base.storage import File
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
@@ -14,7 +15,6 @@ from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, read_layout
-from lm_datamodule.storage import File
 
 
 class ShardSet:

@@ -13,8 +13,8 @@ from typing import IO, Any
 import numpy as np
 import pyarrow as pa
 
-from lm_datamodule.errors import DataError
-from lm_datamodule.storage import File
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.storage import File
 
 CHUNK_BYTES = 1 << 20
 ROW_BYTES = 64 << 20

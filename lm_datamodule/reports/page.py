@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.errors import printable
 from lm_datamodule.config import members_of
-from lm_datamodule.errors import printable
 from lm_datamodule.loading.data import Data
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import origin

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints, ragged
+from lm_datamodule.base.errors import printable
 from lm_datamodule.config import members_of
-from lm_datamodule.corpus.pieces import ragged
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.errors import printable
 from lm_datamodule.loading.data import Data
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.sources.context import OpenSplit
 
 HEADINGS = (

@@ -2,7 +2,7 @@
 
 import os
 
-from lm_datamodule.errors import printable
+from lm_datamodule.base.errors import printable
 from lm_datamodule.reports.trace import Kind, TracedRow
 
 _COLOURS: dict[Kind, str] = {"loss": "32", "masked": "90", "boundary": "1;35", "padding": "34"}

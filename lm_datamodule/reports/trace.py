@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.config import members_of
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.errors import ConfigError
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.run import Leg, Run
 from lm_datamodule.loading.state import state_in

@@ -5,8 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Array, Ints
 
 IGNORE = -100
 

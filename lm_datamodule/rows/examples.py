@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
-from lm_datamodule.corpus.pieces import Pieces, edges_of, ragged
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.block import Block, Usage
 from lm_datamodule.rows.packing import pack
 

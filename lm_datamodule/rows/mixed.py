@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lm_datamodule.corpus.pieces import edges_of
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
+from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.rows.block import Block, Rows
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_datamodule.corpus.pieces import edges_of, ragged
-from lm_datamodule.order.permutation import Ints, order_key, permute
+from lm_datamodule.base.arrays import Ints, edges_of, ragged
+from lm_datamodule.base.hashing import order_key
+from lm_datamodule.order.permutation import permute
 
 _EXACT_ROOM = 4096  # a longer row is filled greedily until about this much is left, which bounds the search
 

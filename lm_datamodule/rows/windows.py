@@ -7,11 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.cache.entry import Arrays
-from lm_datamodule.corpus.pieces import Pieces, ragged
+from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.corpus.stream import Stream
-from lm_datamodule.memory import Array
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.rows.block import Block, Usage
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20

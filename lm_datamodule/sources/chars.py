@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
-from lm_datamodule.errors import ConfigError
 from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
 from lm_datamodule.sources.files import TextSource, encode_splits
 from lm_datamodule.sources.windowed import open_windows, tail_splits

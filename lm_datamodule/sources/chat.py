@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chat import ChatEncoder
-from lm_datamodule.errors import ConfigError
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
 from lm_datamodule.sources.examples import ExampleSource

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection
@@ -16,7 +17,6 @@ from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
-from lm_datamodule.order.permutation import Ints
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import SourceRows
 

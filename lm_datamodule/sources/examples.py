@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
@@ -15,7 +16,6 @@ from lm_datamodule.corpus.splits import SPLITS, Shares, Split, chosen_documents,
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.errors import DataError
 from lm_datamodule.rows.examples import Examples, plan_examples
 from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
 from lm_datamodule.sources.files import TableSource

@@ -7,18 +7,18 @@ from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike
 from typing import Annotated, Any
 
-from lm_datamodule import storage
-from lm_datamodule.checking import Checked
+from lm_datamodule.base import storage
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import File
+from lm_datamodule.base.validation import Checked
 from lm_datamodule.corpus.splits import Shares, Split
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.errors import ConfigError, DataError
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.dataset import DatasetSplits
 from lm_datamodule.reading.inputs import FileInput, Format, Input, extensions, formats_of
 from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
 from lm_datamodule.sources.context import Context
-from lm_datamodule.storage import File
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
 Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]

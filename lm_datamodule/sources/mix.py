@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from lm_datamodule.checking import Checked, check_names
-from lm_datamodule.errors import ConfigError, brief, suggest
+from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.base.validation import Checked, check_names
 from lm_datamodule.order.mixture import whole_weights
 from lm_datamodule.order.pace import Cursor
 from lm_datamodule.sources.chars import Chars

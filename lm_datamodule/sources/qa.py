@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.encoding.qa import QAEncoder, parse_template
-from lm_datamodule.errors import DataError
 from lm_datamodule.reading.columns import Columns, table_of
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.sources.context import Context, OpenSource, Vocabulary

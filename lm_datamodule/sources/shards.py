@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule import storage
+from lm_datamodule.base import storage
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.collection import Collection
 from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.id_lines import IdLineEncoder
-from lm_datamodule.errors import ConfigError, DataError
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.inputs import extensions
@@ -22,7 +23,6 @@ from lm_datamodule.rows.windows import Boundaries
 from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabulary
 from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
 from lm_datamodule.sources.windowed import open_windows, tail_splits
-from lm_datamodule.storage import File
 
 # Evaluation mixes the rows of this many runs at a time, each from a random place. A remote run takes one request.
 _EVAL_RUNS, _EVAL_RUN_TOKENS, _EVAL_RUN_ROWS = 64, 1 << 17, 16

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.collection import Collection
 from lm_datamodule.corpus.splits import SPLITS, Shares, Split, tail_spans
 from lm_datamodule.corpus.stream import Stream, spans_of
-from lm_datamodule.errors import ConfigError
 from lm_datamodule.rows.windows import Boundaries, Windows
 from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
 

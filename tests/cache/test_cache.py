@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from lm_datamodule import QA, DataError, LMDataModule, Text
+from lm_datamodule.base.storage import File
 from lm_datamodule.cache import notes, store
 from lm_datamodule.encoding import encoder, tokenizer
 from lm_datamodule.reading import inputs
-from lm_datamodule.storage import File
 from tests.support import PROSE, SMOL, jsonl, module, plain, stream, text_of, write
 from tests.training import on_ranks, processes
 

@@ -3,7 +3,8 @@ import collections
 import numpy as np
 import pytest
 
-from lm_datamodule.order.permutation import order_key, permute
+from lm_datamodule.base.hashing import order_key
+from lm_datamodule.order.permutation import permute
 from lm_datamodule.order.shuffle import Locality, Shuffle
 
 

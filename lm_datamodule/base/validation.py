@@ -9,7 +9,7 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from lm_datamodule.errors import ConfigError, brief, suggest
+from lm_datamodule.base.errors import ConfigError, brief, suggest
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 

@@ -13,12 +13,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from lm_datamodule.errors import DataError
-
-Array = NDArray[Any]
-_Ints = NDArray[np.int64]
+from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.errors import DataError
 
 _FEW_PIECES = 200  # below this, a Python loop beats sorting the pieces by size
 
@@ -74,13 +71,13 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def read_soon(addresses: _Ints, sizes: _Ints) -> None:
+def read_soon(addresses: Ints, sizes: Ints) -> None:
     """Have the system read these ranges in the background, all at once."""
     for address, size in zip(addresses.tolist(), sizes.tolist()):
         _advise(address, size, "MADV_WILLNEED")
 
 
-def gather(addresses: _Ints, length: int, dtype: np.dtype[Any]) -> Array:
+def gather(addresses: Ints, length: int, dtype: np.dtype[Any]) -> Array:
     """`length` values from each address, as rows."""
     low, high, size = int(addresses.min()), int(addresses.max()), length * dtype.itemsize
     if (high - low) * size >= 2**62:  # NumPy cannot describe a view this large
@@ -90,7 +87,7 @@ def gather(addresses: _Ints, length: int, dtype: np.dtype[Any]) -> Array:
     return _items(low, high, size)[addresses - low].view(dtype).reshape(-1, length)
 
 
-def copy_pieces(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dtype: np.dtype[Any]) -> None:
+def copy_pieces(out: Array, targets: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
     """Copy `lengths[i]` values from `addresses[i]` to `out[targets[i]:]`."""
     if len(lengths) < _FEW_PIECES or dtype != out.dtype:
         _copy_each(out, targets, addresses, lengths, dtype)
@@ -106,7 +103,7 @@ def copy_pieces(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dt
         slots[np.stack([at, at + rest], 1).ravel()] = values.view(item)[:, 0]
 
 
-def _copy_each(out: Array, targets: _Ints, addresses: _Ints, lengths: _Ints, dtype: np.dtype[Any]) -> None:
+def _copy_each(out: Array, targets: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
     if len(lengths):
         ends = addresses + lengths * dtype.itemsize
         low = int(addresses.min())

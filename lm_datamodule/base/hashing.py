@@ -1,13 +1,36 @@
 """The hashes that checkpoints store or imply. They are part of the stored format, so their results never change."""
 
 import functools
+import hashlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
+import xxhash
 from numpy.typing import NDArray
+
+from lm_datamodule.base.arrays import Array
+
+HASHED_CHARS = 1 << 16
 
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 _CHUNK = 1 << 14
+
+
+def content_key(*parts: Any) -> str:
+    """A name for plain values, whatever the order of their mappings."""
+    return xxhash.xxh3_128_hexdigest(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS | orjson.OPT_NON_STR_KEYS))
+
+
+def order_key(*parts: object) -> int:
+    """The key of a permutation."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def text_hashes(texts: Iterable[str]) -> Array:
+    """Of each text's first characters. These decide the splits."""
+    return np.fromiter((xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode()) for text in texts), np.uint64)
 
 
 class Checksum(NamedTuple):
@@ -24,7 +47,7 @@ class Checksum(NamedTuple):
         total = self.total + pow(_BASE, self.length, _MODULUS) * later.total
         return Checksum(total % _MODULUS, self.length + later.length)
 
-    def extended(self, values: NDArray[Any]) -> "Checksum":
+    def extended(self, values: Array) -> "Checksum":
         total, step = 0, pow(_BASE, _CHUNK, _MODULUS)
         for at in reversed(range(0, len(values), _CHUNK)):
             chunk = values[at : at + _CHUNK].astype(np.uint64)

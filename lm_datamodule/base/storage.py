@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from stat import S_ISREG
 from typing import IO, Any, TypeVar
 
-from lm_datamodule.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError
 
 T = TypeVar("T")
 R = TypeVar("R")
