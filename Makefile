@@ -16,7 +16,7 @@ install = $(1)/bin/pip install -q -c $(PINS) -c $(1)/torch.txt
 
 # Torch is left to TORCH, and so are the packages that each of its builds has its own bounds for.
 COMPILE = .venv-lock/bin/uv pip compile -q pyproject.toml --python-version 3.11 --excludes .venv-lock/torch.txt \
-	--no-emit-package setuptools --no-header --no-annotate
+	$(addprefix --no-emit-package=,setuptools sympy mpmath networkx) --no-header --no-annotate
 
 .PHONY: demo test test-floors lock bench
 
