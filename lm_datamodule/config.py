@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import check_names, plain
 from lm_datamodule.options import Options
@@ -90,7 +90,7 @@ def apply_overrides(config: dict[str, Any], overrides: Iterable[str]) -> None:
             is_single = False
         if not is_single:
             raise ConfigError(
-                f"The override of {storage.redact(key)!r} cannot be read. Write key=value, and quote a value that has "
+                f"The override of {urls.redact(key)!r} cannot be read. Write key=value, and quote a value that has "
                 f"""spaces or punctuation twice, as in "sep_token='<|sep|>'"."""
             )
         *steps, last = override.key_or_group.split(".")

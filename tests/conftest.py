@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -32,3 +33,21 @@ def encoded(monkeypatch):
 
     monkeypatch.setattr(jobs, "_encode", record)
     return names
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    from tests.servers import S3
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    yield (server := S3())
+    server.stop()
+
+
+@pytest.fixture
+def web():
+    from tests.servers import Web
+
+    yield (server := Web())
+    server.stop()

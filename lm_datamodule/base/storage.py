@@ -1,61 +1,73 @@
-"""A local file or a remote object, read with retries, and never named with its credentials."""
+"""A local file or a remote object, and whether it is still the one that was first seen."""
 
-import errno
+import dataclasses
+import functools
 import hashlib
 import io
+import mmap
 import os
-import re
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from stat import S_ISREG
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from lm_datamodule.base.errors import ConfigError, DataError
+import xxhash
 
-T = TypeVar("T")
-R = TypeVar("R")
+from lm_datamodule.base import remote
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.urls import is_url, redact
 
 REQUEST_BYTES = 16 << 20
-_LISTING_SECONDS, _REQUESTS_AT_ONCE = 10.0, 16
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+HAS_CHANGE_TIME = sys.platform != "win32"
+"""Unlike mtime, no tool can set ctime back. But on Windows it is the time of creation."""
+
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Last-Modified", "mtime", "created")
-_PUBLIC_OPTIONS = ("anon", "client_kwargs", "endpoint_url", "profile", "project", "region_name", "requester_pays")
+_WHOLE_FILES, _WHOLE_BYTES = 64, 4 << 30
 
 
-def is_url(location: str) -> bool:
-    return re.match(r"[a-zA-Z][\w+.:-]+://", location) is not None
+class _WholeBody:
+    """A temporary copy of an object whose server ignores ranges, so that each read does not download all of it again.
 
+    Only the latest few are kept, and none is pickled.
+    """
 
-def redact(location: str) -> str:
-    """A URL without its user, password and query. In other schemes than HTTP, a bare "?" is a wildcard."""
-    if not is_url(location):
-        return location
-    path, _, query = location.partition("?")
-    location = path if "=" in query or path.startswith("http") else location
-    return re.sub(r"://(?:[^/]*|[^/@]*:(?![0-9]+/)[^@]*)@", "://", location)
+    _latest: "deque[_WholeBody]" = deque()  # noqa: RUF012
 
+    def __init__(self) -> None:
+        self.data: mmap.mmap | bytes = b""
 
-def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The storage options that are known to hold no secret."""
-    kept = {key: value for key, value in options.items() if key in _PUBLIC_OPTIONS}
-    return {
-        key: public_options(value) if isinstance(value, Mapping) else redact(value) if isinstance(value, str) else value
-        for key, value in kept.items()
-    }
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WholeBody, ()
+
+    def keep(self, data: bytes) -> None:
+        latest = self._latest
+        while latest and (len(latest) >= _WHOLE_FILES or sum(len(body.data) for body in list(latest)) > _WHOLE_BYTES):
+            latest.popleft().data = b""
+        with tempfile.TemporaryFile() as file:
+            file.write(data)
+            file.flush()
+            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        latest.append(self)
 
 
 @dataclass(frozen=True)
 class File:
+    """A local file or a remote object, as it was when it was listed."""
+
     location: str = field(repr=False)
     size: int
     stamp: str
-    """Changes whenever the content does. Empty if the server gives nothing of the kind."""
+    """Changes whenever the content does: an ETag, or "ctime:mtime:inode". Empty if a server gives nothing like it."""
     options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     """fsspec's options, or None for a local file."""
     sample: str = ""
     """A hash of some of its bytes, where one was taken."""
+    digest: str = ""
+    """The hash of all its bytes, where that is known."""
+    _whole: _WholeBody = field(default_factory=_WholeBody, repr=False, compare=False)
 
     @property
     def remote(self) -> bool:
@@ -71,9 +83,15 @@ class File:
         query = self.location.partition("?")[2] if self.remote else ""
         return f"{self.name}#{hashlib.sha256(query.encode()).hexdigest()[:16]}" if query else self.name
 
-    def open(self) -> IO[bytes]:
+    @property
+    def has_sure_stamp(self) -> bool:
+        """Whether an unchanged stamp proves that the content is unchanged."""
+        return bool(self.stamp) and (self.remote or HAS_CHANGE_TIME)
+
+    def open(self, read_ahead: bool = True) -> IO[bytes]:
+        """Without `read_ahead`, each read of a remote object is a request for just those bytes."""
         if self.remote:
-            return io.BufferedReader(_RangeReader(self), REQUEST_BYTES)
+            return io.BufferedReader(_RangeReader(self), REQUEST_BYTES if read_ahead else 1)
         try:
             return open(self.location, "rb")
         except OSError as error:
@@ -88,47 +106,65 @@ class File:
             with self.open() as stream:
                 stream.seek(start)
                 data = stream.read(stop - start)
-        else:
-            data = request(self.location, self.options, lambda fs, path: fs.cat_file(path, start=start, end=stop))
-            if len(data) == self.size:  # a server may ignore the range
+        elif not (data := self._whole.data[start:stop]):
+            data = remote.read_range(self.location, self.options, start, stop)
+            if len(data) == self.size > stop - start:
+                self._whole.keep(data)
                 data = data[start:stop]
         if len(data) != stop - start:
-            raise self._changed()
+            raise self.changed()
         return data
 
-    def check_unchanged(self) -> None:
-        now = stat(self.location, self.options, patient=True)
-        if (now.size, now.stamp) != (self.size, self.stamp):
-            raise self._changed()
+    def now(self) -> "File":
+        return stat(self.location, self.options, patient=True)
 
-    def _changed(self) -> DataError:
+    def checked(self) -> "File":
+        """This file with the stamp that it has now. Raises unless it still holds the same bytes.
+
+        A local file may have another stamp after `chmod`, or as another node's copy. Its digest settles that. With no
+        digest, it passes if only its ctime moved.
+        """
+        now = self.now()
+        if (now.size, now.stamp) == (self.size, self.stamp):
+            return self
+        if self.remote or now.size != self.size:
+            raise self.changed()
+        is_same = (
+            _hash_once(now) == self.digest if self.digest else now.stamp.split(":")[1:] == self.stamp.split(":")[1:]
+        )
+        if not is_same:
+            raise self.changed()
+        return dataclasses.replace(self, stamp=now.stamp)
+
+    def changed(self) -> DataError:
         return DataError(f"{self.name} changed while it was in use. Put it back, or start again once it is complete.")
+
+
+def hash_file(file: File) -> str:
+    digest = xxhash.xxh3_128()
+    with file.open() as stream:
+        while chunk := stream.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+_hash_once = functools.lru_cache(maxsize=1024)(hash_file)  # a file in many parts is checked for each
 
 
 def stat(location: str, options: Mapping[str, Any] | None = None, patient: bool = False) -> File:
     if is_url(location):
-        info = request(location, options, lambda fs, path: fs.info(path), patient)
-        return remote_file(location, info, options)
+        return remote_file(location, remote.info(location, options, patient), options)
     try:
         found = os.stat(location)
     except OSError as error:
         raise DataError(f"{location} cannot be read: {error.strerror}.") from None
     if not S_ISREG(found.st_mode):
         raise DataError(f"{location} is a pipe, device or folder. Save the data to a file: it is read more than once.")
-    # ctime comes first: Notes.digests reads it. Unlike mtime, no tool can set it back.
     return File(location, found.st_size, f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}")
 
 
 def exists(location: str, options: Mapping[str, Any] | None) -> bool:
-    def look(filesystem: Any, path: str) -> bool:
-        try:
-            return bool(filesystem.info(path))
-        except (FileNotFoundError, PermissionError) as error:  # fsspec's own exists() also says no to a passing fault
-            if _may_pass(error):
-                raise
-            return False
-
-    return request(location, options, look) if is_url(location) else os.path.exists(location)
+    return remote.exists(location, options) if is_url(location) else os.path.exists(location)
 
 
 def remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | None) -> File:
@@ -138,77 +174,9 @@ def remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | 
     return File(url, int(info["size"]), stamp, options or {})
 
 
-def request(url: str, options: Mapping[str, Any] | None, call: Callable[[Any, str], T], patient: bool = True) -> T:
-    """`call(filesystem, path)`, tried again while the fault looks like a passing one."""
-    seconds = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
-    deadline = time.monotonic() + (seconds if patient else min(seconds, _LISTING_SECONDS))
-    pause = 0.1
-    while True:
-        filesystem, path = _filesystem(url, options or {})
-        try:
-            filesystem.invalidate_cache()
-            return call(filesystem, path)
-        except Exception as error:
-            if not _may_pass(error) or time.monotonic() + pause > deadline:
-                problem = _describe(error, url, options)
-                break
-        time.sleep(pause)
-        pause = min(2 * pause, 5.0)
-    # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
-    raise DataError(f"{redact(url)} cannot be read ({problem}). Check the URL, the network and storage_options.")
-
-
-def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map` for calls that wait for a server."""
-    first = list(map(function, items[:1]))  # alone, so that the others share its connection and what it finds out
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return first + list(pool.map(function, items[1:]))
-
-
-def _filesystem(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
-    import fsspec
-
-    try:
-        return fsspec.core.url_to_fs(url, **options)  # type: ignore[no-any-return]
-    except ImportError as error:
-        extra = _EXTRAS.get(url.partition("://")[0])
-        problem = f'run pip install "lm-datamodule[{extra}]"' if extra else str(error)
-    except Exception as error:
-        problem = _describe(error, url, options)
-    raise ConfigError(f"{redact(url)} cannot be opened: {problem}")
-
-
-def _may_pass(error: BaseException) -> bool:
-    cause = error.__cause__ or error  # fsspec reports every failed HTTP look-up as FileNotFoundError
-    status = getattr(cause, "status", None)
-    if isinstance(status, int):
-        return status in (408, 429) or status >= 500
-    if isinstance(error, FileNotFoundError):
-        return isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError)
-    lasting = isinstance(error, PermissionError | TypeError | ValueError | NotImplementedError)
-    return not (lasting or "Credential" in type(error).__name__ or getattr(error, "errno", None) == errno.EINVAL)
-
-
-def _describe(error: BaseException, url: str, options: Mapping[str, Any] | None) -> str:
-    text = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, redact(url))
-    text = re.sub(r"\w+://\S+", lambda found: redact(found[0]), text)
-    login = re.search(r"://([^@]*)@", url) if "@" not in redact(url) else None
-    secrets = {*_strings(options or {}), url.partition("?")[2], *(login[1].split(":") if login else ())}
-    secrets -= set(_strings(public_options(options or {})))
-    for secret in sorted(filter(None, secrets), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
-
-
 class _RangeReader(io.RawIOBase):
+    """A remote object as a stream."""
+
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0
 

@@ -83,7 +83,7 @@ class Copies:
                         out.write(file.read(start, start + REQUEST_BYTES))
                     out.flush()
                     os.fsync(out.fileno())
-                file.check_unchanged()
+                file.checked()
                 os.replace(draft, path)
                 self._touch(path, file)
             finally:

@@ -1,6 +1,7 @@
 """Small facts that are slow to work out, such as a file's hash. Losing one costs only time."""
 
 import contextlib
+import functools
 import os
 import time
 import uuid
@@ -10,23 +11,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import orjson
-import xxhash
 
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.base.storage import File
+from lm_datamodule.base.storage import File, hash_file
 
 T = TypeVar("T")
 Mapper = Callable[[Callable[[File], Any], Sequence[File]], Iterable[Any]]
 
+DRAFT = ".lm-datamodule.tmp"
+"""How the name of an unfinished file ends. It shows that we wrote the file, and so may remove it."""
+
 _TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some file systems, of 2 s
-
-
-def hash_file(file: File) -> str:
-    digest = xxhash.xxh3_128()
-    with file.open() as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
 
 
 def read_json(path: Path) -> Any:
@@ -38,7 +33,7 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: Any, indent: bool = False) -> None:
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}{DRAFT}")
     try:
         draft.write_bytes(orjson.dumps(value, option=orjson.OPT_INDENT_2 if indent else 0))
         os.replace(draft, path)
@@ -68,7 +63,7 @@ class Notes:
         return value
 
     def digests(self, files: Sequence[File], mapper: Mapper = map) -> list[str]:
-        return self.about(files, "digest", hash_file, mapper)
+        return self.about(files, "content hash", hash_file, mapper)
 
     def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
         """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
@@ -78,7 +73,11 @@ class Notes:
         stale = [i for i, (file, note) in enumerate(zip(files, notes)) if not _holds(note, file)]
         settled = _wait_out_the_tick([files[i] for i in stale])
         fresh: dict[str, dict[str, Any]] = defaultdict(dict)
-        for i, keep, value in zip(stale, settled, mapper(compute, [files[i] for i in stale])):
+        checked = functools.partial(_unless_changed, compute)
+        for i, keep, value in zip(stale, settled, mapper(checked, [files[i] for i in stale])):
+            # Another node has its own copy of a local file, which says nothing for certain about this one.
+            if value is None and (value := checked(files[i])) is None:
+                raise files[i].changed()
             notes[i] = [files[i].size, files[i].stamp, value]
             if keep:
                 fresh[places[i][0]][places[i][1]] = notes[i]
@@ -87,8 +86,14 @@ class Notes:
         return [note[2] for note in notes]
 
 
+def _unless_changed(compute: Callable[[File], T], file: File) -> T | None:
+    """None if the result may be of other content than the file's stamp stands for."""
+    value, now = compute(file), file.now()
+    return value if (now.size, now.stamp) == (file.size, file.stamp) else None
+
+
 def _holds(note: Any, file: File) -> bool:
-    return note is not None and note[:2] == [file.size, file.stamp]
+    return note is not None and file.has_sure_stamp and note[:2] == [file.size, file.stamp]
 
 
 def _wait_out_the_tick(files: Sequence[File]) -> list[bool]:
@@ -97,4 +102,4 @@ def _wait_out_the_tick(files: Sequence[File]) -> list[bool]:
     if 0 <= (age := time.time_ns() - max(changed, default=0)) < _TICK_NS:
         time.sleep((_TICK_NS - age) / 1e9)
     now = time.time_ns()
-    return [bool(file.stamp) and (at % 10**9 != 0 or now - at > 2 * 10**9) for file, at in zip(files, changed)]
+    return [file.has_sure_stamp and (at % 10**9 != 0 or now - at > 2 * 10**9) for file, at in zip(files, changed)]

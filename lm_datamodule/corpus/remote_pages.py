@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import remote, storage
 from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.corpus.token_file import TokenFile
 
@@ -38,9 +38,9 @@ class RemotePages:
         if not len(pages):
             return
         runs = [(int(run[0]), int(run[-1])) for run in np.split(pages, np.flatnonzero(np.diff(pages) > _GAP_PAGES) + 1)]
-        fetched = storage.in_threads(self._request, runs)
+        fetched = remote.in_threads(self._request, runs)
         owners = np.unique(self._first_pages.searchsorted(pages, "right") - 1)
-        storage.in_threads(storage.File.check_unchanged, [self._files[owner].file for owner in owners])
+        remote.in_threads(storage.File.checked, [self._files[owner].file for owner in owners])
         for (first, _), data in zip(runs, fetched):
             for page, at in enumerate(range(0, len(data), _PAGE_BYTES), first):
                 self._pages[page] = data[at : at + _PAGE_BYTES]

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 import xxhash
 
+from lm_datamodule.base import remote
 from lm_datamodule.base.errors import ConfigError, brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.entry import Writer
@@ -28,6 +29,8 @@ class Definition:
     """The JSON of a tokenizer.json, or of a tiktoken encoding's ranks, pattern and special tokens."""
     settings: dict[str, Any]
     """`eos_token` and the like as text, `additional_special_tokens` and `chat_template`."""
+    unreachable: tuple[str, ...] = ()
+    """The optional files that the Hub could not be asked for."""
 
     @property
     def digest(self) -> str:
@@ -53,20 +56,25 @@ def define(tokenizer: Any, cache: Cache) -> Definition:
         writer.append(content=np.frombuffer(definition.content, np.uint8))
         return {"kind": "tokenizer", "inputs": [tokenizer], "settings": definition.settings}
 
-    with contextlib.suppress(CannotWrite):
-        cache.build(key, write)
+    if not definition.unreachable:
+        with contextlib.suppress(CannotWrite):
+            cache.build(key, write)
     return definition
 
 
 def _download(name: str) -> Definition:
+    unreachable: list[str] = []
     try:
         if name in _TIKTOKEN_NAMES:
             import tiktoken
 
             return _from_object(tiktoken.get_encoding(name))
         if name in _ALIASES:  # like a tiktoken encoding, it has no settings
-            return _from_files(name, lambda file: _hub_file(_ALIASES[name], file) if file == "tokenizer.json" else None)
-        return _from_files(name, lambda file: _hub_file(name, file))
+            return _from_files(
+                name, lambda file: _hub_file(_ALIASES[name], file, []) if file == "tokenizer.json" else None
+            )
+        definition = _from_files(name, lambda file: _hub_file(name, file, unreachable))
+        return replace(definition, unreachable=tuple(unreachable))
     except ConfigError:
         raise
     except Exception as error:
@@ -76,16 +84,18 @@ def _download(name: str) -> Definition:
         ) from error
 
 
-def _hub_file(repo: str, name: str) -> Path | None:
+def _hub_file(repo: str, name: str, unreachable: list[str]) -> Path | None:
     import huggingface_hub as hub
 
     if (cached := hub.try_to_load_from_cache(repo, name)) is not None:
         return Path(cached) if isinstance(cached, str) else None
     try:
         return Path(hub.hf_hub_download(repo, name))
-    except hub.errors.LocalEntryNotFoundError:  # offline: a downloaded repo does not record which files it lacks
+    except hub.errors.LocalEntryNotFoundError as error:  # offline, an outage, or a mirror's way to say "not found"
         if name.startswith("tokenizer"):
             raise
+        if remote.status_of(error) != 404:
+            unreachable.append(name)
     except hub.errors.EntryNotFoundError:
         pass
     return None

@@ -32,7 +32,7 @@ class Tokenizer:
     def __init__(self, definition: Definition, eos_token: str | None, cache: Cache) -> None:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest
-        self.settings = definition.settings
+        self.settings, self.unreachable = definition.settings, definition.unreachable
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self._definition, self._eos_token, self._cache)

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 import xxhash
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
 from lm_datamodule.cache.notes import Notes
 from lm_datamodule.reading.arrow_rows import dataset_tables
@@ -47,7 +47,7 @@ class DatasetSplits:
     def __init__(self, dataset: Any, subset: str | None, revision: str | None, split: str) -> None:
         import datasets
 
-        self._label = storage.redact(dataset) if isinstance(dataset, str) else "dataset"
+        self._label = urls.redact(dataset) if isinstance(dataset, str) else "dataset"
         loaded = _load(dataset, subset, revision) if isinstance(dataset, str) else dataset
         self._splits = {split: loaded} if isinstance(loaded, datasets.Dataset) else loaded
         if not isinstance(self._splits, dict) or not all(
@@ -78,11 +78,22 @@ class DatasetSplits:
                     size += len(data)
             return [xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)), size]
 
-        if not dataset.cache_files:
+        # A fingerprint covers a function's code and not what it reads, so it says nothing of rows held in memory.
+        if not (storage.HAS_CHANGE_TIME and all(map(_is_on_disk, (dataset._data, dataset._indices)))):
             return DatasetInput(dataset, name, *measure())
         # The fingerprint follows the operations applied, but not edits to the files under them.
         stamps = [storage.stat(file["filename"]).stamp for file in dataset.cache_files]
-        return DatasetInput(dataset, name, *notes.recall([dataset._fingerprint, stamps, columns.names], measure))
+        return DatasetInput(
+            dataset, name, *notes.recall(["data set", dataset._fingerprint, stamps, columns.names], measure)
+        )
+
+
+def _is_on_disk(table: Any) -> bool:
+    from datasets.table import ConcatenationTable, MemoryMappedTable
+
+    if isinstance(table, ConcatenationTable):
+        return all(_is_on_disk(block) for row in table.blocks for block in row)
+    return table is None or isinstance(table, MemoryMappedTable)
 
 
 def _load(name: str, subset: str | None, revision: str | None) -> Any:
@@ -95,5 +106,5 @@ def _load(name: str, subset: str | None, revision: str | None) -> Any:
     try:
         return datasets.load_from_disk(folder) if is_saved else datasets.load_dataset(name, subset, revision=revision)
     except Exception as error:
-        problem = f"dataset={name!r} cannot be loaded: {error}".replace(name, storage.redact(name))
+        problem = f"dataset={name!r} cannot be loaded: {error}".replace(name, urls.redact(name))
     raise DataError(f"{problem} Check the name, subset and revision.")

@@ -1,6 +1,7 @@
 """Files and data sets behind one interface, and their division into jobs that are encoded and cached one by one."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -112,7 +113,7 @@ class FileInput:
         return f"{self.name}, {'row' if self.format == 'parquet' else 'line'} {line}"
 
     def check_unchanged(self) -> None:
-        self.file.check_unchanged()
+        dataclasses.replace(self.file, digest=self.digest).checked()
 
     def text(self, part: Part, boundary: Boundary) -> Iterator[str]:
         chunks = self._bytes(part, boundary)

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import remote, storage, urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
+from lm_datamodule.reading.web_folders import web_files
 
 _SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
 _SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
@@ -23,8 +24,9 @@ def find_files(
 ) -> list[File]:
     """`select` sees what a folder or glob gave, and returns the files to use. Nothing under `cache` is data."""
     files = []
+    remote.forget_commits()
     for path in [paths] if isinstance(paths, str) else paths:
-        found = _remote(path, options) if storage.is_url(path) and not path.startswith("file://") else _local(path)
+        found = _remote(path, options) if urls.is_url(path) and not path.startswith("file://") else _local(path)
         if isinstance(found, File):
             files.append(found)
             continue
@@ -33,10 +35,10 @@ def find_files(
         found = select(sorted(found, key=lambda file: _natural(file.name)))
         if not found:
             raise DataError(
-                f"{option}={storage.redact(path)!r} gives no files (looked from {os.getcwd()}). Check the path."
+                f"{option}={urls.redact(path)!r} gives no files (looked from {os.getcwd()}). Check the path."
             )
         if isinstance(paths, str):
-            _refuse_split_layout(found, option, storage.redact(path))
+            _refuse_split_layout(found, option, urls.redact(path))
         files += found
     return files
 
@@ -82,20 +84,20 @@ def _walk(path: str, seen: set[str]) -> Iterator[str]:
 
 
 def _remote(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
-    is_web = url.startswith(("http://", "https://"))
-    if is_web and "*" not in url.partition("?")[0] and not url.endswith("/"):
-        return storage.stat(url, options)
+    if url.startswith(("http://", "https://")):
+        is_file = "*" not in url.partition("?")[0] and not url.endswith("/")
+        return storage.stat(url, options) if is_file else web_files(url, options)
 
     def listing(filesystem: Any, path: str) -> tuple[str, dict[str, Any] | None]:
         if glob.has_magic(path):
-            return re.split(r"[*?\[]", path)[0].rpartition("/")[0], filesystem.glob(path, detail=True)
-        is_file = not is_web and filesystem.info(path)["type"] == "file"
+            return _fixed_folder(path), filesystem.glob(path, detail=True)
+        is_file = filesystem.info(path)["type"] == "file"
         return path.rstrip("/"), None if is_file else filesystem.find(path, detail=True)
 
-    root, found = storage.request(url, options, listing, patient=False)
+    root, found = remote.request(url, options, listing, patient=False, fresh=True)
     if found is None:
         return storage.stat(url, options)
-    base = re.split(r"[*?\[]", url)[0].rpartition("/")[0] if glob.has_magic(url) else url.rstrip("/")
+    base = _fixed_folder(url) if glob.has_magic(url) else url.rstrip("/")
     files = []
     for path, info in found.items():
         relative = path.removeprefix(root)
@@ -106,6 +108,10 @@ def _remote(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
                 storage.remote_file(location, info, options) if is_complete else storage.stat(location, options)
             )
     return files
+
+
+def _fixed_folder(pattern: str) -> str:
+    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
 
 
 def _refuse_split_layout(files: Sequence[File], option: str, path: str) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import remote, storage
 from lm_datamodule.base.storage import File
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
@@ -31,7 +31,7 @@ class ShardSet:
             return [index is not None, *vars(read_layout(file, index, dtype)).values()]
 
         if is_remote:
-            found = cache.notes.about(files, cache.key("shard", dtype), examine, storage.in_threads)
+            found = cache.notes.about(files, cache.key("shard", dtype), examine, remote.in_threads)
         else:
             found = list(map(examine, files))
         shards = [(file, Layout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]

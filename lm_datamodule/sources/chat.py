@@ -33,6 +33,11 @@ class Chat(ExampleSource):
 
     def open(self, context: Context) -> OpenSource:
         template = self.chat_template or context.tokenizer.settings["chat_template"]
+        if not template and context.tokenizer.unreachable:
+            raise ConfigError(
+                "The Hub could not be asked for the tokenizer's chat template. Try again once it can be reached, "
+                "or set chat_template."
+            )
         if not template:
             raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
         # ShareGPT files have another name for the column.

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from os import PathLike
 from typing import Annotated, Any
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.validation import Checked
@@ -66,8 +66,8 @@ class FileSource(Checked):
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         for option in PATH_OPTIONS.values():
             if (paths := values[option]) is not None:
-                values[option] = storage.redact(paths) if isinstance(paths, str) else list(map(storage.redact, paths))
-        return values | {"storage_options": self.storage_options and storage.public_options(self.storage_options)}
+                values[option] = urls.redact(paths) if isinstance(paths, str) else list(map(urls.redact, paths))
+        return values | {"storage_options": self.storage_options and urls.public_options(self.storage_options)}
 
     def may_validate(self, val_fraction: float) -> bool:
         return val_fraction > 0 or self.val_path is not None

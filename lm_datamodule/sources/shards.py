@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.base import storage
+from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.collection import Collection
@@ -106,7 +106,7 @@ class Shards(FileSource):
         if extension == ".idx":
             return stem + ".bin"
         is_stem = not extension and "*" not in paths and not paths.endswith("/") and not os.path.exists(paths)
-        return paths + ".bin" if is_stem and not storage.is_url(paths) and os.path.exists(paths + ".idx") else paths
+        return paths + ".bin" if is_stem and not urls.is_url(paths) and os.path.exists(paths + ".idx") else paths
 
     def _collect(self, split: Split, files: list[File], size: int | None, context: Context) -> Collection:
         as_lines = {self.format == "lines" if self.format else extensions(file.name)[0] == ".txt" for file in files}

@@ -10,9 +10,14 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lm_datamodule import LMDataModule, Shards, Text
+from lm_datamodule.base.storage import stat
+from lm_datamodule.reading.arrow_rows import parquet_tables
+from lm_datamodule.reading.columns import Columns
 from tests.support import PROSE, counting, llmc, module, rows, write
 from tests.training import on_ranks
 
@@ -92,3 +97,20 @@ def test_a_stream_that_cannot_be_cut_into_parts_is_encoded_in_bounded_memory(nam
     member = gzip.compress((PROSE if name == "a.txt.gz" else json.dumps({"text": PROSE})).encode())
     write(name, member * (500_000_000 // len(PROSE)))
     assert on_ranks(1, _peak_of_encoding, name)[0] < 400
+
+
+def _peak_of_reading(column):
+    Path("/proc/self/clear_refs").write_text("5")
+    before = psutil.Process().memory_info().rss / 1e6
+    tables = parquet_tables(stat("a.parquet"), Columns([column]), 0, 1)
+    size = sum(len(text) for table in tables for text in table.values[0])
+    return size, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000 - before
+
+
+@pytest.mark.parametrize("column", ["text", "nested.0.text"])
+def test_a_parquet_dictionary_is_spelt_out_a_little_at_a_time(column):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(2000, np.int32), ["word " * 100_000])
+    nested = pa.ListArray.from_arrays(np.arange(2001), pa.StructArray.from_arrays([texts], ["text"]))
+    pq.write_table(pa.table({"text": texts, "nested": nested}), "a.parquet", compression="zstd", store_schema=False)
+    ((size, megabytes),) = on_ranks(1, _peak_of_reading, column)
+    assert os.path.getsize("a.parquet") < 2000 and size == 10**9 and megabytes < 150

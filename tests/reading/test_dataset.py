@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import datasets
 import pytest
 
-from lm_datamodule import QA, ConfigError, DataError, Text
-from tests.support import module, text_of
+from lm_datamodule import QA, ConfigError, DataError, ResumeError, Text
+from tests.support import module, text_of, write
 
 SPLITS = {"train": ["aa", "bb"], "validation": ["vv"], "test": ["tt"]}
 
@@ -51,3 +53,30 @@ def test_mistakes_are_named(splits):
         module(Text(dataset=splits["train"].to_iterable_dataset()))
     with pytest.raises(ConfigError, match="transform"):
         module(Text(dataset=splits["train"].with_transform(dict)))
+
+
+@pytest.mark.parametrize("way", ["filter", "column", "rows"])
+def test_rows_in_memory_are_known_by_their_content_and_not_by_a_fingerprint(way):
+    def made(banned):
+        write("banned.txt", banned)
+        rows = datasets.load_from_disk("saved")
+        if way == "filter":
+            return Text(dataset=rows.filter(is_allowed, keep_in_memory=True))
+        mapped = rows.map(censored, keep_in_memory=True, remove_columns="text")
+        if way == "column":
+            return Text(dataset=datasets.concatenate_datasets([rows, mapped], axis=1), column="clean")
+        return Text(dataset=datasets.concatenate_datasets([rows.select([2]), mapped.rename_column("clean", "text")]))
+
+    datasets.Dataset.from_dict({"text": ["aaaa", "bbbb", "cccc"]}).save_to_disk("saved")
+    state = module(made("aaaa")).state_dict()
+    assert "aaaa" in text_of(made("bbbb")) and "bbbb" not in text_of(made("bbbb"))
+    with pytest.raises(ResumeError, match="the data changed"):
+        module(made("bbbb")).load_state_dict(state)
+
+
+def is_allowed(row):
+    return row["text"] != Path("banned.txt").read_text()
+
+
+def censored(row):
+    return {"clean": row["text"] if is_allowed(row) else "----"}

@@ -1,82 +1,23 @@
-"""Against real servers on loopback: moto's S3, and Python's own HTTP server."""
+"""Against moto's S3 server on loopback."""
 
-import collections
 import functools
-import http.server
-import logging
-import os
 import sys
 import threading
 import time
 import traceback
-import uuid
 from pathlib import Path
 
-import boto3
 import numpy as np
 import pytest
-import torch
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from lm_datamodule import QA, Chars, ConfigError, DataError, LMDataModule, Mix, Shards, Text
 from lm_datamodule.cache.store import Cache
+from tests.servers import SECRET
 from tests.support import counting, firsts, free_port, jsonl, llmc, megatron, module, plain, text_of, write
 from tests.training import Recorder, fit, on_ranks
 
-SECRET = "dummy-secret-9f3"
 SHARDS, SHARD_TOKENS = 20, 3000
 SHARD_BYTES = 1024 + 4 * SHARD_TOKENS
-
-
-class S3:
-    def __init__(self):
-        self.port, self.bucket, self.downloads, self.fault = free_port(), uuid.uuid4().hex, collections.Counter(), None
-        self.requests = []
-        self._app = DomainDispatcherApplication(create_backend_app)
-        endpoint = f"http://127.0.0.1:{self.port}"
-        self.options = {
-            "key": "dummy",
-            "secret": SECRET,
-            "endpoint_url": endpoint,
-            "client_kwargs": {"region_name": "us-east-1"},
-        }
-        self.start()
-        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
-        self.client = boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
-        self.client.create_bucket(Bucket=self.bucket)
-
-    def __call__(self, request, respond):
-        self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"], request.get("HTTP_RANGE")))
-        if request["REQUEST_METHOD"] == "GET" and request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
-            self.downloads[request["PATH_INFO"]] += 1
-            if self.fault:
-                return self.fault(respond)
-        return self._app(request, respond)
-
-    def start(self):
-        self._server = make_server("127.0.0.1", self.port, self, threaded=True)
-        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
-
-    def stop(self):
-        self._server.shutdown()
-        self._server.server_close()
-
-    def upload(self, *paths):
-        for path in paths:
-            self.client.put_object(Bucket=self.bucket, Key=str(path), Body=Path(path).read_bytes())
-
-    def url(self, path):
-        return f"s3://{self.bucket}/{path}"
-
-
-@pytest.fixture
-def s3(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = S3()
-    yield server
-    server.stop()
 
 
 @pytest.fixture
@@ -126,7 +67,7 @@ def test_a_corpus_five_times_the_limit_streams_and_resumes_mid_epoch(s3, shards,
     assert first.inputs + second.inputs == local.inputs and second.evaluated[-3:] == local.evaluated[-3:]
     assert 0 < max(first.most, second.most) <= 4 * SHARD_BYTES
     assert (
-        len(s3.downloads) == SHARDS and s3.downloads.total() <= SHARDS + 4
+        len(s3.downloads(SHARD_BYTES)) == SHARDS and s3.downloads(SHARD_BYTES).total() <= SHARDS + 4
     )  # the next epoch's first are fetched ahead
     assert fit(shards(remote=False), "a.ckpt", max_epochs=1).inputs == second.inputs
     assert SECRET.encode() not in b"".join(p.read_bytes() for p in [Path("a.ckpt"), *Cache().root.rglob("*.json")])
@@ -134,7 +75,7 @@ def test_a_corpus_five_times_the_limit_streams_and_resumes_mid_epoch(s3, shards,
 
 def test_training_starts_after_the_first_group(s3, shards):
     next(iter(shards().train_dataloader()))
-    assert 1 <= s3.downloads.total() <= 2
+    assert 1 <= s3.downloads(SHARD_BYTES).total() <= 2
 
 
 def test_evaluation_reads_remote_shards_in_few_requests_and_in_the_order_of_local_ones(s3, monkeypatch):
@@ -162,7 +103,7 @@ def _rank_of_a_node(make):
 def test_the_ranks_of_a_node_share_its_copies(s3, shards):
     first, second = on_ranks(2, _rank_of_a_node, shards)
     assert [a + b for a, b in zip(first, second)] == fit(shards(remote=False), max_epochs=1).inputs
-    assert s3.downloads.total() <= SHARDS + 4
+    assert s3.downloads(SHARD_BYTES).total() <= SHARDS + 4
 
 
 def test_a_mix_streams_too(s3, shards):
@@ -170,7 +111,7 @@ def test_a_mix_streams_too(s3, shards):
         source = Mix({"far": shards(remote).source, "near": counting(5000)}, weights={"far": 3, "near": 1})
         return firsts(LMDataModule(source, seq_len=63, cache_limit=4 * SHARD_BYTES).train_dataloader())
 
-    assert mixed(True) == mixed(False) and max(s3.downloads.values()) == 1
+    assert mixed(True) == mixed(False) and max(s3.downloads(SHARD_BYTES).values()) == 1
 
 
 def test_an_order_that_would_thrash_is_refused_with_one_that_works(shards):
@@ -204,48 +145,15 @@ def test_a_changed_object_is_an_error(s3, shards):
 
 
 def test_a_short_object_is_an_error(s3, shards):
-    s3.fault = lambda respond: (respond("206 Partial Content", [("Content-Length", "10")]), [bytes(10)])[1]
+    def cut_short(request, respond):
+        if request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
+            respond("206 Partial Content", [("Content-Length", "10")])
+            return [bytes(10)]
+
+    s3.fault = cut_short
     with pytest.raises(DataError, match="changed while it was in use"):
         next(iter(shards().train_dataloader()))
     assert not [path for path in Cache().copies.iterdir() if not path.suffix]
-
-
-@pytest.fixture
-def web():
-    class Quiet(http.server.SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            pass
-
-        def translate_path(self, path):
-            return super().translate_path(path.partition("?name=")[2] or path)
-
-        def send_header(self, name, value):
-            if name != "Last-Modified":  # so nothing says when a file has changed
-                super().send_header(name, value)
-
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Quiet, directory=os.getcwd()))
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    yield f"127.0.0.1:{server.server_port}"
-    server.shutdown()
-    server.server_close()
-
-
-def test_http_with_a_signed_url(web):
-    jsonl("a.jsonl", [{"text": "hello"}])
-    data = module(Text(f"http://me:{SECRET}@{web}/a.jsonl?signature={SECRET}"))
-    assert data.trace(0)[0].text == "hello" and data.trace(0)[0].places[0].file == f"http://{web}/a.jsonl"
-    llmc("a.bin", range(9))
-    assert firsts(module(Shards(f"http://{web}/a.bin?signature={SECRET}")).train_dataloader()) == [0, 4]
-    fit(data, save="a.ckpt", max_steps=1)
-    assert SECRET not in str(torch.load("a.ckpt")) + "".join(path.read_text() for path in Cache().root.rglob("*.json"))
-
-
-def test_urls_that_differ_in_their_query_and_changes_that_leave_no_stamp(web):
-    for first in (0, 500):
-        urls = [
-            f"http://{web}/get.bin?name={llmc(f'{i}.bin', range(first + 4 * i, first + 4 * i + 4))}" for i in range(4)
-        ]
-        assert firsts(module(Shards(urls[:3], val_path=urls[3])).train_dataloader()) == [first, first + 4]
 
 
 @pytest.mark.parametrize(
@@ -254,6 +162,8 @@ def test_urls_that_differ_in_their_query_and_changes_that_leave_no_stamp(web):
         ("s3://key:sec/ret@bucket/a?.bin", "s3://bucket/a?.bin"),
         ("http://me:sec ret@host:80/a.bin?x=it's&y=secret", "http://host:80/a.bin"),
         ("http://host:80/a@b.bin", "http://host:80/a@b.bin"),
+        ("abfs://box@me.dfs.core.windows.net/a.bin?sig=x", "abfs://box@me.dfs.core.windows.net/a.bin"),
+        ("abfs://box:secret@me.dfs.core.windows.net/a.bin", "abfs://me.dfs.core.windows.net/a.bin"),
         ("hf://datasets/owner/name@main/a.bin", "hf://datasets/owner/name@main/a.bin"),
     ],
 )
@@ -263,7 +173,9 @@ def test_a_url_is_named_without_its_credentials(url, name):
 
 def test_an_error_holds_no_credentials(web, s3, monkeypatch):
     monkeypatch.setenv("LM_DATAMODULE_RETRY_SECONDS", "0.3")
-    signed = [f"http://me:{SECRET}@{host}/gone.txt?signature={SECRET}" for host in (web, f"127.0.0.1:{free_port()}")]
+    signed = [
+        f"http://me:{SECRET}@{host}/gone.txt?signature={SECRET}" for host in (web.host, f"127.0.0.1:{free_port()}")
+    ]
     for source in [*map(Text, signed), Text(s3.url("gone.txt"), storage_options=s3.options)]:
         with pytest.raises(DataError, match="gone.txt cannot be read") as caught:
             module(source)

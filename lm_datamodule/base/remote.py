@@ -1,0 +1,164 @@
+"""Requests to object stores and web servers, through fsspec. A fault that may pass is waited out."""
+
+import errno
+import logging
+import os
+import re
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from lm_datamodule.base.errors import ConfigError, DataError, printable
+from lm_datamodule.base.urls import describe_error, redact
+
+T = TypeVar("T")
+R = TypeVar("R")
+StorageOptions = Mapping[str, Any] | None
+
+_LISTING_SECONDS, _REQUESTS_AT_ONCE = 10.0, 16
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
+# Each client library has its own classes for a failed connection, and they share nothing but such words.
+_NETWORK_FAULT = re.compile("Connect|Timeout|Payload|Incomplete|Transport|Protocol|Streaming|HTTPClientError")
+_LASTING_FAULT = re.compile("Certificate|CertVerification|Credential|Offline|Unsupported")
+_NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+_HUB_URL = re.compile(r"hf://(?!buckets/)((?:(dataset|space|model)s/)?([^/@]+/[^/@]+))(?:@((?:refs/\w+/)?[^/]+))?(.*)")
+
+_hub_filesystems: dict[str, Any] = {}
+_hub_commits: dict[tuple[str, str, str | None], str] = {}
+_log = logging.getLogger("lm_datamodule")
+
+
+def request(
+    url: str, options: StorageOptions, call: Callable[[Any, str], T], patient: bool = True, fresh: bool = False
+) -> T:
+    """`call(filesystem, path)` for reading. With `fresh`, it sees no listing that was cached before."""
+
+    def attempt() -> T:
+        if hub_url := _HUB_URL.fullmatch(url):
+            return call(*_at_one_commit(hub_url, options))
+        filesystem, path = open_filesystem(url, options)
+        if fresh:
+            filesystem.invalidate_cache()
+        return call(filesystem, path)
+
+    return retried(attempt, url, options, patient)
+
+
+def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient: bool = True, verb: str = "read") -> T:
+    seconds = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
+    seconds = seconds if patient else min(seconds, _LISTING_SECONDS)
+    deadline, pause = time.monotonic() + seconds, 0.0
+    while True:
+        try:
+            return attempt()
+        except (ConfigError, DataError):
+            raise
+        except Exception as error:
+            problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
+            if not may_pass(error) or time.monotonic() + pause > deadline:
+                break
+        if not pause:
+            _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
+        time.sleep(pause := min(2 * pause or 0.1, 5.0))
+    # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
+    raise DataError(f"{problem} Check the URL, the network and storage_options.")
+
+
+def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:
+    """A server that ignores ranges gives the whole object."""
+    more: dict[str, Any] = {}
+    if url.startswith("http"):  # a range of a compressed reply would count compressed bytes
+        more["headers"] = {**(options or {}).get("headers", {}), "Accept-Encoding": "identity"}
+    elif url.startswith("hf://"):  # it would read megabytes ahead
+        more["cache_type"] = "none"
+    return request(url, options, lambda filesystem, path: filesystem.cat_file(path, start=start, end=stop, **more))  # type: ignore[no-any-return]
+
+
+def info(url: str, options: StorageOptions, patient: bool) -> Mapping[str, Any]:
+    return request(url, options, lambda filesystem, path: filesystem.info(path), patient, fresh=True)  # type: ignore[no-any-return]
+
+
+def exists(url: str, options: StorageOptions) -> bool:
+    def look(filesystem: Any, path: str) -> bool:
+        try:
+            return bool(filesystem.info(path))
+        except OSError as error:  # fsspec's own exists() also says no to a passing fault
+            if may_pass(error):
+                raise
+            return False
+
+    return request(url, options, look, fresh=True)
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` for calls that wait for a server."""
+    first = list(map(function, items[:1]))  # alone, so that the others share its connection and what it finds out
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return first + list(pool.map(function, items[1:]))
+
+
+def open_filesystem(url: str, options: StorageOptions) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url, **(options or {}))  # type: ignore[no-any-return]
+    except ImportError as error:
+        extra = _EXTRAS.get(url.partition("://")[0])
+        problem = f'run pip install "lm-datamodule[{extra}]"' if extra else str(error)
+    except Exception as error:
+        problem = describe_error(error, url, options)
+    raise ConfigError(f"{redact(url)} cannot be opened: {problem}")
+
+
+def may_pass(error: BaseException) -> bool:
+    """Only a network fault or a busy server may. Libraries wrap those in other errors, so this looks at the causes."""
+    if (status := status_of(error)) is not None:
+        return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400
+    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
+    is_unreachable = any(
+        isinstance(cause, socket.gaierror) or getattr(cause, "errno", None) in _NETWORK_ERRNOS
+        for cause in _causes(error)
+    )
+    return (is_unreachable or bool(_NETWORK_FAULT.search(kinds))) and not _LASTING_FAULT.search(kinds)
+
+
+def status_of(error: BaseException) -> int | None:
+    """The failed HTTP status behind an error, wherever aiohttp, gcsfs, the Hub's client or botocore keeps it."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        of_botocore = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+        status = of_botocore or getattr(response, "status_code", None) or getattr(cause, "status", None)
+        if isinstance(status := status or getattr(cause, "code", None), int) and 400 <= status < 600:
+            return status
+    return None
+
+
+def forget_commits() -> None:
+    """Have the next request to each Hub repository look up its latest commit."""
+    _hub_commits.clear()
+
+
+def _at_one_commit(url: re.Match[str], options: StorageOptions) -> tuple[Any, str]:
+    """The Hub allows few API calls. A commit never changes, so one listing of it serves every later request."""
+    folder, kind, repository, revision, rest = url.groups()
+    settings = repr(options or {})
+    if settings not in _hub_filesystems:  # fsspec would make one for each thread, each with its own listings
+        _hub_filesystems[settings] = open_filesystem("hf://", options)[0]
+    filesystem, key = _hub_filesystems[settings], (settings, folder, revision)
+    if (commit := _hub_commits.get(key)) is None:
+        from huggingface_hub import HfApi
+
+        api = HfApi(filesystem.endpoint, filesystem.token)
+        commit = _hub_commits[key] = str(
+            api.repo_info(repository, revision=revision and unquote(revision), repo_type=kind).sha
+        )
+    return filesystem, f"{folder}@{commit}{rest}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
