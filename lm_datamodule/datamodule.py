@@ -14,12 +14,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config, lightning_progress
 from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
-from lm_datamodule.base.hashing import content_key
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.isolation import check_isolation
+from lm_datamodule.loading.agreement import check_agreement
 from lm_datamodule.loading.batches import Form
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import identify, vocabulary_change
+from lm_datamodule.loading.identity import vocabulary_change
 from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
 from lm_datamodule.loading.state import current_state
 from lm_datamodule.loading.training import Epoch, whole_epochs
@@ -259,6 +259,15 @@ class LMDataModule(LightningDataModule):
             self._is_model_checked = False
             for loop in ("validation", "test", "predict"):
                 lightning_progress.after_hook(trainer, f"on_{loop}_start", self._check_model)
+        if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
+            strategy = trainer.strategy
+            check_agreement(
+                data,
+                self.batch_size,
+                self._accumulation(),
+                lambda own: strategy.all_gather(torch.tensor(own, device=strategy.root_device)).tolist(),
+            )
+            self._ranks_agree = True
         if stage != "fit":
             if self._loaded is not None:
                 self._check_vocabulary(self._loaded)
@@ -272,11 +281,6 @@ class LMDataModule(LightningDataModule):
             lightning_progress.after_hook(trainer, "on_train_batch_start", self._start_batch)
         if trainer is not None and not data.has("val"):
             self._skip_validation(is_set_up=True)
-        if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
-            own = torch.tensor(int(content_key(identify(data))[:15], 16), device=trainer.strategy.root_device)
-            self._ranks_agree = bool((trainer.strategy.all_gather(own) == own).all())
-            if not self._ranks_agree:
-                raise DataError("Some rank has other data or options than the rest. Give every node the same.")
 
     def teardown(self, stage: str | None = None) -> None:
         for loader in self._loaders:

@@ -14,8 +14,8 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 
-from lm_datamodule import ConfigError, DataError, LMDataModule, Mix, Text
-from tests.support import PROSE, ROOT, byte_tokenizer, counting, firsts, free_port, write
+from lm_datamodule import ConfigError, DataError, LMDataModule, Mix, Shards, Text
+from tests.support import PROSE, ROOT, byte_tokenizer, counting, firsts, free_port, llmc, write
 from tests.training import LOOPBACK, Recorder, fit, forbid_warnings, on_ranks, trainer
 
 
@@ -137,27 +137,49 @@ class InOneReplica(Recorder):
 
 def _on_a_mesh(replicas):
     strategy = ModelParallelStrategy(data_parallel_size=replicas, tensor_parallel_size=2)
-    model = fit(data(batch_size=4 // replicas), model=InOneReplica(), max_steps=3, strategy=strategy)
+    model = fit(data(batch_size=4 // replicas), save="sharded", model=InOneReplica(), max_steps=3, strategy=strategy)
     return [seen[3] for seen in model.seen]
 
 
 def test_the_ranks_of_a_tensor_parallel_replica_get_the_same_batch():
     ranks = on_ranks(4, _on_a_mesh, 2)
+    assert [row.input_ids[0] for row in data().trace(2, "sharded")] == ranks[0][2] + ranks[2][2]
     assert ranks[0] == ranks[1] and ranks[2] == ranks[3]
     assert [a + b for a, b in zip(ranks[0], ranks[2])] == [
         seen[3] for seen in fit(data(batch_size=4), max_steps=3).seen
     ]
 
 
-def _with_other_data():
-    try:
-        fit(data(seed=int(os.environ["RANK"])), max_steps=1)
-    except DataError as error:
-        return str(error)
+def _disagreements():
+    rank, messages = int(os.environ["RANK"]), []
+    weighted = Mix({"a": counting(101), "b": counting(41, 500)}, weights={"a": 1, "b": 1 + rank})
+    for made, options in [
+        (data(seed=rank), {}),
+        (LMDataModule(Shards(f"{rank}.bin"), seq_len=4), {}),
+        (data(eval_tokens=4 + rank), {}),
+        (LMDataModule(weighted, seq_len=4), {}),
+        (data(batch_size=2 + rank), {}),
+        (data(), {"accumulate_grad_batches": 1 + rank}),
+    ]:
+        with pytest.raises(DataError, match="Rank 1 has other data or options than rank 0") as caught:
+            fit(made, max_steps=1, **options)
+        messages.append(str(caught.value))
+    return messages
 
 
-def test_ranks_with_different_data_are_refused():
-    assert all("other data or options" in message for message in on_ranks(2, _with_other_data))
+def test_ranks_that_differ_are_refused_and_told_in_what():
+    counting(101), counting(41, 500)
+    for rank in (0, 1):
+        llmc(f"{rank}.bin", [rank * (i == 3000) for i in range(20_000)])
+    subjects = ["training data", "content of the shards", "evaluation", "weights", "batch_size", "accumulated"]
+    for messages in on_ranks(2, _disagreements):
+        assert all(subject in message for subject, message in zip(subjects, messages, strict=True))
+
+
+def test_every_loader_has_the_dataset_that_xla_reads():
+    made = data(test_fraction=0.1)
+    loaders = [getattr(made, f"{name}_dataloader")() for name in ("train", "val", "test", "predict")]
+    assert [len(loader.dataset) for loader in loaders] == [17, 5, 3, 3]
 
 
 SCRIPT = """

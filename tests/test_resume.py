@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lm_datamodule import QA, LMDataModule, Mix, ResumeError, Shards, Text
-from tests.support import SMOL, byte_tokenizer, counting, firsts, jsonl, llmc, module, plain, write
+from tests.support import SMOL, byte_tokenizer, counting, firsts, jsonl, llmc, megatron, module, plain, write
 from tests.training import Recorder, fit, forbid_warnings, on_ranks, trainer
 
 HOOKS = ["train_epoch_start", "train_batch_start", "train_batch_end", "validation_end", "train_epoch_end"]
@@ -322,6 +322,30 @@ def test_a_changed_shard_is_noticed():
     state = module(Shards(llmc("a.bin", range(50)))).state_dict()
     with pytest.raises(ResumeError, match="the data changed"):
         module(Shards(llmc("a.bin", range(1, 51)))).load_state_dict(state)
+
+
+def test_an_edit_anywhere_in_a_local_shard_or_its_index_is_noticed(monkeypatch):
+    def made(edited=0, first_document=10, **options):
+        ids = [edited * (i == 3000) for i in range(20_000)]
+        return module(Shards(megatron("m", [[ids[:first_document]], [ids[first_document:99]], [ids[99:]]])), **options)
+
+    state = made().state_dict()
+    made().load_state_dict(state)
+    with pytest.raises(ResumeError, match="the data changed.*m.bin"):
+        made(edited=1).load_state_dict(state)
+    with pytest.raises(ResumeError, match="the data changed.*m.idx"):
+        made(first_document=11).load_state_dict(state)
+    monkeypatch.setattr("lm_datamodule.sources.context.HASHED_BYTES", 30_000)
+    made().load_state_dict(state)  # past the limit there is less to compare, which is no change
+    state = made(isolate_documents=True).state_dict()
+    with pytest.raises(ResumeError, match="m.idx"):
+        made(first_document=11, isolate_documents=True).load_state_dict(state)
+
+
+def test_a_shard_is_hashed_once(monkeypatch):
+    module(source := counting(99))
+    monkeypatch.setattr("lm_datamodule.cache.notes.hash_file", lambda _: pytest.fail("it was hashed again"))
+    assert "shards" in module(source).state_dict()["sources"][0]["evidence"]
 
 
 def test_moved_files_a_new_cache_and_other_evaluation_options_resume(saved):

@@ -87,28 +87,28 @@ def gather(addresses: Ints, length: int, dtype: np.dtype[Any]) -> Array:
     return _items(low, high, size)[addresses - low].view(dtype).reshape(-1, length)
 
 
-def copy_pieces(out: Array, targets: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
-    """Copy `lengths[i]` values from `addresses[i]` to `out[targets[i]:]`."""
+def copy_pieces(out: Array, destinations: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
+    """Copy `lengths[i]` values from `addresses[i]` to `out[destinations[i]:]`."""
     if len(lengths) < _FEW_PIECES or dtype != out.dtype:
-        _copy_each(out, targets, addresses, lengths, dtype)
+        _copy_each(out, destinations, addresses, lengths, dtype)
         return
     # A piece of 2**k to 2**(k + 1) values is its first 2**k and its last 2**k: two copies of a fixed size.
     exponents = np.frexp(lengths)[1]
     for exponent in np.flatnonzero(np.bincount(exponents)).tolist():
         here, length = np.flatnonzero(exponents == exponent), 1 << (exponent - 1)
-        at, source, rest = targets[here], addresses[here], lengths[here] - length
+        at, source, rest = destinations[here], addresses[here], lengths[here] - length
         item = f"V{length * dtype.itemsize}"
         slots = np.ndarray(len(out) - length + 1, item, out, strides=out.strides)
         values = gather(np.stack([source, source + rest * dtype.itemsize], 1).ravel(), length, dtype)
         slots[np.stack([at, at + rest], 1).ravel()] = values.view(item)[:, 0]
 
 
-def _copy_each(out: Array, targets: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
+def _copy_each(out: Array, destinations: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
     if len(lengths):
         ends = addresses + lengths * dtype.itemsize
         low = int(addresses.min())
         memory = _items(low, int(ends.max()) - 1, 1)
-        for at, length, start, end in np.stack([targets, lengths, addresses - low, ends - low], 1).tolist():
+        for at, length, start, end in np.stack([destinations, lengths, addresses - low, ends - low], 1).tolist():
             out[at : at + length] = memory[start:end].view(dtype)
 
 

@@ -1,5 +1,6 @@
 """Producing items on a thread. Tokenizers, NumPy and torch release the GIL, so the two sides overlap."""
 
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -37,10 +38,12 @@ def read_ahead(items: Iterator[T], chars: Callable[[T], int] | None = None) -> I
             room.release(waiting[1])
             yield waiting[0]
 
+    process = os.getpid()
     threading.Thread(target=produce, daemon=True).start()
     try:
         yield consume()
     finally:
-        stop.set()
-        room.release(_UNITS)
-        ready.put(None)  # for a later stage's thread, if one is waiting here
+        if os.getpid() == process:  # a forked child has no such thread, and may find these locked
+            stop.set()
+            room.release(_UNITS)
+            ready.put(None)  # for a later stage's thread, if one is waiting here

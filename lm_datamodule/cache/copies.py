@@ -4,26 +4,32 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.memory import map_file
-from lm_datamodule.base.storage import REQUEST_BYTES, File
-from lm_datamodule.cache.store import Cache
+from lm_datamodule.base.storage import REQUEST_BYTES, File, hash_file, stat
+from lm_datamodule.cache.notes import read_json, write_json
+from lm_datamodule.cache.store import COPY, Cache
 
 _DOWNLOADS = 8
 
 
 class Copies:
-    """A copy's mtime is when some process last wanted it. The longest unwanted goes first."""
+    """Fetches, checks and evicts the copies.
+
+    A receipt beside each copy holds its checksum and stamp. The receipt's mtime is when some process last wanted the
+    copy, and the longest unwanted goes first.
+    """
 
     def __init__(self, cache: Cache, limit: int | None) -> None:
         self.cache, self.limit = cache, limit
-        self._folder = cache.copies
         self._process = os.getpid()
         self._threads: dict[Path, threading.Thread] = {}
 
@@ -36,76 +42,98 @@ class Copies:
             self._process, self._threads = os.getpid(), {}
         self._threads = {path: thread for path, thread in list(self._threads.items()) if thread.is_alive()}
         for file in files:
-            path = self._path(file)
-            if not self._touch(path, file) and path not in self._threads and len(self._threads) < _DOWNLOADS:
+            _touch(path := self._path(file))
+            if not path.exists() and path not in self._threads and len(self._threads) < _DOWNLOADS:
                 thread = self._threads[path] = threading.Thread(target=self._fetch_quietly, args=(file,), daemon=True)
                 thread.start()
 
-    def map(self, file: File, fetch: bool) -> Array | None:
-        """The bytes of the local copy. If there is none, wait for one, or without `fetch` return None."""
-        path = self._path(file)
-        while True:
-            with contextlib.suppress(DataError):  # another process may evict it at any moment
-                if self._is_whole(path, file):
-                    return map_file(str(path), file.size, random=True)
-            if not fetch:
-                return None
-            self._fetch(file)
+    def map(self, file: File, fetch: bool) -> tuple[File, Array] | None:
+        """The local copy and its bytes. If there is none, wait for one, or without `fetch` return None."""
+        if (copy := self._sound_copy(file)) is not None:
+            with contextlib.suppress(DataError):  # another process may have evicted it since
+                return copy, map_file(copy.location, copy.size, random=True)
+        if not fetch:
+            return None
+        with self._locked(file):  # so nothing evicts it now, and a failure is for good
+            copy = self._fetch(file)
+            return copy, map_file(copy.location, copy.size, random=True)
 
     def _path(self, file: File) -> Path:
-        return self._folder / content_key(file.key, file.size, file.stamp, file.sample)
+        return self.cache.copies / (content_key(file.key, file.size, file.stamp, file.sample) + COPY)
 
-    def _is_whole(self, path: Path, file: File) -> bool:
-        try:
-            return path.stat().st_size == file.size
-        except OSError:
-            return False
+    def _sound_copy(self, file: File) -> File | None:
+        """The copy, if it is there and still holds what was downloaded."""
+        path = self._path(file)
+        with contextlib.suppress(DataError, OSError):
+            copy, receipt = stat(str(path)), read_json(_receipt(path))
+            if isinstance(receipt, dict) and copy.size == file.size:
+                is_untouched = copy.has_sure_stamp and copy.stamp == receipt.get("stamp")
+                return copy if is_untouched or hash_file(copy) == receipt.get("checksum") else None
+        return None
 
-    def _touch(self, path: Path, file: File) -> bool:
-        with contextlib.suppress(OSError):
-            os.utime(path, ns=(time.time_ns(),) * 2)
-        return self._is_whole(path, file)
+    @contextlib.contextmanager
+    def _locked(self, file: File) -> Iterator[None]:
+        with self.cache.writing(), self.cache.lock(_key(self._path(file))):
+            yield
 
     def _fetch_quietly(self, file: File) -> None:
-        with contextlib.suppress(DataError):  # the read that needs this shard tries again, and reports
+        with contextlib.suppress(DataError), self._locked(file):  # the read that needs it tries again, and reports
             self._fetch(file)
 
-    def _fetch(self, file: File) -> None:
+    def _fetch(self, file: File) -> File:
+        if (copy := self._sound_copy(file)) is not None:
+            return copy
         path = self._path(file)
-        draft = path.with_suffix(".tmp")
-        with self.cache.writing(), self.cache.lock(path.name):
-            if self._is_whole(path, file):
-                return
-            try:
-                self._reserve(draft, file.size)
-                with draft.open("r+b") as out:
-                    for start in range(0, file.size, REQUEST_BYTES):
-                        out.write(file.read(start, start + REQUEST_BYTES))
-                    out.flush()
-                    os.fsync(out.fileno())
-                file.checked()
-                os.replace(draft, path)
-                self._touch(path, file)
-            finally:
-                draft.unlink(missing_ok=True)
+        draft, checksum = path.with_name(path.name + ".tmp"), xxhash.xxh3_128()
+        path.unlink(missing_ok=True)
+        try:
+            self._reserve(draft, file.size)
+            with draft.open("r+b") as out:
+                for start in range(0, file.size, REQUEST_BYTES):
+                    out.write(data := file.read(start, start + REQUEST_BYTES))
+                    checksum.update(data)
+                out.flush()
+                os.fsync(out.fileno())
+            file.checked()
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+        copy = stat(str(path))
+        write_json(_receipt(path), {"checksum": checksum.hexdigest(), "stamp": copy.stamp})
+        _touch(path)
+        return copy
 
     def _reserve(self, draft: Path, size: int) -> None:
         """Make room, and claim it with a file of the full size."""
-        self._folder.mkdir(exist_ok=True)
+        self.cache.copies.mkdir(exist_ok=True)
         with self.cache.lock("shards"):
             draft.unlink(missing_ok=True)
             held = []
-            for path in self._folder.iterdir() if self.limit is not None else ():
+            for path in self.cache.copy_files() if self.limit is not None else ():
                 with contextlib.suppress(FileNotFoundError):
-                    found = path.stat()
-                    held.append((found.st_mtime_ns, found.st_size, path))
+                    wanted = _receipt(path) if _receipt(path).exists() else path
+                    held.append((wanted.stat().st_mtime_ns, path.stat().st_size, path))
             excess = sum(size for _, size, _ in held) + size - (self.limit or size)
             for _, freed, path in sorted(held):
                 if excess <= 0:
                     break
                 # Skipped: a download in progress holds its lock, and Windows keeps a file that is mapped.
-                with contextlib.suppress(OSError), self.cache.lock(path.stem).acquire(timeout=0):
+                with contextlib.suppress(OSError), self.cache.lock(_key(path)).acquire(timeout=0):
                     path.unlink()
                     excess -= freed
+                    _receipt(path).unlink(missing_ok=True)
             with draft.open("wb") as out:
                 out.truncate(size)
+
+
+def _key(path: Path) -> str:
+    return path.name.partition(".")[0]
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(path.name + ".json")
+
+
+def _touch(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(_receipt(path), ns=(time.time_ns(),) * 2)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,12 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import stat
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
-from lm_datamodule.cache.notes import Notes, read_json, write_json
+from lm_datamodule.cache.notes import DRAFT, Notes, read_json, write_json
 
 LAYOUT = 4
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
+COPY = ".lm-datamodule.shard"
+"""How the name of a remote shard's copy ends."""
 
 
 class CannotWrite(DataError):
@@ -38,8 +39,7 @@ class Cache:
     def find(self, key: str) -> Entry | None:
         """The entry, if it is there and whole."""
         path = self._path(key, ".bin")
-        manifest = read_json(self._path(key, ".json"))
-        if not isinstance(manifest, dict) or manifest.pop("seal", None) != content_key(key, manifest):
+        if (manifest := self._manifest(key)) is None:
             return None
         try:
             found = path.stat()
@@ -59,7 +59,7 @@ class Cache:
         with self.writing(), self.lock(key):
             if (entry := self.find(key)) is not None:
                 return entry
-            path, draft = self._path(key, ".bin"), self._path(key, ".tmp")
+            path, draft = self._path(key, ".bin"), self._path(key, DRAFT)
             path.parent.mkdir(exist_ok=True)
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(draft.unlink, missing_ok=True)
@@ -68,9 +68,10 @@ class Cache:
                     manifest = write(writer) | writer.finish()
                     file.flush()
                     os.fsync(file.fileno())
+                # The manifest comes first, so that a kill leaves no file that cannot be shown to be ours.
+                manifest["written"] = draft.stat().st_mtime_ns
+                write_json(self._path(key, ".json"), manifest | {"seal": content_key(key, manifest)}, indent=True)
                 os.replace(draft, path)
-            manifest["written"] = path.stat().st_mtime_ns
-            write_json(self._path(key, ".json"), manifest | {"seal": content_key(key, manifest)}, indent=True)
             return Entry(path, manifest)
 
     def derive(self, kind: str, key: Any, compute: Callable[[], Iterable[Arrays]], keep: bool = True) -> Arrays:
@@ -107,29 +108,42 @@ class Cache:
     def manifests(self) -> dict[str, dict[str, Any]]:
         """What the cache holds, by key. What a killed run left behind has the kind "unfinished"."""
         found: dict[str, dict[str, Any]] = {}
-        for path in sorted((self.root / "entries").glob("*.*")):
-            key = path.name.partition(".")[0]
-            manifest = read_json(self._path(key, ".json")) or {"kind": "unfinished"}
-            with contextlib.suppress(FileNotFoundError):
-                found[key] = manifest | {"bytes": found.get(key, {}).get("bytes", 0) + path.stat().st_size}
+        for key in sorted({path.name.partition(".")[0] for path in (self.root / "entries").glob("*.*")}):
+            if paths := self._own_files(key):
+                found[key] = (self._manifest(key) or {"kind": "unfinished"}) | {"bytes": _total_size(paths)}
         if copies := self.copied_bytes():
             found["shards"] = {"kind": "remote shards", "bytes": copies}
         return found
 
+    def copy_files(self) -> list[Path]:
+        """The local copies of remote shards, finished or not."""
+        return [*self.copies.glob(f"*{COPY}"), *self.copies.glob(f"*{COPY}.tmp")]
+
     def copied_bytes(self) -> int:
-        """What the local copies of remote shards take."""
-        total = 0
-        for path in self.copies.glob("*"):
-            with contextlib.suppress(FileNotFoundError):
-                total += path.stat().st_size
-        return total
+        return _total_size(self.copy_files())
 
     def remove(self, key: str) -> None:
         with self.writing(), self.lock(key):
-            if key == "shards":
-                shutil.rmtree(self.copies)
-            for path in (self.root / "entries").glob(f"{key}.*"):
-                path.unlink()
+            for path in list(self.copies.glob(f"*{COPY}*")) if key == "shards" else self._own_files(key):
+                path.unlink(missing_ok=True)
+
+    def _own_files(self, key: str) -> list[Path]:
+        """The folder may be a user's. Only a manifest's seal, or the name of a draft, shows that a file is ours."""
+        sealed = [self._path(key, ".bin"), self._path(key, ".json")] if self._manifest(key) else []
+        return [path for path in (self._path(key, DRAFT), *sealed) if path.exists()]
+
+    def _manifest(self, key: str) -> dict[str, Any] | None:
+        manifest = read_json(self._path(key, ".json"))
+        is_sealed = isinstance(manifest, dict) and manifest.pop("seal", None) == content_key(key, manifest)
+        return manifest if is_sealed else None
 
     def _path(self, key: str, suffix: str) -> Path:
         return self.root / "entries" / (key + suffix)
+
+
+def _total_size(paths: Iterable[Path]) -> int:
+    total = 0
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # another process may remove it at any moment
+            total += path.stat().st_size
+    return total

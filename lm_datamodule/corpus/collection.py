@@ -1,7 +1,7 @@
 """A corpus together with what is known about its documents."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
@@ -20,6 +20,15 @@ class Place:
     def __str__(self) -> str:
         numbers = {"line": self.line, "document": self.document if self.line is None else None, "token": self.token}
         return ", ".join([self.file, *(f"{unit} {number}" for unit, number in numbers.items() if number is not None)])
+
+
+class Evidence(NamedTuple):
+    """More that is known about some of a source's files. A resume compares it where both runs have the same scope."""
+
+    scope: list[Any]
+    """Which files it is about."""
+    contents: list[tuple[str, str]]
+    """Each one's name and hash."""
 
 
 class Collection(Protocol):

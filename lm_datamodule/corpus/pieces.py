@@ -10,7 +10,7 @@ from lm_datamodule.base.arrays import Ints, ragged
 class Pieces(NamedTuple):
     starts: Ints
     lengths: Ints
-    targets: Ints
+    destinations: Ints
     """Where each piece goes in the flattened block."""
 
 
@@ -19,7 +19,7 @@ def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:
 
     The head of piece i is result i. The other results follow the heads.
     """
-    starts, lengths, targets = pieces
+    starts, lengths, destinations = pieces
     if len(edges) == 2:
         return np.zeros(len(starts), np.int64), pieces
     owners = edges.searchsorted(starts, "right") - 1
@@ -34,5 +34,5 @@ def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:
     return np.concatenate([owners, later]), Pieces(
         np.concatenate([starts, tail_starts]),
         np.concatenate([np.minimum(lengths, room), np.minimum(edges[later + 1], ends.repeat(counts)) - tail_starts]),
-        np.concatenate([targets, tail_starts + (targets[crossing] - starts[crossing]).repeat(counts)]),
+        np.concatenate([destinations, tail_starts + (destinations[crossing] - starts[crossing]).repeat(counts)]),
     )

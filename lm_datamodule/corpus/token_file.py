@@ -1,9 +1,9 @@
 """Where in a file its tokens are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from lm_datamodule.base.storage import File
+from lm_datamodule.base.storage import File, stat
 from lm_datamodule.cache.entry import Entry
 
 
@@ -17,8 +17,11 @@ class TokenFile:
     offset: int
     count: int
     dtype: str
+    cache_key: str | None = None
+    """None for a user's own shard."""
 
     @classmethod
     def cached(cls, name: str, entry: Entry) -> Self:
         at = entry.manifest["arrays"]["tokens"]
-        return cls(name, File(str(entry.path), entry.manifest["bytes"], ""), at["offset"], at["count"], at["dtype"])
+        file = replace(stat(str(entry.path)), size=entry.manifest["bytes"], digest=entry.manifest["checksum"])
+        return cls(name, file, at["offset"], at["count"], at["dtype"], entry.path.stem)

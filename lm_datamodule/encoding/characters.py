@@ -107,6 +107,10 @@ class CharacterEncoder:
     alphabet: Alphabet
 
     @property
+    def id_limit(self) -> int:
+        return self.alphabet.size
+
+    @property
     def options(self) -> dict[str, Any]:
         return self.alphabet.options
 

@@ -39,6 +39,10 @@ class ChatEncoder:
     variables: Mapping[str, Any]
 
     @property
+    def id_limit(self) -> int:
+        return self.tokenizer.size
+
+    @property
     def options(self) -> dict[str, Any]:
         tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
         template = content_key(self.template, self.variables)

@@ -39,6 +39,10 @@ class DocumentEncoder:
     append_eos: bool
 
     @property
+    def id_limit(self) -> int:
+        return self.tokenizer.size
+
+    @property
     def options(self) -> dict[str, Any]:
         tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
         return {"kind": "text", **tokenizer, "column": self.column, "append_eos": self.append_eos}

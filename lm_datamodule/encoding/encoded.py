@@ -35,7 +35,7 @@ class Encoded:
         self.is_large = self.documents >= _WORTH_KEEPING
         self.key = cache.key([entry.path.stem for entry in self._entries])
         filled = ((names[0], entry) for entry, names in zip(self._entries, self._names) if entry.count("tokens"))
-        self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled])
+        self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled], encoder.id_limit)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}

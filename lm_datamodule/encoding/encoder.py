@@ -19,6 +19,10 @@ class Encoder(Protocol):
     def options(self) -> dict[str, Any]:
         """Everything but the input that decides the tokens. It goes into the cache key and the manifest."""
 
+    @property
+    def id_limit(self) -> int:
+        """Every id that it gives is below this."""
+
     def encode(self, job: Sequence[Part], out: "Documents") -> None: ...
 
 

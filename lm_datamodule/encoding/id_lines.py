@@ -20,6 +20,10 @@ class IdLineEncoder:
     vocab_size: int | None
 
     @property
+    def id_limit(self) -> int:
+        return self.vocab_size or MAX_IDS
+
+    @property
     def options(self) -> dict[str, Any]:
         return {"kind": "ids", "vocab_size": self.vocab_size}
 
@@ -34,7 +38,7 @@ class IdLineEncoder:
                         opens = False
 
     def _parse(self, lines: list[bytes], first: int) -> Array:
-        limit, data = self.vocab_size or MAX_IDS, b"".join(lines)
+        limit, data = self.id_limit, b"".join(lines)
         words = data.split() if not data.translate(None, b"0123456789\n") else []
         if words and max(map(len, words)) <= 10:
             ids = pa.array(words, pa.binary()).cast(pa.int64()).to_numpy()

@@ -50,6 +50,10 @@ class QAEncoder:
     end_token: str | None
 
     @property
+    def id_limit(self) -> int:
+        return self.tokenizer.size
+
+    @property
     def options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("question", "answer", "template", "sep_token", "end_token")}
         return {"kind": "qa", "tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, **options}

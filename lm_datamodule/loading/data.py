@@ -17,6 +17,10 @@ from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabu
 from lm_datamodule.sources.mix import Mix, Source
 
 
+def _of(name: str) -> str:
+    return f' of source "{name}"' if name else ""
+
+
 class Data:
     def __init__(self, source: Source, context: Context) -> None:
         self.source, self.context = source, context
@@ -24,6 +28,7 @@ class Data:
         if self.mix is not None:
             context.shared = self.vocabulary
         self.members: dict[str, OpenSource] = {name: m.open(context) for name, m in members_of(source).items()}
+        self._refuse_leaks()
         self.sizes = {name: member.splits["train"].rows.count for name, member in self.members.items()}
         self.epoch_rows = (self.mix.epoch_rows if self.mix else None) or sum(self.sizes.values())
         options = context.options
@@ -68,9 +73,8 @@ class Data:
     ) -> Schedule | None:
         if self.mix is None:
             return None
-        weighted = [self.mix.weights or self.sizes, *(phase["weights"] for phase in self.mix.phases or ())]
         for name in self.sizes:
-            if not self.sizes[name] and (self.mix.weights is None or any(weights[name] for weights in weighted)):
+            if not self.sizes[name] and self.mix.ever_draws(name):
                 raise DataError(f'Mix source "{name}": {self.shortage(name, 1, 1)} Or give it the weight 0.')
         return Schedule(
             self.mix.plan(self.sizes, self.context.options.seq_len, cursor), past, cursor.consumed, restarted
@@ -110,6 +114,25 @@ class Data:
             )
         if limit is None and needs:
             self._check_disk()
+
+    def _refuse_leaks(self) -> None:
+        """No file that is named for validation or testing may train: in any source, under any name."""
+        trained = {
+            digest: (name, file)
+            for name, member in self.members.items()
+            if self.mix is None or self.mix.ever_draws(name)
+            for file, digest in member.splits["train"].collection.contents
+        }
+        for name, member in self.members.items():
+            for split, opened in member.splits.items():
+                is_own = opened.collection is not member.splits["train"].collection
+                for file, digest in opened.collection.contents if is_own else ():
+                    if digest in trained:
+                        other, twin = trained[digest]
+                        raise ConfigError(
+                            f"{file} is {split} data{_of(name)}, but the same content is training data{_of(other)}, "
+                            f"in {twin}. Leave it out of one of them."
+                        )
 
     def _check_disk(self) -> None:
         cache = self.context.cache

@@ -40,9 +40,8 @@ class Deal:
         if self.order.count < self.steps * self.ranks:
             _ = self._divided
 
-    def jobs(self, rank: int, block_batches: int) -> Iterator[Job]:
-        done = 0
-        for steps in block_sizes(self.steps, block_batches):
+    def jobs(self, rank: int, block_batches: int, done: int) -> Iterator[Job]:
+        for steps in block_sizes(self.steps - done, block_batches):
             batches = np.arange(done, done + steps) * self.ranks + rank
             firsts, counts, shares = self._batches(batches)
             slots = np.arange(self.batch_size)

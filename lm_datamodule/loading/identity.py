@@ -19,6 +19,9 @@ _HASHES = ("tokenizer", "chat_template")
 _RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
 
 
+_ETAG_ADVICE = ", going by the server's ETags; if the tokens are the same, resume once from a copy at another path"
+
+
 class Comparison(NamedTuple):
     """The sources that cannot go on from a state, by name, with the reasons in words."""
 
@@ -33,12 +36,15 @@ def identify(data: Data) -> dict[str, Identity]:
     identities = {}
     for name, member in data.members.items():
         train = member.splits["train"]
-        digests = [digest for _, digest in train.collection.contents]
         identities[name] = {
             "name": name,
             "version": VERSION,
             "backend": sources[name].backend,
-            "files": {"count": len(digests), "hash": content_key(digests), "first": _short(digests)},
+            "files": _summary(train.collection.contents),
+            "evidence": {
+                kind: {"scope": content_key(scope), **_summary(contents)}
+                for kind, (scope, contents) in member.evidence.items()
+            },
             "encoding": codecs.lookup(sources[name].encoding).name.removesuffix("-sig"),
             "seq_len": options.seq_len,
             "shuffle": options.shuffle,
@@ -50,8 +56,10 @@ def identify(data: Data) -> dict[str, Identity]:
     return identities
 
 
-def _short(digests: list[str]) -> str:
-    return " ".join(digest[:8] for digest in digests[:_LISTED_FILES])
+def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
+    digests = [digest for _, digest in contents]
+    first = " ".join(digest[:8] for digest in digests[:_LISTED_FILES])
+    return {"count": len(digests), "hash": content_key(digests), "first": first}
 
 
 def compare(saved: Mapping[str, Identity], vocabulary: Mapping[str, Any], data: Data) -> Comparison:
@@ -80,7 +88,7 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    keys = [key for key in old if old[key] != new.get(key) and key not in ("version", *_RESULTS)]
+    keys = [key for key in old if old[key] != new.get(key) and key not in ("version", "evidence", *_RESULTS)]
     if "overlong" in keys and None in (old["overlong"], new.get("overlong")):  # it counts only where it applies
         keys.remove("overlong")
     if "stride" in keys and (old["stride"], new.get("stride")) == (old["seq_len"], new["seq_len"]):
@@ -92,6 +100,10 @@ def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterato
             yield f"the {key} is another"
         else:
             yield f"{key} was {brief(old[key])} and is now {brief(new.get(key))}"
+    for kind, then in old.get("evidence", {}).items() if "files" not in keys else ():
+        now = new["evidence"].get(kind)
+        if now is not None and now["scope"] == then["scope"] and now["hash"] != then["hash"]:
+            yield _changed_files(then, member.evidence[kind].contents) + _ETAG_ADVICE * (kind == "etags")
 
 
 def _changed_results(old: Identity, new: Identity) -> list[str]:

@@ -1,6 +1,7 @@
 """The iterables that the DataModule hands out. They are no DataLoaders, so Lightning adds no sampler to them."""
 
 import itertools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -82,7 +83,9 @@ class Loader:
         """The batches of each block."""
         form, count = self._setting._form(), self._data.context.options.num_workers
         # Taken, not shared: a second loop over this loader may run inside the first.
-        workers, self._idle = self._idle or (Workers(self._rows, count) if count else None), None
+        workers, self._idle = self._idle, None
+        if count and (workers is None or workers.is_inherited):
+            workers = Workers(self._rows, count)
         if workers is not None:
             self._started.add(workers)
         try:
@@ -97,11 +100,24 @@ class Loader:
 
 
 class Tally:
-    """Counts the batches that a loop with no Trainer was handed."""
+    """Counts the batches that a loop was handed."""
 
-    batches = 0
-    is_stale = False
-    """Another loop, or a loaded state, has moved the position since."""
+    def __init__(self) -> None:
+        self.batches = 0
+        self.is_stale = False
+        """The loop must start again from where it stands: something has moved the position, or the process forked."""
+        _tallies.add(self)
+
+
+def _after_fork() -> None:
+    """A child has neither its parent's threads nor its workers, so what they had under way is of no use to it."""
+    for tally in _tallies:
+        tally.is_stale = True
+
+
+_tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class TrainLoader(Loader):
@@ -151,12 +167,25 @@ class EvalLoader(Loader):
         self._predicting = predicting
         self._order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
 
+    @property
+    def dataset(self) -> range:
+        """The positions in the split. Lightning's XLA strategy reads this of every loader."""
+        return range(self._order.count)
+
     def __len__(self) -> int:
         return self._deal().steps
 
     def __iter__(self) -> Iterator[Any]:
-        for batches in self._blocks(self._deal().jobs(self._setting._rank_and_size()[0], self._block_batches)):
-            yield from batches
+        deal, rank, tally = self._deal(), self._setting._rank_and_size()[0], Tally()
+        while tally.batches < deal.steps:
+            tally.is_stale = False
+            for batch in itertools.chain.from_iterable(
+                self._blocks(deal.jobs(rank, self._block_batches, tally.batches))
+            ):
+                tally.batches += 1
+                yield batch
+                if tally.is_stale:
+                    break
 
     def _deal(self) -> Deal:
         ranks = self._setting._rank_and_size()[1]

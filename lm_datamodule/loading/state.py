@@ -46,10 +46,12 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def state_in(checkpoint: Any) -> dict[str, Any]:
-    """The data state in a checkpoint file, a loaded checkpoint or a state itself."""
+    """The data state in a checkpoint's file or folder, a loaded checkpoint or a state itself."""
     if isinstance(checkpoint, str | os.PathLike):
         import torch
 
+        if os.path.isdir(checkpoint):  # a sharded checkpoint keeps all but the weights in this file
+            checkpoint = os.path.join(checkpoint, "meta.pt")
         try:
             checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True, mmap=True)
         except Exception as error:

@@ -1,5 +1,9 @@
 """Jobs to blocks in worker processes."""
 
+import contextlib
+import os
+import shutil
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +19,7 @@ from lm_datamodule.rows.block import Block, Rows
 
 _AHEAD = 2
 _SLOTS = _AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
+_SHARED_MEMORY, _SPARE_BYTES = "/dev/shm", 32 << 20  # queues and NCCL need some of it too
 
 
 class _Worker(Dataset[Any]):
@@ -33,11 +38,22 @@ class _Worker(Dataset[Any]):
         for name, array in vars(block).items():
             if array is not None:
                 layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
-        slot = self._slots.popleft()
-        self._slots.append(slot := slot if len(slot) >= size else torch.empty(size, dtype=torch.uint8).share_memory_())
+        self._slots.rotate(-1)
+        if len(slot := self._slots[-1]) < size:
+            if (larger := _shared_buffer(size)) is None:
+                return block  # through a pipe, which is slower
+            slot = self._slots[-1] = larger
         for name, view in _views(slot, layout).items():
             view[...] = getattr(block, name)
         return slot, layout
+
+
+def _shared_buffer(size: int) -> torch.Tensor | None:
+    """None where shared memory is short, as in a container's default 64 MB."""
+    if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free >= size + _SPARE_BYTES:
+        with contextlib.suppress(RuntimeError):  # another worker may have been quicker
+            return torch.empty(size, dtype=torch.uint8).share_memory_()  # type: ignore[no-any-return]
+    return None
 
 
 def _views(slot: torch.Tensor, layout: dict[str, Any]) -> dict[str, Array]:
@@ -66,6 +82,9 @@ class Workers:
     """Processes that stay from one epoch to the next, and end when this is closed or dropped."""
 
     def __init__(self, rows: Rows, count: int) -> None:
+        self.is_inherited = False
+        """These are the workers of the process that this one was forked from."""
+        _all_workers.add(self)
         self._jobs = _Jobs()
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * _SLOTS)  # torch maps a buffer once while it lives
         self._loader = DataLoader(
@@ -84,11 +103,28 @@ class Workers:
         for sent in self._loader:
             if isinstance(sent, Exception):
                 raise sent
-            self._mapped.append(sent[0])
-            yield self._jobs.sent.popleft(), Block(**_views(*sent))
+            if not isinstance(sent, Block):
+                self._mapped.append(sent[0])
+                sent = Block(**_views(*sent))
+            yield self._jobs.sent.popleft(), sent
         if self._jobs.sent:
             raise RuntimeError("The loader's workers were ended, by teardown(), in the middle of a loop over it.")
 
     def close(self) -> None:
-        if (iterator := self._loader._iterator) is not None:
+        if (iterator := self._loader._iterator) is not None and not self.is_inherited:
             iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+    def disown(self) -> None:
+        self.is_inherited = True
+        if (iterator := self._loader._iterator) is not None:
+            iterator._shutdown = True  # type: ignore[attr-defined]  # or dropping it would end the parent's workers
+
+
+def _after_fork() -> None:
+    for workers in _all_workers:
+        workers.disown()
+
+
+_all_workers: weakref.WeakSet[Workers] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -43,10 +43,16 @@ def index_location(location: str) -> str | None:
     return {".bin": stem + ".idx", ".ds": location + ".index", ".BIN": stem + ".IDX"}.get(extension)
 
 
+def loss_mask_location(location: str) -> str | None:
+    """Where datatrove would have written which of the file's tokens have loss."""
+    return location + ".loss" if location.endswith(".ds") else None
+
+
 def token_files(files: list[File]) -> list[File]:
     """The token files among those in a folder. An index goes with its token file."""
     kept = [file for file in files if extensions(file.name)[0] in _TOKEN_EXTENSIONS]
-    known = {name for file in kept for name in (file.name, index_location(file.name), file.name + ".metadata")}
+    known = {place(file.name) for file in kept for place in (str, index_location, loss_mask_location)}
+    known |= {file.name + ".metadata" for file in kept}
     others = [file.name for file in files if file.name not in known]
     if others and kept:
         warnings.warn(

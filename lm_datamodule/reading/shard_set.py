@@ -1,49 +1,99 @@
 """Token files, read in place, as one collection."""
 
-import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lm_datamodule.base import remote, storage
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import File
+from lm_datamodule.base.urls import redact
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Place
+from lm_datamodule.corpus.collection import Evidence, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, read_layout
+from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, loss_mask_location, read_layout
+from lm_datamodule.reading.text import byte_chunks
+
+_SCANNED_MASK_BYTES = 4 << 30
 
 
 class ShardSet:
-    def __init__(self, files: Sequence[File], dtype: str | None, id_limit: int, cache: Cache, copies: Copies) -> None:
-        is_remote = any(file.remote for file in files)
+    """Token files in any of the known formats, with the index of their documents if each has one."""
 
-        @functools.cache
-        def may_have_index(extension: str) -> bool:
-            """Each look costs a request, so remote files of one extension are taken to be like the first of them."""
-            return not is_remote or _index_of(next(f for f in files if f.name.endswith(extension))) is not None
+    def __init__(
+        self,
+        files: Sequence[File],
+        dtype: str | None,
+        id_limit: int,
+        cache: Cache,
+        copies: Copies,
+        may_hash: Callable[[int], bool],
+    ) -> None:
+        """`may_hash(size)` says whether the local files, of that many bytes, are to be hashed whole."""
+        self._cache, is_remote = cache, any(file.remote for file in files)
+        index_of = _finder(files, index_location)
 
         def examine(file: File) -> list[Any]:
-            index = _index_of(file) if may_have_index(os.path.splitext(file.name)[1]) else None
+            index = index_of(file)
             return [index is not None, *vars(read_layout(file, index, dtype)).values()]
 
         if is_remote:
             found = cache.notes.about(files, cache.key("shard", dtype), examine, remote.in_threads)
         else:
             found = list(map(examine, files))
+        self._refuse_masks(list(filter(None, map(_finder(files, loss_mask_location), files))))
         shards = [(file, Layout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
         shards = [shard for shard in shards if shard[1].count]
         self.contents = [(file.name, layout.digest) for file, layout, _ in shards]
         self._has_index = bool(shards) and all(indexed for *_, indexed in shards)
-        self._cache = cache
+        local = [file for file, _, _ in shards if not file.remote]
+        indexes = list(filter(None, map(index_of, local))) if self._has_index else []
+        hashed = local + indexes if may_hash(sum(file.size for file in local + indexes)) else []
+        self._digests = dict(zip((file.name for file in hashed), cache.notes.digests(hashed)))
         token_files = [
-            TokenFile(file.name, dataclasses.replace(file, sample=at.digest), at.offset, at.count, at.dtype)
+            TokenFile(
+                file.name,
+                replace(file, sample=at.digest, digest=self._digests.get(file.name, "")),
+                at.offset,
+                at.count,
+                at.dtype,
+            )
             for file, at, _ in shards
         ]
         self.corpus = Corpus(token_files, id_limit, copies)
+
+    def evidence(self) -> dict[str, Evidence]:
+        """`contents` has only samples of each file. Ask after `index`, if that is used, to have the indexes too."""
+        files = [shard.file for shard in self.corpus.files]
+        stamped = [file for file in files if file.remote and file.stamp]
+        indexes = [redact(location) for file in files if (location := index_location(file.location))]
+
+        def hashes(names: list[str]) -> Evidence:
+            numbers = [number for number, name in enumerate(names) if name in self._digests]
+            return Evidence(numbers, [(names[number], self._digests[names[number]]) for number in numbers])
+
+        found = {"shards": hashes([file.name for file in files]), "indexes": hashes(indexes)}
+        found["etags"] = Evidence(
+            [file.name for file in stamped], [(file.name, content_key(file.stamp.strip('"'))) for file in stamped]
+        )
+        return {kind: evidence for kind, evidence in found.items() if evidence.contents}
+
+    def _refuse_masks(self, masks: list[File]) -> None:
+        """datatrove can write a byte for each token that says whether it has loss. Often they all say yes."""
+        if sum(mask.size for mask in masks) <= _SCANNED_MASK_BYTES:
+            masks = list(itertools.compress(masks, self._cache.notes.about(masks, "has a zero", _has_a_zero)))
+        if masks:
+            raise DataError(
+                f"{masks[0].name} is a loss mask, and Shards put loss on every token. Use QA or Chat on the original "
+                "rows, or move the .ds.loss files away to train on all tokens."
+            )
 
     @functools.cached_property
     def index(self) -> Arrays | None:
@@ -56,7 +106,9 @@ class ShardSet:
             for index, shard, first in zip(indices, files, self.corpus.edges):
                 yield {"starts": document_starts(index, Layout(shard.dtype, shard.offset, shard.count)) + first}
 
-        return self._cache.derive("index", [self._cache.notes.digests(indices), self.corpus.edges.tolist()], chunks)
+        digests = self._cache.notes.digests(indices)
+        self._digests |= zip((index.name for index in indices), digests)
+        return self._cache.derive("index", [digests, self.corpus.edges.tolist()], chunks)
 
     def places(self, start: int, stop: int) -> list[Place]:
         edges = self.corpus.edges
@@ -70,6 +122,22 @@ class ShardSet:
         return places
 
 
-def _index_of(file: File) -> File | None:
-    location = index_location(file.location)
-    return storage.stat(location, file.options) if location and storage.exists(location, file.options) else None
+def _finder(files: Sequence[File], locate: Callable[[str], str | None]) -> Callable[[File], File | None]:
+    """A function from a shard to the file that `locate` says may stand beside it.
+
+    Each look at a server costs a request, so remote files of one extension are taken to be like the first of them.
+    """
+
+    def find(file: File) -> File | None:
+        location = locate(file.location)
+        return storage.stat(location, file.options) if location and storage.exists(location, file.options) else None
+
+    @functools.cache
+    def may_have_one(extension: str) -> bool:
+        return find(next(file for file in files if file.name.endswith(extension))) is not None
+
+    return lambda file: find(file) if not file.remote or may_have_one(os.path.splitext(file.name)[1]) else None
+
+
+def _has_a_zero(file: File) -> bool:
+    return any(0 in chunk for chunk in byte_chunks(file, ""))

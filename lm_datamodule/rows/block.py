@@ -63,6 +63,12 @@ class Block:
         self.position_ids = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
 
 
+def check_row_numbers(rows: Ints, count: int) -> None:
+    """NumPy would wrap a negative number, and a window past the end could lie in another split."""
+    if rows.min() < 0 or rows.max() >= count:
+        raise IndexError(f"Rows {rows.min()} to {rows.max()} were asked for, and there are {count}.")
+
+
 class Usage(NamedTuple):
     """Of all the positions in some rows: how many hold a real input, and how many have a target."""
 

@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.rows.block import Block, Usage
+from lm_datamodule.rows.block import Block, Usage, check_row_numbers
 from lm_datamodule.rows.packing import pack
 
 
@@ -89,6 +89,7 @@ class Examples:
         return before[rows + 1] - before[rows]
 
     def gather(self, rows: Ints) -> Block:
+        check_row_numbers(rows, self.count)
         width = self.seq_len
         before = self._rows.take(rows, 0)
         examples, runs, lengths, targets = (self._rows.take(rows + 1, 0) - before).T

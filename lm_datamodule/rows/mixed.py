@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.rows.block import Block, Rows
+from lm_datamodule.rows.block import Block, Rows, check_row_numbers
 
 
 class Mixed:
@@ -16,6 +16,7 @@ class Mixed:
         self.count = int(self.edges[-1])
 
     def gather(self, rows: Ints) -> Block:
+        check_row_numbers(rows, self.count)
         sources = self._sources(rows)
         places, blocks = zip(*((where, member.gather(own)) for member, where, own in self._divide(rows, sources)))
 

@@ -11,7 +11,7 @@ from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.corpus.stream import Stream
-from lm_datamodule.rows.block import Block, Usage
+from lm_datamodule.rows.block import Block, Usage, check_row_numbers
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
 # Every rank counts the targets of a whole step. These bound that work, with an index and by reading the tokens.
@@ -35,7 +35,7 @@ class Boundaries:
         starts = self.index["starts"]
         firsts = starts.searchsorted(pieces.starts)
         counts = starts.searchsorted(pieces.starts + pieces.lengths) - firsts
-        return starts[ragged(firsts, counts)] + (pieces.targets - pieces.starts).repeat(counts)  # type: ignore[no-any-return]
+        return starts[ragged(firsts, counts)] + (pieces.destinations - pieces.starts).repeat(counts)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,7 @@ class Windows:
         return sizes - 1 - context - np.bincount(row[is_masked], minlength=len(rows))
 
     def gather(self, rows: Ints) -> Block:
+        check_row_numbers(rows, self.count)
         return self._gather(self._numbers(rows))
 
     def read_soon(self, rows: Ints) -> None:

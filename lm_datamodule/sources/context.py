@@ -10,7 +10,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.collection import Collection, Evidence
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.encoding.definition import define
@@ -19,6 +19,9 @@ from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import SourceRows
+
+HASHED_BYTES = 4 << 30
+"""The most bytes of local shards that a DataModule hashes whole. Beyond that, a run would start late."""
 
 
 class Codec(Protocol):
@@ -66,6 +69,14 @@ class Context:
     shared: Vocabulary = field(default_factory=Vocabulary)
     """In a mix, the vocabulary of all its sources."""
 
+    hashed_bytes: int = 0
+
+    def may_hash(self, size: int) -> bool:
+        """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""
+        fits = self.hashed_bytes + size <= HASHED_BYTES
+        self.hashed_bytes += size * fits
+        return fits
+
     @cached_property
     def cache(self) -> Cache:
         return Cache(self.options.cache_dir)
@@ -103,5 +114,6 @@ class OpenSource:
     splits: dict[Split, OpenSplit]
     identity: dict[str, Any]
     """Everything but the files that decides the training rows. Checkpoints store it."""
+    evidence: dict[str, Evidence] = field(default_factory=dict)
     correction: str | None = None
     """Why its tokens or masks can differ from those that a version 1 state was saved with, if they can."""

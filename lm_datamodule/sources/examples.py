@@ -103,4 +103,4 @@ def _laid_out(rows: Examples, cache: Cache, key: Any) -> Examples:
         entry = cache.build(cache.key("packed rows", key), write)
     except CannotWrite:
         return rows
-    return dataclasses.replace(rows, laid_out=Corpus([TokenFile.cached("packed rows", entry)]))
+    return dataclasses.replace(rows, laid_out=Corpus([TokenFile.cached("packed rows", entry)], rows.corpus.id_limit))

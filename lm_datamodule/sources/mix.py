@@ -78,6 +78,11 @@ class Mix(Checked):
         size = max(other.size or 0 for other in known.values()) or None
         return dataclasses.replace(known[first], size=size)
 
+    def ever_draws(self, name: str) -> bool:
+        return self.weights is None or any(
+            weights[name] for weights in (self.weights, *(p.weights for p in self._phases()))
+        )
+
     def plan(self, sizes: Mapping[str, int], seq_len: int, cursor: Cursor) -> dict[int, dict[str, int]]:
         """The weights, by the first position at which they hold in a run that stands at `cursor`."""
         plan = {0: sizes if self.weights is None else self.weights}

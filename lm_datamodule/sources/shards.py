@@ -85,7 +85,9 @@ class Shards(FileSource):
             split: dataclasses.replace(found, locality=self._locality(split, found, options))
             for split, found in opened.splits.items()
         }
-        return dataclasses.replace(opened, splits=splits)
+        train = collections["train"]
+        evidence = train.evidence() if isinstance(train, ShardSet) else {}
+        return dataclasses.replace(opened, splits=splits, evidence=evidence)
 
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
         rows, corpus = opened.rows.count, opened.stream.corpus
@@ -115,7 +117,8 @@ class Shards(FileSource):
         if True in as_lines:
             inputs = file_inputs(files, "text", self.encoding, context)
             return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
-        shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies)
+        may_hash = context.may_hash if split == "train" else lambda size: False
+        shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies, may_hash)
         if not shards.corpus.size:
             raise DataError(f"The {split} data ({files[0].name}) is empty. Check {PATH_OPTIONS[split]}.")
         return shards

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import resource
@@ -11,11 +12,13 @@ from pathlib import Path
 import pytest
 
 from lm_datamodule import QA, DataError, LMDataModule, Text
+from lm_datamodule.base import storage
 from lm_datamodule.base.storage import File
 from lm_datamodule.cache import notes, store
+from lm_datamodule.cli.main import main
 from lm_datamodule.encoding import encoder, tokenizer
 from lm_datamodule.reading import inputs
-from tests.support import PROSE, SMOL, jsonl, module, plain, stream, text_of, write
+from tests.support import PROSE, SMOL, byte_tokenizer, jsonl, module, plain, stream, text_of, write
 from tests.training import on_ranks, processes
 
 
@@ -43,6 +46,51 @@ def test_one_changed_byte_encodes_that_file_alone(corpus, encoded):
     write("data/b.txt", "bxbb")
     os.utime("data/b.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert text_of(corpus) == "aaaa|bxbb|" and encoded[2:] == ["b.txt"]
+
+
+def test_where_ctime_is_the_time_of_creation_an_edit_is_noticed_all_the_same(corpus, monkeypatch):
+    def stat(*arguments, real=storage.stat, **options):
+        found = real(*arguments, **options)
+        return dataclasses.replace(found, stamp="1:" + found.stamp.partition(":")[2])
+
+    monkeypatch.setattr(storage, "HAS_CHANGE_TIME", False)
+    monkeypatch.setattr(storage, "stat", stat)
+    module(corpus)
+    before = os.stat("data/b.txt")
+    write("data/b.txt", "bxbb")
+    os.utime("data/b.txt", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert text_of(corpus) == "aaaa|bxbb|"
+
+
+@pytest.mark.parametrize("content", ["aaaa", "zzzz"])
+def test_another_node_may_have_its_own_copy_of_a_file_if_it_is_the_same(corpus, content):
+    def on_another_node(function, items):
+        """As a Ray task does, this finds another file at the same path."""
+        os.rename("data", "ours")
+        write("data/a.txt", content), write("data/b.txt", "bbbb")
+        try:
+            return list(map(function, items))
+        finally:
+            shutil.rmtree("data")
+            os.rename("ours", "data")
+
+    data = LMDataModule(corpus, tokenizer=byte_tokenizer())
+    data._context.runner = on_another_node
+    if content == "aaaa":
+        data.prepare_data()
+    else:
+        with pytest.raises(DataError, match="a.txt changed"):
+            data.prepare_data()
+    assert text_of(corpus) == "aaaa|bbbb|"
+
+
+def test_clearing_removes_only_what_the_cache_wrote(corpus, cache_dir):
+    module(corpus)
+    names = ["notes.txt", "a.json", "a.bin", "0" * 32 + ".json", "0" * 32 + ".bin", "b.tmp", "folder.d/c.txt"]
+    mine = {Path(write(cache_dir / "entries" / name, '{"kind": "text", "seal": "x"}')) for name in names}
+    write(cache_dir / "entries" / ("1" * 32 + notes.DRAFT), "left by a kill")
+    main(["cache", "--clear"])
+    assert {path for path in (cache_dir / "entries").rglob("*") if path.is_file()} == mine
 
 
 @pytest.mark.parametrize("source", [Text("data", column="question"), QA("data")])

@@ -117,3 +117,15 @@ def test_shards_never_guess_their_vocabulary():
             ask()
     assert module(Shards("a.bin", vocab_size=11, eos_id=10)).eos_id == 10
     assert module(Shards("a.bin"), tokenizer="gpt2").vocab_size == 50257
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_datatrove_loss_mask_is_refused_unless_it_keeps_every_token():
+    write("shards/a.ds", np.arange(6, dtype="<u2").tobytes())
+    write("shards/a.ds.index", np.array([6], "<u8").tobytes())
+    write("shards/a.ds.loss", b"\1" * 6)
+    assert stream(Shards("shards")) == list(range(6))
+    write("shards/a.ds.loss", b"\0\0" + b"\1" * 4)
+    for path in ("shards", ["shards/a.ds"]):
+        with pytest.raises(DataError, match="a.ds.loss is a loss mask"):
+            stream(Shards(path))

@@ -1,6 +1,7 @@
 """Against moto's S3 server on loopback."""
 
 import functools
+import os
 import sys
 import threading
 import time
@@ -10,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lm_datamodule import QA, Chars, ConfigError, DataError, LMDataModule, Mix, Shards, Text
+from lm_datamodule import QA, Chars, ConfigError, DataError, LMDataModule, Mix, ResumeError, Shards, Text
 from lm_datamodule.cache.store import Cache
+from lm_datamodule.cli.main import main
 from tests.servers import SECRET
 from tests.support import counting, firsts, free_port, jsonl, llmc, megatron, module, plain, text_of, write
 from tests.training import Recorder, fit, on_ranks
@@ -144,6 +146,52 @@ def test_a_changed_object_is_an_error(s3, shards):
         next(iter(data.train_dataloader()))
 
 
+def test_an_object_with_a_new_etag_does_not_resume(s3):
+    def made(path):
+        return module(Shards(path, storage_options=s3.options))
+
+    s3.upload(llmc("a.bin", range(20_000)))
+    state = made(s3.url("a.bin")).state_dict()
+    s3.upload("a.bin")
+    made(s3.url("a.bin")).load_state_dict(state)
+    s3.upload(llmc("a.bin", [i * (i != 3000) for i in range(20_000)]))
+    with pytest.raises(ResumeError, match="a.bin.*ETags.*a copy at another path"):
+        made(s3.url("a.bin")).load_state_dict(state)
+    made("a.bin").load_state_dict(state)
+
+
+@pytest.mark.parametrize("damage", ["overwritten", "cut short", "no receipt"])
+def test_a_damaged_copy_is_fetched_again(s3, shards, damage):
+    running = shards(cache_limit=None, shuffle=False).train_dataloader()
+    expected, copy = plain(running), min(Cache().copies.glob("*.shard"))
+    for loader in (shards(cache_limit=None, shuffle=False).train_dataloader(), running):
+        before = copy.stat()
+        with copy.open("r+b") as file:
+            file.write(bytes(5000))
+            file.truncate(10 if damage == "cut short" else SHARD_BYTES)
+        os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if damage == "no receipt":
+            os.remove(f"{copy}.json")
+        assert plain(loader) == expected
+
+
+def test_a_copy_that_cannot_be_mapped_is_an_error(shards, monkeypatch):
+    def fail(path, *_, **__):
+        raise DataError(f"{path} can no longer be read: Cannot allocate memory")
+
+    monkeypatch.setattr("lm_datamodule.cache.copies.map_file", fail)
+    with pytest.raises(DataError, match="Cannot allocate memory"):
+        next(iter(shards().train_dataloader()))
+
+
+def test_only_our_own_copies_are_evicted_or_cleared(shards):
+    mine = Path(write(Cache().copies / ("0" * 32), "x" * 99_999))
+    list(shards().train_dataloader())
+    assert Cache().copied_bytes()
+    main(["cache", "--clear"])
+    assert mine.exists() and not list(Cache().copies.glob("*.shard*"))
+
+
 def test_a_short_object_is_an_error(s3, shards):
     def cut_short(request, respond):
         if request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
@@ -153,7 +201,7 @@ def test_a_short_object_is_an_error(s3, shards):
     s3.fault = cut_short
     with pytest.raises(DataError, match="changed while it was in use"):
         next(iter(shards().train_dataloader()))
-    assert not [path for path in Cache().copies.iterdir() if not path.suffix]
+    assert not list(Cache().copies.glob("*.shard"))
 
 
 @pytest.mark.parametrize(

@@ -179,3 +179,15 @@ def test_a_resumed_epoch_that_is_past_its_last_whole_step_ends():
     fit(mixed(), save="a.ckpt", max_steps=8)
     resumed = fit(mixed(), "a.ckpt", max_epochs=2, accumulate_grad_batches=4)
     assert resumed.seen == [(1, i, 8 + i // 4, [32 + 4 * i]) for i in range(8)]
+
+
+def test_no_file_that_is_named_for_evaluation_may_train_under_any_name():
+    held, other = write("held.txt", "held out text"), write("other.txt", "other text")
+    with pytest.raises(ConfigError, match="copy.txt is val data, but the same content is training data, in .*held.txt"):
+        module(Text([other, held], val_path=write("copy.txt", "held out text")))
+    with pytest.raises(ConfigError, match="b.bin is test data"):
+        module(counting(9, name="a.bin", test_path=counting(9, name="b.bin").path))
+    sources = {"a": Text(other, val_path=held), "b": Text(held)}
+    with pytest.raises(ConfigError, match='val data of source "a", but .* training data of source "b"'):
+        module(Mix(sources))
+    assert module(Mix(sources, weights={"a": 1, "b": 0}), seq_len=2).val_dataloader()

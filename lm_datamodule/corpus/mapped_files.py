@@ -1,0 +1,168 @@
+"""The one owner of a corpus's mapped files. Addresses into them never leave this module."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lm_datamodule.base import memory
+from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.cache.copies import Copies
+from lm_datamodule.corpus.pieces import Pieces
+from lm_datamodule.corpus.remote_pages import RemotePages
+from lm_datamodule.corpus.token_file import TokenFile
+
+_MAX_MAPS = 25_000  # Linux allows a process 65,530
+# Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
+_LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
+# A read checks its files before and after it. With more files than this, checks take at most this share of the time.
+_ALWAYS_CHECKED_FILES, _CHECKING_SHARE = 32, 0.02
+
+
+class _Maps(NamedTuple):
+    """Files are added to this, and never removed from it: so a read that holds it can trust all its addresses."""
+
+    arrays: dict[int, Array]
+    addresses: Ints
+    """Of each file's first token, or 0 where it is not mapped."""
+
+    def add(self, number: int, data: Array, offset: int) -> None:
+        self.arrays[number] = data  # first, so that an interrupt leaves no address without its map
+        self.addresses[number] = memory.address_of(data) + offset
+
+    def without(self, numbers: list[int]) -> "_Maps":
+        kept = _Maps(dict(self.arrays), self.addresses.copy())
+        for number in numbers:
+            del kept.arrays[number]
+            kept.addresses[number] = 0
+        return kept
+
+
+class MappedFiles:
+    """Copies tokens out of files, which it maps as they are first read. Any thread or forked process may call it.
+
+    `owners` says which file each piece is in, and the pieces' starts count from that file's first token.
+    """
+
+    def __init__(self, files: Sequence[TokenFile], copies: Copies | None) -> None:
+        self._files, self._copies = files, copies
+        self._counts = np.array([file.count for file in files], np.int64)
+        self._is_remote = np.array([file.file.remote for file in files], bool)
+        self._dtypes = sorted({np.dtype(file.dtype) for file in files}, key=str) or [np.dtype(np.uint16)]
+        self._dtype_numbers = np.array([self._dtypes.index(np.dtype(file.dtype)) for file in files], np.int64)
+        self._itemsizes = np.array([dtype.itemsize for dtype in self._dtypes])[self._dtype_numbers]
+        common = np.result_type(*self._dtypes)
+        self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
+        self._is_large = sum(file.file.size for file in files) > _LARGE_BYTES
+        self._start_afresh()
+
+    def read(self, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None, fetch: int) -> Array:
+        """See `Corpus.read`."""
+        self._check_bounds(owners, pieces, shape)
+        used = np.flatnonzero(np.bincount(owners))
+        offsets, sizes = pieces.starts * self._itemsizes[owners], pieces.lengths * self._itemsizes[owners]
+        with self._own_lock():
+            self._unmap_if_many(len(owners))
+            self._check_unchanged(used)
+            self._map_local(used)
+            if self._copies is not None:
+                self._map_copies(self._copies, used, owners[:fetch])
+            maps = self._maps  # this and `pages` keep the memory alive until the copy is made
+            addresses = maps.addresses[owners] + offsets
+            if (is_unmapped := maps.addresses[owners] == 0).any():
+                pages, places = self._pages.read(owners[is_unmapped], offsets[is_unmapped], sizes[is_unmapped])
+                addresses[is_unmapped] = memory.address_of(pages) + places
+        block = self._copy(addresses, owners, pieces, shape, fill)
+        with self._own_lock():
+            self._check_unchanged(used)
+        return block
+
+    def read_soon(self, owners: Ints, pieces: Pieces) -> None:
+        """Start the disk reads that these pieces will need. This is only advice, which cannot fault."""
+        with self._own_lock():
+            self._map_local(np.unique(owners))
+            firsts, sizes = self._maps.addresses[owners], self._itemsizes[owners]
+        memory.read_soon((firsts + pieces.starts * sizes)[firsts != 0], (pieces.lengths * sizes)[firsts != 0])
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()  # each loader reads on a thread of its own
+        self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
+        self._pages = RemotePages(self._files)
+        self._on_disk = [file.file for file in self._files]
+        """What each map is of: the local file, or the copy of a remote one."""
+        self._checked_at, self._check_seconds = np.zeros(len(self._files)), 0.0
+        self._process = os.getpid()
+
+    def _own_lock(self) -> threading.Lock:
+        if self._process != os.getpid():  # the fork may have caught another thread holding the lock, in mid-change
+            self._start_afresh()
+        return self._lock
+
+    def _check_bounds(self, owners: Ints, pieces: Pieces, shape: tuple[int, int]) -> None:
+        starts, lengths, destinations = pieces
+        is_inside = (starts >= 0) & (lengths > 0) & (starts + lengths <= self._counts[owners])
+        if not (is_inside & (destinations >= 0) & (destinations + lengths <= shape[0] * shape[1])).all():
+            raise IndexError("A range of tokens lies outside its file or its block.")
+
+    def _check_unchanged(self, used: Ints) -> None:
+        """A map shows what is written to its file, and reading past a file's new end kills the process."""
+        due, started = used[self._maps.addresses[used] != 0], time.monotonic()
+        if len(due) > _ALWAYS_CHECKED_FILES:
+            due = due[started - self._checked_at[due] > len(due) * self._check_seconds / _CHECKING_SHARE]
+        for number in due.tolist():
+            try:
+                self._on_disk[number] = self._on_disk[number].checked()
+            except DataError:
+                if not self._is_remote[number]:
+                    raise
+                if os.path.exists(self._on_disk[number].location):  # an evicted copy stays sound while it is mapped
+                    self._maps = self._maps.without([number])
+        if len(due):
+            self._checked_at[due] = now = time.monotonic()
+            self._check_seconds = (now - started) / len(due)
+
+    def _unmap_if_many(self, reads: int) -> None:
+        if len(self._maps.arrays) > _MAX_MAPS or (self._is_large and self._reads > _READS_PER_MAPPING):
+            self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
+        self._reads += reads
+
+    def _map_local(self, used: Ints) -> None:
+        for number in used[(self._maps.addresses[used] == 0) & ~self._is_remote[used]].tolist():
+            file = self._on_disk[number]
+            data = memory.map_file(file.location, file.size, random=True)
+            self._on_disk[number] = file.checked()
+            self._maps.add(number, data, self._files[number].offset)
+
+    def _map_copies(self, copies: Copies, used: Ints, fetched: Ints) -> None:
+        """Map the copies that there are of these files, after downloading those of `fetched`."""
+        remote, needed = used[self._is_remote[used]].tolist(), set(fetched.tolist())
+        if copies.limit is not None:  # an evicted copy takes up the disk for as long as it is mapped
+            unused = [number for number in self._maps.arrays.keys() - remote if self._is_remote[number]]
+            self._maps = self._maps.without(unused)
+        missing = [number for number in remote if not self._maps.addresses[number]]
+        for i, number in enumerate(missing):
+            if number in needed:
+                copies.want(self._files[later].file for later in missing[i : i + 16] if later in needed)
+            if (found := copies.map(self._files[number].file, number in needed)) is not None:
+                self._on_disk[number], data = found
+                self._maps.add(number, data, self._files[number].offset)
+
+    def _copy(self, addresses: Ints, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None) -> Array:
+        (_, lengths, destinations), (rows, width) = pieces, shape
+        if fill is not None or self._dtypes != [self.dtype] or lengths.max() != width:
+            block = np.full(shape, fill or 0, np.promote_types(self.dtype, np.min_scalar_type(fill or 0)))
+            for number, dtype in enumerate(self._dtypes):
+                here = self._dtype_numbers[owners] == number if len(self._dtypes) > 1 else slice(None)
+                memory.copy_pieces(block.reshape(-1), destinations[here], addresses[here], lengths[here], dtype)
+            return block
+        is_row = lengths == width
+        if len(lengths) == rows and is_row.all():
+            return memory.gather(addresses, width, self.dtype)
+        # A row in several pieces is first filled from a whole row, then overwritten.
+        block = memory.gather(np.where(is_row[:rows], addresses[:rows], addresses[is_row.argmax()]), width, self.dtype)
+        memory.copy_pieces(block.reshape(-1), destinations[~is_row], addresses[~is_row], lengths[~is_row], self.dtype)
+        return block

@@ -1,0 +1,43 @@
+"""The check that all ranks would take their slices of the same batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.identity import identify
+from lm_datamodule.order.pace import START
+
+
+def check_agreement(
+    data: Data, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
+) -> None:
+    """`all_gather` takes this rank's numbers and gives every rank's."""
+    options, identities = data.context.options, identify(data)
+    evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
+    held_out = {
+        name: [
+            [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]
+            for split, opened in member.splits.items()
+        ]
+        for name, member in data.members.items()
+    }
+    facts: dict[str, Any] = {
+        "the training data or its options": list(identities.values()),
+        "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
+        "the evaluation data or its options": [held_out, options.eval_stride, options.eval_tokens],
+        "the Mix's weights, phases or epoch_rows": data.mix
+        and [data.mix.plan(data.sizes, options.seq_len, START), data.epoch_rows],
+        "batch_size": batch_size,
+        "the number of accumulated batches": accumulate,
+    }
+    ranks = all_gather([0 if fact is None else int(content_key(fact)[:15], 16) for fact in facts.values()])
+    for subject, hashes in zip(facts, zip(*ranks)):
+        first = next((rank for rank, own in enumerate(hashes) if own), 0)
+        for rank, own in enumerate(hashes):
+            if own not in (0, hashes[first]):
+                raise DataError(
+                    f"Rank {rank} has other data or options than rank {first}: they differ in {subject}. "
+                    "Give every node the same files and config."
+                )
