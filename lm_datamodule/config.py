@@ -1,6 +1,7 @@
 """YAML, mappings and overrides to plain options, and back."""
 
 import dataclasses
+import io
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from omegaconf import Container, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lm_datamodule.base import urls
+from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import check_names, plain
 from lm_datamodule.options import Options
@@ -28,7 +29,10 @@ def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     import yaml
 
     try:
-        config = OmegaConf.to_container(OmegaConf.load(os.fspath(path)))
+        file: Any = os.fspath(path)
+        if urls.is_url(file):
+            file, path = io.TextIOWrapper(storage.stat(file).open(), "utf-8"), urls.redact(file)
+        config = OmegaConf.to_container(OmegaConf.load(file))
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
     except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:

@@ -201,8 +201,8 @@ class LMDataModule(LightningDataModule):
         )
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
-        """Write the tokens of each split as shards: see `lm_datamodule.export.export_shards`."""
-        from lm_datamodule.export import export_shards
+        """Write the tokens of each split as shards: see `lm_datamodule.reports.export.export_shards`."""
+        from lm_datamodule.reports.export import export_shards
 
         return export_shards(self._data, folder, **options)
 

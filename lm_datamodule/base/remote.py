@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from lm_datamodule.base.errors import ConfigError, DataError, printable
-from lm_datamodule.base.urls import describe_error, redact
+from lm_datamodule.base.urls import describe_error, is_url, redact
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -64,7 +64,8 @@ def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient
             _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
         time.sleep(pause := min(2 * pause or 0.1, 5.0))
     # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
-    raise DataError(f"{problem} Check the URL, the network and storage_options.")
+    fix = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
+    raise DataError(f"{problem} {fix}")
 
 
 def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:

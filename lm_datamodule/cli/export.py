@@ -2,7 +2,7 @@ import argparse
 
 from lm_datamodule.base.errors import printable
 from lm_datamodule.cli.compose import open_data
-from lm_datamodule.export import export_shards
+from lm_datamodule.reports.export import export_shards
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         sub[name].add_argument("--ranks", type=_count, default=1, help="devices to assume (default: %(default)s)")
         sub[name].add_argument("--color", choices=("auto", "always", "never"), default="auto")
     add = sub["export"].add_argument
-    add("--out", metavar="FOLDER", required=True, help="where to write")
+    add("--out", metavar="FOLDER", required=True, help="where to write: a folder or a URL")
     add("--format", choices=("llmc", "lines"), default=argparse.SUPPRESS, help="llm.c shards, or one id per line")
     add("--shard-tokens", type=_count, default=argparse.SUPPRESS, metavar="N", help="tokens in each file")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")

@@ -3,20 +3,22 @@
 import glob
 import os
 import re
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 from omegaconf import OmegaConf
 
-from lm_datamodule.base.errors import ConfigError, DataError, suggest
+from lm_datamodule.base.errors import ConfigError, suggest
+from lm_datamodule.base.remote import StorageOptions
+from lm_datamodule.base.urls import public_options
 from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.loading.data import Data
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
+from lm_datamodule.reports.export_folder import ExportFolder
 from lm_datamodule.sources.files import PATH_OPTIONS
 
 SHARD_TOKENS = 100_000_000
@@ -31,63 +33,58 @@ def export_shards(
     format: Literal["llmc", "lines"] = "llmc",
     shard_tokens: int = SHARD_TOKENS,
     overwrite: bool = False,
+    storage_options: StorageOptions = None,
 ) -> list[str]:
-    """Write `train_000000.bin` and so on for each split, and a `data.yaml` that reads them. Returns the paths."""
+    """Write `train_000000.bin` and so on for each split, and a `data.yaml` that reads them. Returns the paths.
+
+    `folder` may be a URL, for which `storage_options` are passed to fsspec.
+    """
     if format not in _EXTENSIONS:
         raise ConfigError(f"There is no export format {format!r}. {suggest(format, _EXTENSIONS)}")
     if not 0 < shard_tokens < 2**31:
         raise ConfigError(f"shard_tokens must be from 1 to {2**31 - 1}, which a header can hold, not {shard_tokens}.")
     if is_padded(data.source):
         raise ConfigError("Shards cannot hold the loss masks of QA or Chat. Copy the cache to the other machine.")
-    folder = Path(folder).expanduser().absolute()
     stems = [_stem(name, split) for name in data.members for split in SPLITS]
     if len(set(stems)) < len(stems):
         raise ConfigError(
             "Two source names differ only in punctuation, and would give the same file names. Rename one."
         )
-    patterns = ["data.yaml", *(f"{stem}_{_NUMBER}{extension}" for stem in stems for extension in _EXTENSIONS.values())]
-    earlier = sorted(path for pattern in patterns for path in folder.glob(pattern))
-    inputs = {name for m in data.members.values() for s in m.splits.values() for name, _ in s.collection.contents}
-    if {os.path.realpath(path) for path in earlier} & set(map(os.path.realpath, inputs)):
-        raise ConfigError(f"{folder} holds the files that are being read. Export to another folder.")
-    if earlier and not overwrite:
-        raise ConfigError(f"{earlier[0]} exists. Export to another folder, or ask to overwrite.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An earlier export stays whole until this one is, and none of its shards outlives it.
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".export") as draft:
-            _write_all(data, Path(draft), folder, _EXTENSIONS[format], shard_tokens)
-            for path in earlier:
-                path.unlink()
-            return [str(path.replace(folder / path.name)) for path in sorted(Path(draft).iterdir())]
-    except OSError as error:
-        raise DataError(
-            f"Cannot write to {folder}: {error.strerror}. Free some space, or use another folder."
-        ) from None
+    out, extension = ExportFolder(os.fspath(folder), storage_options), _EXTENSIONS[format]
+    splits = {_stem(name, split): opened for name, m in data.members.items() for split, opened in m.splits.items()}
+    earlier = out.replaceable([f"{stem}_{_NUMBER}{extension}" for stem in splits], overwrite)
+    resolve = str if out.is_remote else os.path.realpath
+    inputs = {resolve(name) for opened in splits.values() for name, _ in opened.collection.contents}
+    if any(resolve(f"{out.name}/{name}") in inputs for name in earlier):
+        raise ConfigError(f"{out.name} holds the files that are being read. Export to another folder.")
+    with out.drafting():
+        for stem, opened in splits.items():
+            stream = opened.stream
+            dtype = "<u2" if (data.vocabulary.size or np.iinfo(stream.corpus.dtype).max + 1) <= 2**16 else "<u4"
+            for number, start in enumerate(range(0, stream.size, shard_tokens)):
+                stop = min(start + shard_tokens, stream.size)
+                out.write(f"{stem}_{number:06}{extension}", partial(_shard, stream, start, stop, dtype, extension))
+        return out.publish(_config(data, out.name, extension, storage_options), earlier)
 
 
 def _stem(name: str, split: str) -> str:
     return re.sub(r"[^\w-]", "-", f"{name}_{split}" if name else split)
 
 
-def _write_all(data: Data, draft: Path, folder: Path, extension: str, shard_tokens: int) -> None:
-    size, sources = data.vocabulary.size, {}
+def _config(data: Data, folder: str, extension: str, storage_options: StorageOptions) -> str:
+    """The YAML that reads the export."""
+    sources = {}
     for name, source in members_of(data.source).items():
-        described: dict[str, Any] = {"backend": "shards", "vocab_size": size}
+        described: dict[str, Any] = {"backend": "shards", "vocab_size": data.vocabulary.size}
         if getattr(source, "bos_id", None) is not None:
             described["bos_id"] = getattr(source, "bos_id", None)
         elif getattr(source, "append_eos", False) or getattr(source, "eos_id", None) is not None:
             described["eos_id"] = source.vocabulary(data.context).eos_id
-        for split, opened in data.members[name].splits.items():
-            stream, stem = opened.stream, _stem(name, split)
-            dtype = "<u2" if (size or np.iinfo(stream.corpus.dtype).max + 1) <= 2**16 else "<u4"
-            described[PATH_OPTIONS[split]] = os.path.join(glob.escape(str(folder)), f"{stem}_{_NUMBER}{extension}")
-            for number, start in enumerate(range(0, stream.size, shard_tokens)):
-                with open(draft / f"{stem}_{number:06}{extension}", "wb") as file:
-                    file.writelines(_shard(stream, start, min(start + shard_tokens, stream.size), dtype, extension))
-        sources[name] = described
+        for split in data.members[name].splits:
+            described[PATH_OPTIONS[split]] = f"{glob.escape(folder)}/{_stem(name, split)}_{_NUMBER}{extension}"
+        sources[name] = described | ({"storage_options": public_options(storage_options)} if storage_options else {})
     whole = sources[""] if data.mix is None else {**vars(data.mix), "sources": sources}
-    OmegaConf.save({"source": whole, "val_fraction": 0.0}, draft / "data.yaml")
+    return OmegaConf.to_yaml({"source": whole, "val_fraction": 0.0})
 
 
 def _shard(stream: Stream, start: int, stop: int, dtype: str, extension: str) -> Iterator[bytes]:

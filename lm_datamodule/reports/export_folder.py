@@ -1,0 +1,114 @@
+"""The folder or URL that an export is written to. An earlier export there is replaced, and nothing else is touched."""
+
+import contextlib
+import fnmatch
+import os
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import xxhash
+
+from lm_datamodule.base import remote, urls
+from lm_datamodule.base.errors import ConfigError
+
+T = TypeVar("T")
+
+CONFIG = "data.yaml"
+_SAMPLE_BYTES = 1 << 16
+# The config ends with these comments, which show what the export wrote.
+_HEADING = "# An export with overwrite replaces these files, if they are still as they were written:\n"
+_ENTRY = re.compile(r"^# (\S+) ([0-9a-f]{16})$", re.MULTILINE)
+
+
+class ExportFolder:
+    """Files are first written to a hidden folder inside it, so an earlier export stays whole until this one is."""
+
+    def __init__(self, location: str, options: remote.StorageOptions) -> None:
+        location = location.removeprefix("file://")
+        self.is_remote, self._options = urls.is_url(location), options
+        self._location = location.rstrip("/") if self.is_remote else os.path.abspath(os.path.expanduser(location))
+        self.name = urls.redact(self._location)
+        self._filesystem, self._path = remote.open_filesystem(self._location, options)
+        self._draft = f".export-{uuid.uuid4().hex}"
+        self._written: list[str] = []
+
+    def replaceable(self, patterns: Sequence[str], overwrite: bool) -> list[str]:
+        """The files of an earlier export. Raises if any other file is in the way, or would be read as ours."""
+        names = self._call(self._names)
+        earlier = self._call(lambda: self._earlier_export(names))
+        for name in names:
+            if name not in earlier and any(fnmatch.fnmatchcase(name, pattern) for pattern in [CONFIG, *patterns]):
+                raise ConfigError(
+                    f"{self.name}/{name} exists, and is not known to be an export's own file as it was written. "
+                    "Move or delete it yourself, or export to another folder."
+                )
+        if earlier and not overwrite:
+            raise ConfigError(f"{self.name}/{CONFIG} exists. Export to another folder, or ask to overwrite.")
+        return earlier
+
+    @contextlib.contextmanager
+    def drafting(self) -> Iterator[None]:
+        draft = f"{self._path}/{self._draft}"
+        self._call(lambda: self._filesystem.makedirs(draft, exist_ok=True))
+        try:
+            yield
+        finally:
+            for name in self._written:
+                with contextlib.suppress(OSError):
+                    self._filesystem.rm_file(f"{draft}/{name}")
+            with contextlib.suppress(OSError, ValueError):  # an object store has no folders
+                self._filesystem.rmdir(draft)
+
+    def write(self, name: str, content: Callable[[], Iterable[bytes]]) -> None:
+        def attempt() -> None:
+            with self._filesystem.open(f"{self._path}/{self._draft}/{name}", "wb") as file:
+                for chunk in content():
+                    file.write(chunk)
+
+        self._written.append(name)
+        self._call(attempt)
+
+    def publish(self, config: str, earlier: list[str]) -> list[str]:
+        """Add the config, and put the new files in place of the earlier ones. Returns their paths."""
+        hashes = self._call(lambda: [self._sample(f"{self._draft}/{name}") for name in self._written])
+        config += _HEADING + "".join(f"# {name} {digest}\n" for name, digest in zip(self._written, hashes))
+        self.write(CONFIG, lambda: [f"{config}# {CONFIG} {_hash(config)}\n".encode()])
+        # Only a config shows which shards are an export's, so it goes last and comes first.
+        for name in sorted(earlier, key=CONFIG.__eq__):
+            self._call(self._filesystem.rm_file, f"{self._path}/{name}")
+        move = self._filesystem.cp_file if self.is_remote else os.replace
+        for name in reversed(self._written):
+            self._call(move, f"{self._path}/{self._draft}/{name}", f"{self._path}/{name}")
+        return [f"{self.name}/{name}" for name in sorted(self._written)]
+
+    def _names(self) -> list[str]:
+        self._filesystem.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            return [path.rstrip("/").rpartition("/")[2] for path in self._filesystem.ls(self._path, detail=False)]
+        return []
+
+    def _earlier_export(self, names: list[str]) -> list[str]:
+        config = self._filesystem.cat_file(f"{self._path}/{CONFIG}").decode(errors="replace") if CONFIG in names else ""
+        listed = dict(_ENTRY.findall(config))
+        body = config.removesuffix(f"# {CONFIG} {listed.get(CONFIG)}\n")
+        return [
+            name
+            for name in names
+            if name in listed and listed[name] == (_hash(body) if name == CONFIG else self._sample(name))
+        ]
+
+    def _sample(self, name: str) -> str:
+        """A hash of the file's size and of both its ends."""
+        size = self._filesystem.size(path := f"{self._path}/{name}")
+        ranges = [(0, min(size, _SAMPLE_BYTES)), (max(0, size - _SAMPLE_BYTES), size)]
+        ends = (self._filesystem.cat_file(path, start=start, end=stop) for start, stop in ranges if size)
+        return xxhash.xxh3_64_hexdigest(b"".join(ends), seed=size)
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return remote.retried(lambda: function(*arguments), self._location, self._options, verb="written to")
+
+
+def _hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
