@@ -1,5 +1,6 @@
 """A local file or a remote object, and whether it is still the one that was first seen."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -124,6 +125,13 @@ class File:
         A local file may have another stamp after `chmod`, or as another node's copy. Its digest settles that. With no
         digest, it passes if only its ctime moved.
         """
+        with contextlib.suppress(OSError):  # the usual case, without the cost of a new File
+            if (
+                not self.remote
+                and (found := os.stat(self.location)).st_size == self.size
+                and _stamp(found) == self.stamp
+            ):
+                return self
         now = self.now()
         if (now.size, now.stamp) == (self.size, self.stamp):
             return self
@@ -160,7 +168,11 @@ def stat(location: str, options: Mapping[str, Any] | None = None, patient: bool 
         raise DataError(f"{location} cannot be read: {error.strerror}.") from None
     if not S_ISREG(found.st_mode):
         raise DataError(f"{location} is a pipe, device or folder. Save the data to a file: it is read more than once.")
-    return File(location, found.st_size, f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}")
+    return File(location, found.st_size, _stamp(found))
+
+
+def _stamp(found: os.stat_result) -> str:
+    return f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}"
 
 
 def exists(location: str, options: Mapping[str, Any] | None) -> bool:

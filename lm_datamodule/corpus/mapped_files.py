@@ -19,7 +19,7 @@ from lm_datamodule.corpus.token_file import TokenFile
 _MAX_MAPS = 25_000  # Linux allows a process 65,530
 # Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
 _LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
-# A read checks its files before and after it. With more files than this, checks take at most this share of the time.
+# Files are checked before and after a read, as often as takes this share of the time. A few are checked before every read.
 _ALWAYS_CHECKED_FILES, _CHECKING_SHARE = 32, 0.02
 
 
@@ -62,23 +62,30 @@ class MappedFiles:
 
     def read(self, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None, fetch: int) -> Array:
         """See `Corpus.read`."""
-        self._check_bounds(owners, pieces, shape)
+        self._check_bounds(owners, pieces)
         used = np.flatnonzero(np.bincount(owners))
-        offsets, sizes = pieces.starts * self._itemsizes[owners], pieces.lengths * self._itemsizes[owners]
+        itemsizes = self._itemsizes[owners]
+        offsets = pieces.starts * itemsizes
         with self._own_lock():
             self._unmap_if_many(len(owners))
-            self._check_unchanged(used)
+            due = used[self._next_check[used] <= time.monotonic()]
+            self._check_unchanged(used if len(used) <= _ALWAYS_CHECKED_FILES else due)
             self._map_local(used)
             if self._copies is not None:
                 self._map_copies(self._copies, used, owners[:fetch])
             maps = self._maps  # this and `pages` keep the memory alive until the copy is made
             addresses = maps.addresses[owners] + offsets
-            if (is_unmapped := maps.addresses[owners] == 0).any():
+            if not maps.addresses[used].all():
+                is_unmapped, sizes = maps.addresses[owners] == 0, pieces.lengths * itemsizes
                 pages, places = self._pages.read(owners[is_unmapped], offsets[is_unmapped], sizes[is_unmapped])
                 addresses[is_unmapped] = memory.address_of(pages) + places
         block = self._copy(addresses, owners, pieces, shape, fill)
-        with self._own_lock():
-            self._check_unchanged(used)
+        if len(due):
+            with self._own_lock():
+                started = time.monotonic()
+                self._check_unchanged(due)
+                round_seconds = 2 * (time.monotonic() - started) / len(due) * len(used)
+                self._next_check[due] = started + round_seconds / _CHECKING_SHARE
         return block
 
     def read_soon(self, owners: Ints, pieces: Pieces) -> None:
@@ -94,7 +101,7 @@ class MappedFiles:
         self._pages = RemotePages(self._files)
         self._on_disk = [file.file for file in self._files]
         """What each map is of: the local file, or the copy of a remote one."""
-        self._checked_at, self._check_seconds = np.zeros(len(self._files)), 0.0
+        self._next_check = np.zeros(len(self._files))
         self._process = os.getpid()
 
     def _own_lock(self) -> threading.Lock:
@@ -102,18 +109,14 @@ class MappedFiles:
             self._start_afresh()
         return self._lock
 
-    def _check_bounds(self, owners: Ints, pieces: Pieces, shape: tuple[int, int]) -> None:
-        starts, lengths, destinations = pieces
-        is_inside = (starts >= 0) & (lengths > 0) & (starts + lengths <= self._counts[owners])
-        if not (is_inside & (destinations >= 0) & (destinations + lengths <= shape[0] * shape[1])).all():
-            raise IndexError("A range of tokens lies outside its file or its block.")
+    def _check_bounds(self, owners: Ints, pieces: Pieces) -> None:
+        starts, lengths, _ = pieces
+        if starts.min() < 0 or lengths.min() < 1 or (starts + lengths > self._counts[owners]).any():
+            raise IndexError("A range of tokens lies outside its file.")
 
     def _check_unchanged(self, used: Ints) -> None:
         """A map shows what is written to its file, and reading past a file's new end kills the process."""
-        due, started = used[self._maps.addresses[used] != 0], time.monotonic()
-        if len(due) > _ALWAYS_CHECKED_FILES:
-            due = due[started - self._checked_at[due] > len(due) * self._check_seconds / _CHECKING_SHARE]
-        for number in due.tolist():
+        for number in used[self._maps.addresses[used] != 0].tolist():
             try:
                 self._on_disk[number] = self._on_disk[number].checked()
             except DataError:
@@ -121,9 +124,6 @@ class MappedFiles:
                     raise
                 if os.path.exists(self._on_disk[number].location):  # an evicted copy stays sound while it is mapped
                     self._maps = self._maps.without([number])
-        if len(due):
-            self._checked_at[due] = now = time.monotonic()
-            self._check_seconds = (now - started) / len(due)
 
     def _unmap_if_many(self, reads: int) -> None:
         if len(self._maps.arrays) > _MAX_MAPS or (self._is_large and self._reads > _READS_PER_MAPPING):

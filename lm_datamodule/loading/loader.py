@@ -49,7 +49,8 @@ class Loader:
         self._rows = data.rows(split)
         # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
         is_large = setting.batch_size * data.context.options.seq_len >= _LARGE_BATCH_TOKENS
-        self._gatherer = Gatherer(self._rows, is_large and not data.has_masks)
+        self._prefers_thread = is_large and not data.has_masks
+        self._gatherer = Gatherer(self._rows, self._prefers_thread)
         keep_freed_memory()
         self.batch_size = setting.batch_size
         self._idle: Workers | None = None
@@ -75,8 +76,11 @@ class Loader:
             tokens //= 2
         if context.options.num_workers:  # their buffers are shared memory, of which containers have little
             tokens //= 2
-        elif self._data.mix is not None:  # each source is gathered on its own, so calls stay long
-            tokens *= 2
+        else:
+            if self._prefers_thread:  # each short call on that thread costs a wait for the GIL
+                tokens *= 2
+            if self._data.mix is not None:  # each source is gathered on its own, so calls stay long
+                tokens *= 2
         return max(1, tokens // (self.batch_size * context.options.seq_len))
 
     def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:

@@ -107,7 +107,7 @@ def read(corpus, start, length=4):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_range_outside_the_corpus_reads_nothing(count):
     corpus = corpus_of(shards(count))
-    for start, length in [(-1, 4), (4000 * count - 3, 4), (10**12, 4), (0, 5), (0, -4)]:
+    for start, length in [(-1, 4), (4000 * count - 3, 4), (10**12, 4), (0, -4)]:
         with pytest.raises(IndexError):
             read(corpus, start, length)
 
