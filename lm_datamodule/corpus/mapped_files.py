@@ -19,7 +19,8 @@ from lm_datamodule.corpus.token_file import TokenFile
 _MAX_MAPS = 25_000  # Linux allows a process 65,530
 # Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
 _LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
-# Files are checked before and after a read, as often as takes this share of the time. A few are checked before every read.
+# Files are checked before and after a read, as often as takes this share of the time.
+# A read from only a few files always checks them first.
 _ALWAYS_CHECKED_FILES, _CHECKING_SHARE = 32, 0.02
 
 

@@ -82,8 +82,6 @@ class Workers:
     """Processes that stay from one epoch to the next, and end when this is closed or dropped."""
 
     def __init__(self, rows: Rows, count: int) -> None:
-        self.is_inherited = False
-        """These are the workers of the process that this one was forked from."""
         _all_workers.add(self)
         self._jobs = _Jobs()
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * _SLOTS)  # torch maps a buffer once while it lives
@@ -114,17 +112,14 @@ class Workers:
         if (iterator := self._loader._iterator) is not None and not self.is_inherited:
             iterator._shutdown_workers()  # type: ignore[attr-defined]
 
-    def disown(self) -> None:
-        self.is_inherited = True
-        if (iterator := self._loader._iterator) is not None:
-            iterator._shutdown = True  # type: ignore[attr-defined]  # or dropping it would end the parent's workers
+    @property
+    def is_inherited(self) -> bool:
+        """These are the workers of the process that this one was forked from."""
+        return self in _inherited
 
 
-def _after_fork() -> None:
-    for workers in _all_workers:
-        workers.disown()
-
-
+# A forked child keeps these for good, since dropping them would end its parent's workers.
+_inherited: set[Workers] = set()
 _all_workers: weakref.WeakSet[Workers] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=lambda: _inherited.update(_all_workers))

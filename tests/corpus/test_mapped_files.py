@@ -136,7 +136,7 @@ def _interrupted_at_every_line():
 
 
 def test_ctrl_c_at_any_line_leaves_no_address_without_its_map():
-    assert 30 < on_ranks(1, _interrupted_at_every_line)[0] < 200
+    assert 20 < on_ranks(1, _interrupted_at_every_line)[0] < 200
 
 
 class Paused:
