@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
 
 if TYPE_CHECKING:
-    from lm_datamodule.attention import cu_seqlens, flex_mask, sdpa_mask
-    from lm_datamodule.datamodule import LMDataModule
-    from lm_datamodule.isolation import check_isolation
+    from lm_datamodule.integrations.attention import cu_seqlens, flex_mask, sdpa_mask
+    from lm_datamodule.integrations.isolation import check_isolation
+    from lm_datamodule.integrations.lightning.datamodule import LMDataModule
     from lm_datamodule.loading.batches import Batch
     from lm_datamodule.sources.chars import Chars
     from lm_datamodule.sources.chat import Chat
@@ -37,10 +37,10 @@ __all__ = [
 
 # Imported on first use, so that `lm-datamodule --help` does not wait for torch.
 _MODULES = {
-    "LMDataModule": "datamodule",
-    "check_isolation": "isolation",
+    "LMDataModule": "integrations.lightning.datamodule",
+    "check_isolation": "integrations.isolation",
     "Batch": "loading.batches",
-    **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "attention"),
+    **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "integrations.attention"),
     **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Mix")},
 }
 

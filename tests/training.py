@@ -80,7 +80,9 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platf
 
 def processes():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["lm_datamodule.datamodule", "tests.training", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["lm_datamodule.integrations.lightning.datamodule", "tests.training", "torch._dynamo"]
+    )
     return context
 
 

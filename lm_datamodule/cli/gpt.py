@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchmetrics import Metric
 
-from lm_datamodule.attention import sdpa_mask
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked
+from lm_datamodule.integrations.attention import sdpa_mask
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,11 @@
 import argparse
 
 from lm_datamodule.cli.compose import compose, open_data, wants_colour
-from lm_datamodule.loading.run import Run
 from lm_datamodule.loading.training import whole_epochs
 from lm_datamodule.order.pace import Cursor
 from lm_datamodule.reports.terminal import legend, origin, row_text
 from lm_datamodule.reports.trace import trace_step
+from lm_datamodule.resume.run import Run
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -14,8 +14,8 @@ from lm_datamodule.base.errors import ConfigError, DataError, ResumeError, print
 from lm_datamodule.base.validation import check_names
 from lm_datamodule.cli.compose import compose
 from lm_datamodule.cli.gpt import GPT, Model
-from lm_datamodule.datamodule import LMDataModule
-from lm_datamodule.loading.state import state_in
+from lm_datamodule.integrations.lightning.datamodule import LMDataModule
+from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
 
 _SAMPLE_TOKENS, _PROMPT_TOKENS = 200, 8

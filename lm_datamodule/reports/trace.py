@@ -10,10 +10,10 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.config import members_of
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.run import Leg, Run
-from lm_datamodule.loading.state import state_in
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.pace import Pace
+from lm_datamodule.resume.run import Leg, Run
+from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
 
 Kind = Literal["loss", "masked", "boundary", "padding"]

@@ -6,8 +6,8 @@ from typing import Any
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import identify
 from lm_datamodule.order.pace import START
+from lm_datamodule.resume.identity import identify
 
 
 def check_agreement(

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Self
 
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import Identity, compare, identify
-from lm_datamodule.loading.state import VERSION
 from lm_datamodule.order.pace import Cursor, Pace
 from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.resume.identity import Identity, compare, identify
+from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.context import Vocabulary
 
 RESTART_ADVICE = (

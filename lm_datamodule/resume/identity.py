@@ -8,7 +8,7 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.config import members_of
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.state import VERSION
+from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.context import OpenSource, Vocabulary
 
 Identity = dict[str, Any]

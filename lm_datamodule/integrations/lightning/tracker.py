@@ -6,12 +6,12 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lm_datamodule import lightning_progress
+from lm_datamodule.integrations.lightning import internals
 from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.loader import Tally
-from lm_datamodule.loading.run import Run, refuse_or_warn
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.pace import Cursor, Pace
+from lm_datamodule.resume.run import Run, refuse_or_warn
 
 
 class Progress:
@@ -58,7 +58,7 @@ class Progress:
             now = pace.advance(start, self._tally.batches)
         else:
             now = pace.advance(start, max(0, self._finished_batches(self._trainer) - start.batches))
-            if now.epoch == start.epoch and lightning_progress.has_ended_epoch(self._trainer):
+            if now.epoch == start.epoch and internals.has_ended_epoch(self._trainer):
                 return now.next_epoch()
         if not whole_steps:
             return now
@@ -72,8 +72,8 @@ class Progress:
         if trainer is None:
             offset = (cursor.batches - step_start.batches - pace.index(cursor.position)) % pace.accumulate
             pace = dataclasses.replace(pace, step_offset=offset)
-        elif lightning_progress.is_fitting(trainer) and lightning_progress.is_in_epoch(trainer):
-            counters = lightning_progress.counters(trainer)
+        elif internals.is_fitting(trainer) and internals.is_in_epoch(trainer):
+            counters = internals.counters(trainer)
             if self._pace is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
                 return Epoch(self._data, self.run.schedule, cursor, pace), tally  # a hook looks, after the last batch
             overfit, limit = getattr(trainer, "overfit_batches", 0) > 0, int(trainer.num_training_batches)
@@ -81,7 +81,7 @@ class Progress:
             pace = dataclasses.replace(pace, epoch_rows=rows, epoch_batches=limit, overfit=overfit)
             if (aligned := self._aligned(cursor, trainer, counters)) != cursor:
                 cursor = step_start = aligned
-            lightning_progress.continue_at(trainer, cursor.step, pace.index(cursor.position))
+            internals.continue_at(trainer, cursor.step, pace.index(cursor.position))
         else:  # a hook looks at the loader, which moves nothing
             return Epoch(self._data, self.run.schedule, cursor, pace), tally
         self.retire()
@@ -97,11 +97,11 @@ class Progress:
         self._batch_start = None
         if trainer.accumulate_grad_batches != self._pace.accumulate:
             epoch, _ = self.begin(trainer, dataclasses.replace(self._pace, accumulate=trainer.accumulate_grad_batches))
-            lightning_progress.relabel_step(trainer, epoch.cursor.step)
+            internals.relabel_step(trainer, epoch.cursor.step)
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
                 batch[key] = next(epoch.loss_divisors(1))
         self._batch_start, self._has_updated = (
-            (lightning_progress.counters(trainer)["batches"], trainer.global_step),
+            (internals.counters(trainer)["batches"], trainer.global_step),
             False,
         )
 
@@ -110,7 +110,7 @@ class Progress:
 
     def _finished_batches(self, trainer: Trainer) -> int:
         """A batch counts once it has changed the weights, which is a little before Lightning counts it."""
-        batches = lightning_progress.counters(trainer)["batches"]
+        batches = internals.counters(trainer)["batches"]
         if self._batch_start is None or self._batch_start[0] != batches:
             return batches
         return batches + (self._has_updated or trainer.global_step > self._batch_start[1])

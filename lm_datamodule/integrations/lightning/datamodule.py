@@ -12,23 +12,24 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lm_datamodule import config, lightning_progress
+from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.isolation import check_isolation
-from lm_datamodule.loading.agreement import check_agreement
+from lm_datamodule.integrations.isolation import check_isolation
+from lm_datamodule.integrations.lightning import internals
+from lm_datamodule.integrations.lightning.tracker import Progress
+from lm_datamodule.integrations.metrics import LossMetrics
 from lm_datamodule.loading.batches import Form
 from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.identity import vocabulary_change
 from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
-from lm_datamodule.loading.state import current_state
 from lm_datamodule.loading.training import Epoch, whole_epochs
-from lm_datamodule.metrics import LossMetrics
 from lm_datamodule.options import BatchFormat, OnChange, Options
 from lm_datamodule.order.pace import Pace
-from lm_datamodule.progress import Progress
 from lm_datamodule.reports.summary import Summary, summarise
 from lm_datamodule.reports.trace import TracedRow, trace_step
+from lm_datamodule.resume.agreement import check_agreement
+from lm_datamodule.resume.identity import vocabulary_change
+from lm_datamodule.resume.state import current_state
 from lm_datamodule.sources.context import Codec, Context, Vocabulary, run_here
 from lm_datamodule.sources.mix import Mix, Source, source_from
 from lm_datamodule.sources.qa import QA
@@ -116,7 +117,7 @@ class LMDataModule(LightningDataModule):
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        if lightning_progress.is_fitting(self.trainer):  # the Tuner doubles it until it is past the data
+        if internals.is_fitting(self.trainer):  # the Tuner doubles it until it is past the data
             value = min(value, max(1, self._data.epoch_rows // self._rank_and_size()[1]))
         self.options = dataclasses.replace(self.options, batch_size=value)
 
@@ -211,11 +212,11 @@ class LMDataModule(LightningDataModule):
     @property
     def trainer(self) -> Trainer | None:
         """The latest, unless that has finished inside an earlier one's run."""
-        return next(filter(lightning_progress.is_running, reversed(self._trainers)), self._trainers[-1])
+        return next(filter(internals.is_running, reversed(self._trainers)), self._trainers[-1])
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        self._trainers = [*filter(lightning_progress.is_running, self._trainers), trainer]
+        self._trainers = [*filter(internals.is_running, self._trainers), trainer]
         members = config.members_of(self.source).values()
         if not any(member.may_validate(self.options.val_fraction) for member in members):
             self._skip_validation(is_set_up=False)
@@ -255,10 +256,10 @@ class LMDataModule(LightningDataModule):
             self._placement = (rank, world_size)
         data, trainer = self._data, self._running
         if trainer is not None:
-            lightning_progress.log_batch_size_as_float(trainer)
+            internals.log_batch_size_as_float(trainer)
             self._is_model_checked = False
             for loop in ("validation", "test", "predict"):
-                lightning_progress.after_hook(trainer, f"on_{loop}_start", self._check_model)
+                internals.after_hook(trainer, f"on_{loop}_start", self._check_model)
         if trainer is not None and trainer.world_size > 1 and not self._ranks_agree:
             strategy = trainer.strategy
             check_agreement(
@@ -277,8 +278,8 @@ class LMDataModule(LightningDataModule):
             self._progress = self._progress if goes_on else None
         _ = self._training
         if trainer is not None:
-            lightning_progress.after_hook(trainer, "on_train_start", self._start_training)
-            lightning_progress.after_hook(trainer, "on_train_batch_start", self._start_batch)
+            internals.after_hook(trainer, "on_train_start", self._start_training)
+            internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
         if trainer is not None and not data.has("val"):
             self._skip_validation(is_set_up=True)
 
@@ -287,7 +288,7 @@ class LMDataModule(LightningDataModule):
             if stage in (None, "fit") or isinstance(loader, EvalLoader):  # evaluation may run inside a training loop
                 loader.close()
         if stage is not None and self.trainer is not None:
-            lightning_progress.remove_hooks(self.trainer)
+            internals.remove_hooks(self.trainer)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -317,7 +318,7 @@ class LMDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = current_state(state_dict)
         trainer = self._running
-        if trainer is not None and not lightning_progress.is_fitting(trainer):
+        if trainer is not None and not internals.is_fitting(trainer):
             self._check_vocabulary(state_dict)
         elif self._progress is None and trainer is None:
             self._loaded = copy.deepcopy(state_dict)
@@ -328,16 +329,14 @@ class LMDataModule(LightningDataModule):
             self._loaded, self._progress = None, restored
             if trainer is not None:
                 cursor = self._progress.cursor()
-                self._due_schedulers = lightning_progress.missed_schedulers(trainer, cursor)
-                lightning_progress.rewrite_checkpoint(
-                    trainer, cursor, self._pace(self.batch_size).index(cursor.position)
-                )
+                self._due_schedulers = internals.missed_schedulers(trainer, cursor)
+                internals.rewrite_checkpoint(trainer, cursor, self._pace(self.batch_size).index(cursor.position))
 
     # The rest
 
     @property
     def _running(self) -> Trainer | None:
-        return self.trainer if lightning_progress.is_running(self.trainer) else None
+        return self.trainer if internals.is_running(self.trainer) else None
 
     @property
     def _data(self) -> Data:
@@ -366,16 +365,16 @@ class LMDataModule(LightningDataModule):
     def _start_training(self) -> None:
         self._check_model()
         if (trainer := self._running) is not None:
-            lightning_progress.step_schedulers(trainer, self._due_schedulers)
+            internals.step_schedulers(trainer, self._due_schedulers)
             self._due_schedulers = {}
-            lightning_progress.after_update(trainer, self._training.note_update)
+            internals.after_update(trainer, self._training.note_update)
 
     def _check_model(self) -> None:
         is_due = self.options.batch_format == "hf" and self._context.segmented and not self._is_model_checked
         if is_due and (trainer := self._running) is not None:
             self._is_model_checked = True
             check = functools.partial(check_isolation, trainer.lightning_module, self.batch_size)
-            lightning_progress.call_like_a_step(trainer, check)
+            internals.call_like_a_step(trainer, check)
 
     def _start_batch(self, batch: Any, index: int) -> None:
         if (trainer := self._running) is not None:
@@ -383,7 +382,7 @@ class LMDataModule(LightningDataModule):
 
     def _skip_validation(self, is_set_up: bool) -> None:
         if self._trainers[-1] is not None and type(self).val_dataloader is LMDataModule.val_dataloader:
-            lightning_progress.hide_val_dataloader(self._trainers[-1], is_set_up)
+            internals.hide_val_dataloader(self._trainers[-1], is_set_up)
 
     def _known(self, value: int | None, option: str) -> int:
         if value is None:

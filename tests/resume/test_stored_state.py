@@ -1,6 +1,6 @@
 """A state that a release saved must load in every later one, and be followed by the same batches.
 
-`states/vN.json` is written by `python -m tests.loading.test_stored_state`, and never changed once it is released.
+`states/vN.json` is written by `python -m tests.resume.test_stored_state`, and never changed once it is released.
 `states/v1-qa.json` was written by release 0.1.0 too, with the modules of `merging()`.
 """
 
@@ -14,7 +14,7 @@ import pytest
 import tiktoken
 
 from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, ResumeError, Shards, Text
-from lm_datamodule.loading.state import VERSION
+from lm_datamodule.resume.state import VERSION
 from tests.support import byte_tokenizer, jsonl, llmc, rows, write
 
 FOLDER = Path(__file__).parent / "states"

@@ -1,0 +1,1 @@
+"""The DataModule, and what keeps it in step with a Trainer."""
