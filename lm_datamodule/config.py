@@ -14,8 +14,7 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import check_names, plain
 from lm_datamodule.options import Options
 from lm_datamodule.sources.chat import Chat
-from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.mix import Member, Mix, Source
+from lm_datamodule.sources.mix import Mix, Source, members_of
 from lm_datamodule.sources.qa import QA
 from lm_datamodule.sources.shards import Shards
 from lm_datamodule.sources.text import Text
@@ -149,15 +148,6 @@ def _unresolved(error: OmegaConfBaseException) -> ConfigError:
     return ConfigError(
         f"{error.full_key}: {str(error).splitlines()[0]}. To write ${{ as text, put a backslash before it."
     )
-
-
-def members_of(source: Source) -> dict[str, Member]:
-    """A source that is no Mix is its own only member, and has no name."""
-    return dict(source.sources) if isinstance(source, Mix) else {"": source}
-
-
-def is_padded(source: Source) -> bool:
-    return any(isinstance(member, ExampleSource) for member in members_of(source).values())
 
 
 def is_segmented(source: Source, options: Options) -> bool:

@@ -13,7 +13,7 @@ _UNITS, _UNIT_CHARS = 64, 1 << 20  # how much text may wait
 
 
 @contextmanager
-def read_ahead(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Iterator[Iterator[T]]:
+def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Iterator[Iterator[T]]:
     """With `chars`, items wait until they add up to the limit. Without it, one waits."""
     ready: queue.SimpleQueue[tuple[T, int] | BaseException | None] = queue.SimpleQueue()
     room, stop = threading.Semaphore(_UNITS if chars else 1), threading.Event()

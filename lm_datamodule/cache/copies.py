@@ -15,7 +15,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.memory import map_file
 from lm_datamodule.base.storage import REQUEST_BYTES, File, hash_file, stat
-from lm_datamodule.cache.notes import read_json, write_json
+from lm_datamodule.cache.memo import read_json, write_json
 from lm_datamodule.cache.store import COPY, Cache
 
 _DOWNLOADS = 8

@@ -14,7 +14,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import stat
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
-from lm_datamodule.cache.notes import DRAFT, Notes, read_json, write_json
+from lm_datamodule.cache.memo import DRAFT, Memo, read_json, write_json
 
 LAYOUT = 4
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
@@ -30,7 +30,7 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         chosen = folder or os.environ.get("LM_DATAMODULE_CACHE") or user_cache_dir("lm_datamodule")
         self.root = Path(chosen).expanduser().absolute()
-        self.notes = Notes(self.root / "notes")
+        self.memo = Memo(self.root / "notes")
         self.copies = self.root / "remote-copies"
 
     def key(self, *parts: Any) -> str:
@@ -48,7 +48,7 @@ class Cache:
         if found.st_size != manifest["bytes"]:
             return None
         touched = found.st_mtime_ns != manifest["written"]  # by a copy of the cache, or by damage
-        if touched and self.notes.digests([stat(str(path))]) != [manifest["checksum"]]:
+        if touched and self.memo.digests([stat(str(path))]) != [manifest["checksum"]]:
             return None
         return Entry(path, manifest)
 

@@ -18,7 +18,7 @@ SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
-class Shares:
+class SplitFractions:
     """The fractions to hold out, and how much of the rest to keep."""
 
     val: float = 0.0
@@ -47,45 +47,45 @@ class Shares:
         return min(kept, self.max_documents or kept) if unit == "documents" else kept
 
 
-def tail_spans(size: int, shares: Shares, split: Split) -> dict[str, Ints]:
+def tail_spans(size: int, fractions: SplitFractions, split: Split) -> dict[str, Ints]:
     """Train, validation and test, one after the other. A held-out split has at least two tokens: one target."""
-    test_start = min(int(size * (1 - shares.test)), size - 2) if shares.test else size
-    val_start = min(int(size * (1 - shares.val - shares.test)), test_start - 2) if shares.val else test_start
+    test_start = min(int(size * (1 - fractions.test)), size - 2) if fractions.test else size
+    val_start = min(int(size * (1 - fractions.val - fractions.test)), test_start - 2) if fractions.val else test_start
     if val_start < 0:
         raise DataError(f"{size} tokens are too few to hold any out. Add data, or set val_fraction=0.")
     edges = [0, val_start, test_start, size]
     return spans_of([edges[SPLITS.index(split)]], [edges[SPLITS.index(split) + 1]])
 
 
-def held_out(hashes: Array, shares: Shares, has_target: Callable[[Ints], bool]) -> dict[Split, Ints]:
+def held_out(hashes: Array, fractions: SplitFractions, has_target: Callable[[Ints], bool]) -> dict[Split, Ints]:
     """The numbers of the validation documents (the lowest hashes) and of the test documents (the highest).
 
     Where a fraction above zero catches no target, its range grows just far enough to.
     """
-    val = np.flatnonzero(hashes < np.uint64(int(shares.val * 2**64)))
-    test = np.flatnonzero(hashes > np.uint64(2**64 - 1 - int(shares.test * 2**64)))
+    val = np.flatnonzero(hashes < np.uint64(int(fractions.val * 2**64)))
+    test = np.flatnonzero(hashes > np.uint64(2**64 - 1 - int(fractions.test * 2**64)))
 
     def grown(held: Ints, pick: Callable[[Array], Array], other: Ints) -> Ints:
         while not has_target(held) and len(held) + len(other) < len(hashes):
             held = np.union1d(held, np.flatnonzero(hashes == pick(np.delete(hashes, np.union1d(held, other)))))
         return held
 
-    val = grown(val, np.min, test) if shares.val else val
-    return {"val": val, "test": grown(test, np.max, val) if shares.test else test}
+    val = grown(val, np.min, test) if fractions.val else val
+    return {"val": val, "test": grown(test, np.max, val) if fractions.test else test}
 
 
 def chosen_documents(
-    hashes: Array, shares: Shares, split: Split, has_target: Callable[[Ints], bool]
+    hashes: Array, fractions: SplitFractions, split: Split, has_target: Callable[[Ints], bool]
 ) -> NDArray[np.bool]:
-    held = held_out(hashes, shares, has_target)
+    held = held_out(hashes, fractions, has_target)
     chosen = np.full(len(hashes), split == "train")
     if split != "train":
         chosen[held[split]] = True
         return chosen
     chosen[held["val"]] = chosen[held["test"]] = False
-    if not shares.keeps_all and chosen.any():
+    if not fractions.keeps_all and chosen.any():
         numbers = np.flatnonzero(chosen)
-        chosen[numbers[shares.kept(len(numbers), "documents") - 1] + 1 :] = False
+        chosen[numbers[fractions.kept(len(numbers), "documents") - 1] + 1 :] = False
     return chosen
 
 
@@ -95,11 +95,11 @@ def spans_of_chosen(starts: Ints, size: int, chosen: NDArray[np.bool]) -> dict[s
     return spans_of(flips[::2], flips[1::2])
 
 
-def hashed_spans(starts: Ints, size: int, hashes: Array, shares: Shares, split: Split) -> dict[str, Ints]:
+def hashed_spans(starts: Ints, size: int, hashes: Array, fractions: SplitFractions, split: Split) -> dict[str, Ints]:
     def has_target(held: Ints) -> bool:
         return int((_start_of(held + 1, starts, size) - starts[held]).sum()) > 1
 
-    return spans_of_chosen(starts, size, chosen_documents(hashes, shares, split, has_target))
+    return spans_of_chosen(starts, size, chosen_documents(hashes, fractions, split, has_target))
 
 
 def _start_of(numbers: Ints, starts: Ints, size: int) -> Ints:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.base.hashing import content_key, text_hashes
-from lm_datamodule.base.prefetch import read_ahead
+from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.chat_template import ChatTemplate, Rendered, messages_of
 from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.encoding.tokenizer import Tokenizer
@@ -57,7 +57,7 @@ class ChatEncoder:
         template = ChatTemplate(self.template, {**tokens, **self.variables})
         is_special = np.zeros(self.tokenizer.size, bool)
         is_special[self.tokenizer.special_ids] = True
-        with read_ahead(self._read(job, template), lambda item: sum(2 * len(talk.text) for talk in item[1])) as batches:
+        with prefetch(self._read(job, template), lambda item: sum(2 * len(talk.text) for talk in item[1])) as batches:
             for origin, batch in batches:
                 ids, edges = self.tokenizer.encode_all([item.text for item in batch], marked=True)
                 specials = np.flatnonzero(is_special[ids])

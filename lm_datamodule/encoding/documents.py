@@ -9,7 +9,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
-from lm_datamodule.base.prefetch import read_ahead
+from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
 from lm_datamodule.reading import text as reading
@@ -49,10 +49,10 @@ class DocumentEncoder:
 
     def encode(self, job: Sequence[Part], out: Documents) -> None:
         # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
-        with read_ahead(self._batches(job), lambda batch: batch.size) as batches:
+        with prefetch(self._batches(job), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
             encoding = ((batch, *self.tokenizer.encode_all(batch.texts, batch.continued)) for batch in batches)
-            with read_ahead(encoding, lambda item: 4 * item[0].size) as encoded:
+            with prefetch(encoding, lambda item: 4 * item[0].size) as encoded:
                 for batch, ids, edges in encoded:
                     self._write(batch, ids.astype(dtype), edges, bos, out)
 

@@ -30,13 +30,13 @@ class Engine(Protocol):
         """Add ordinary tokens, given as tokenizer.json lists them, and return their ids."""
 
 
-class Vocabulary:
+class TokenizerSpec:
     """What a definition says about its tokens, with everything that would cut, pad or randomise taken out."""
 
     def __init__(self, definition: Definition) -> None:
         try:
-            self.spec: dict[str, Any] = orjson.loads(definition.content)
-            self.ids, self.added = _ranked_ids(self.spec) if "ranks" in self.spec else _listed_ids(self.spec)
+            self.json: dict[str, Any] = orjson.loads(definition.content)
+            self.ids, self.added = _ranked_ids(self.json) if "ranks" in self.json else _listed_ids(self.json)
         except (ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"tokenizer: this is not a tokenizer.json ({error!r}). Check the path.") from None
         named = {value for key, value in definition.settings.items() if key.endswith("_token")}
@@ -45,10 +45,10 @@ class Vocabulary:
             token["special"] = token["special"] or token["content"] in named
             self.ids[token["content"]] = token["id"]
         self.specials = {token["content"]: token for token in self.added if token["special"]}
-        if "ranks" not in self.spec:
-            self.spec.update(truncation=None, padding=None)
-            if self.spec["model"].get("dropout"):
-                self.spec["model"]["dropout"] = None
+        if "ranks" not in self.json:
+            self.json.update(truncation=None, padding=None)
+            if self.json["model"].get("dropout"):
+                self.json["model"]["dropout"] = None
 
 
 def _listed_ids(spec: dict[str, Any]) -> tuple[dict[str, int], list[dict[str, Any]]]:

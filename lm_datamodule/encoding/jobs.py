@@ -33,10 +33,10 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
     entries = {key: cache.find(key) for key in keys}
     missing = {key: job for key, job in zip(keys, jobs) if entries[key] is None}
     if missing:
-        bundles = [entry for key in cache.notes.get(cache.key("bundles", options)) or [] if (entry := cache.find(key))]
+        bundles = [entry for key in cache.memo.get(cache.key("bundles", options)) or [] if (entry := cache.find(key))]
         bundled = {member: (entry, i) for entry in bundles for i, member in enumerate(entry.manifest["members"])}
         if added := [key for key, job in missing.items() if len(job) > 1]:
-            cache.notes.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
+            cache.memo.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
         work = [(key, job, [bundled.get(_identity(part)) for part in job]) for key, job in missing.items()]
         sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
         is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))

@@ -12,7 +12,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError, brief
 from lm_datamodule.base.hashing import text_hashes
-from lm_datamodule.base.prefetch import read_ahead
+from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import Documents
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.reading.columns import Columns
@@ -88,7 +88,7 @@ class QAEncoder:
     def encode(self, job: Sequence[Part], out: Documents) -> None:
         columns = Columns([*self.fields, self.answer])
         read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
-        with read_ahead(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
+        with prefetch(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
             for origin, (lines, values) in tables:
                 if not all(values[-1]):
                     filled = [i for i, row in enumerate(zip(*values)) if any(row)]

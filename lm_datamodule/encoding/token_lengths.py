@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
-from lm_datamodule.encoding.engines import Vocabulary
+from lm_datamodule.encoding.engines import TokenizerSpec
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
@@ -18,8 +18,8 @@ class TokenLengths(NamedTuple):
     """The tokens spell all of the text. False where they leave the spaces out, as WordPiece's do."""
 
 
-def token_lengths(vocabulary: Vocabulary) -> TokenLengths:
-    spec, ids = vocabulary.spec, vocabulary.ids
+def token_lengths(vocabulary: TokenizerSpec) -> TokenLengths:
+    spec, ids = vocabulary.json, vocabulary.ids
     model = spec.get("model", {})
     prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
     steps = [step for stage in ("normalizer", "pre_tokenizer", "decoder") for step in _steps(spec.get(stage))]

@@ -12,7 +12,7 @@ from lm_datamodule.base.errors import ConfigError, brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.definition import Definition
-from lm_datamodule.encoding.engines import Engine, Vocabulary, load_engine
+from lm_datamodule.encoding.engines import Engine, TokenizerSpec, load_engine
 from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
 
 END_OF_TEXT = "<|endoftext|>"
@@ -156,23 +156,23 @@ class Tokenizer:
 
     @cached_property
     def special_ids(self) -> list[int]:
-        return [token["id"] for token in self._vocabulary.specials.values()]
+        return [token["id"] for token in self._spec.specials.values()]
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._definition)
+    def _spec(self) -> TokenizerSpec:
+        return TokenizerSpec(self._definition)
 
     @cached_property
     def _lengths(self) -> TokenLengths:
-        return token_lengths(self._vocabulary)
+        return token_lengths(self._spec)
 
     @cached_property
     def _engine(self) -> Engine:
-        return load_engine(self._vocabulary.spec)
+        return load_engine(self._spec.json)
 
     @cached_property
     def _decoder(self) -> Engine:
-        return load_engine(self._vocabulary.spec, hide_specials=False)
+        return load_engine(self._spec.json, hide_specials=False)
 
     @cached_property
     def _anchor_ids(self) -> int:
@@ -180,7 +180,7 @@ class Tokenizer:
 
     @cached_property
     def _marks(self) -> dict[str, str]:
-        return {content: _MARK.format(token["id"]) for content, token in self._vocabulary.specials.items()}
+        return {content: _MARK.format(token["id"]) for content, token in self._spec.specials.items()}
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
@@ -189,8 +189,8 @@ class Tokenizer:
     @cached_property
     def _marking(self) -> tuple[Engine, Array]:
         """An engine that knows the marks, and the real id for each id that it gives."""
-        engine = load_engine(self._vocabulary.spec)
-        specials = self._vocabulary.specials.values()
+        engine = load_engine(self._spec.json)
+        specials = self._spec.specials.values()
         ids = engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
         real = np.arange(max([self.size - 1, *ids]) + 1, dtype=np.uint32)
         real[ids] = self.special_ids
@@ -199,31 +199,31 @@ class Tokenizer:
     @cached_property
     def _facts(self) -> dict[str, Any]:
         def work_out() -> dict[str, Any]:
-            ids, newline = self._vocabulary.ids, self.encode("\n")
+            ids, newline = self._spec.ids, self.encode("\n")
             bare, framed = (self._engine.encode([_ANCHOR], template)[0].tolist() for template in (False, True))
             return {
                 "size": max(ids.values()) + 1,
                 "vocabulary": content_key(ids),
                 "probe": content_key(self.encode(_PROBE)),
                 "newline": newline if "\n" in self._engine.decode(newline) else [],
-                "end_of_text": END_OF_TEXT in self._vocabulary.specials,  # RoBERTa has one that it never uses
+                "end_of_text": END_OF_TEXT in self._spec.specials,  # RoBERTa has one that it never uses
                 "bos": framed[: framed.index(bare[0])] if bare else [],
             }
 
-        return self._cache.notes.recall(self._cache.key("tokenizer facts", self.digest), work_out)
+        return self._cache.memo.recall(self._cache.key("tokenizer facts", self.digest), work_out)
 
     def _find(self, token: str) -> int | None:
         """The id of a vocabulary entry, or of text that encodes to one token, such as a newline."""
 
         def work_out() -> list[int]:
-            if token in self._vocabulary.specials:
-                return [self._vocabulary.ids[token]]
+            if token in self._spec.specials:
+                return [self._spec.ids[token]]
             if len(ids := self.encode(token)) == 1 and self._engine.decode(ids) == token:
                 return ids
-            ids = [self._vocabulary.ids[token]] if token in self._vocabulary.ids else []
+            ids = [self._spec.ids[token]] if token in self._spec.ids else []
             return [] if "\ufffd" in self._engine.decode(ids) else ids  # a byte-level entry may be half a character
 
-        return next(iter(self._cache.notes.recall(self._cache.key("token", self.digest, token), work_out)), None)
+        return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
 
     def _encode_in_pieces(self, engine: Engine, texts: Sequence[str], continued: bool) -> tuple[Array, Ints]:
         pieces: list[str] = []

@@ -12,8 +12,8 @@ import torch
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.loading.batches import Form, batches_of
-from lm_datamodule.loading.blocks import Job
+from lm_datamodule.loading.batches import BatchSpec, batches_of
+from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.rows.block import Block
 
 _DOCUMENT_TOKENS, _TRIALS = 8, 6
@@ -100,7 +100,9 @@ def _packed(documents: Array, rows: int) -> dict[str, Any]:
     """An "hf" batch without its targets, in which each row holds these two documents."""
     block = Block(np.tile(np.append(documents, 0), (rows, 1)))
     block.segment(np.arange(rows) * documents.size + _DOCUMENT_TOKENS)
-    (batch,) = batches_of(Job(np.arange(rows)), block, rows, Form("hf", padded=False, trim=False, pin=False))
+    (batch,) = batches_of(
+        BlockRequest(np.arange(rows)), block, rows, BatchSpec("hf", padded=False, trim=False, pin=False)
+    )
     return {key: value for key, value in batch.items() if key not in ("labels", "shift_labels", "num_items_in_batch")}
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from lm_datamodule.base.arrays import Array
-from lm_datamodule.loading.blocks import Job
+from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
 
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class BatchSpec:
     """What a config's batches look like."""
 
     format: BatchFormat
@@ -33,7 +33,7 @@ class Form:
     pin: bool
 
 
-def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
+def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
     """Each batch is widened only when it is asked for, so that it is still in the processor's cache when it is used."""
     inputs = block.tokens[:, :-1]
     targets = block.tokens[:, 1:] if block.targets is None else block.targets
@@ -42,13 +42,13 @@ def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
 
     def split(array: Array) -> Iterable[Array]:
         batches = array.reshape(-1, size, *array.shape[1:])
-        if not form.trim or array.ndim == 1:
+        if not spec.trim or array.ndim == 1:
             return batches
         widths = (lengths.reshape(-1, size).max(1) + 7) // 8 * 8
         return [batch[:, :own] for batch, own in zip(batches, widths.tolist())]
 
     def tensors(array: Array, dtype: type = np.int64) -> Iterator[torch.Tensor]:
-        if form.pin:
+        if spec.pin:
             return map(_pinned, split(array), repeat(dtype))
         return map(torch.from_numpy, map(np.ndarray.astype, split(array), repeat(np.dtype(dtype))))
 
@@ -56,14 +56,14 @@ def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
         runs = np.stack([lengths, width - lengths], 1).ravel()
         return np.tile([False, True], rows).repeat(runs).reshape(rows, width)
 
-    if form.format == "tuple":
+    if spec.format == "tuple":
         return map(Batch, tensors(inputs), tensors(targets))
     counts = np.maximum(1, block.counted().reshape(-1, size).sum(1)).tolist()
-    divisors = job.loss_divisors or map(float, counts)
+    divisors = request.loss_divisors or map(float, counts)
     columns: dict[str, Iterable[Any]] = {"input_ids": tensors(inputs)}
-    if form.format == "dict":
+    if spec.format == "dict":
         columns |= {"targets": tensors(targets), "num_targets": counts, "loss_divisor": divisors}
-        columns |= {"padding_mask": tensors(padding(), bool)} if form.padded else {}
+        columns |= {"padding_mask": tensors(padding(), bool)} if spec.padded else {}
         columns |= {} if block.document_ids is None else {"document_ids": tensors(block.document_ids)}
     else:
         columns |= {"labels": tensors(_unshifted(inputs, targets)), "shift_labels": tensors(targets)}
@@ -71,9 +71,9 @@ def batches_of(job: Job, block: Block, size: int, form: Form) -> Iterator[Any]:
         if block.position_ids is not None:
             # Restarting positions isolate documents only where there is no attention_mask and no cache.
             columns |= {"use_cache": repeat(False), **_kernel_keys(split(block.position_ids))}
-        elif form.padded:
+        elif spec.padded:
             columns["attention_mask"] = tensors(~padding())
-    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": job.row_ids}
+    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": request.row_ids}
     columns |= {key: tensors(array) for key, array in optional.items() if array is not None}
     return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values())))
 

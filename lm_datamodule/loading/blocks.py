@@ -1,4 +1,4 @@
-"""Jobs to blocks in this process, ahead of their use."""
+"""Requests to blocks in this process, ahead of their use."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.memory import disk_reads
-from lm_datamodule.base.prefetch import read_ahead
+from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.rows.block import IGNORE, Block, Rows
 
 
-class Job(NamedTuple):
+class BlockRequest(NamedTuple):
     rows: Ints
-    shares: Ints | None = None
-    """[rows, 2]: of a row's targets, keep every `shares[i, 1]`-th from number `shares[i, 0]`. (0, 0) keeps none."""
+    target_slices: Ints | None = None
+    """[rows, 2]: the start and step of the slice of its targets that each row keeps. A step of 0 keeps none."""
     row_ids: Ints | None = None
     loss_divisors: list[float] | None = None
     """One for each batch. None means each batch's own number of targets."""
@@ -26,30 +26,30 @@ class Gatherer:
         """`prefers_thread` uses the thread from memory too."""
         self._rows, self._is_cold, self._prefers_thread = rows, True, prefers_thread
 
-    def block(self, job: Job) -> Block:
+    def block(self, request: BlockRequest) -> Block:
         """While reads reach the disk, ask for all pages at once. That costs a call per row, so only then."""
         reads = disk_reads()
         if self._is_cold:
-            self._rows.read_soon(job.rows)
-        block = self._rows.gather(job.rows)
+            self._rows.read_soon(request.rows)
+        block = self._rows.gather(request.rows)
         self._is_cold = disk_reads() != reads
-        for i, first, step in [] if job.shares is None else _divided(job.shares):
+        for i, first, step in [] if request.target_slices is None else _divided(request.target_slices):
             columns = np.flatnonzero(block.shifted()[i] != IGNORE)
             columns = np.delete(columns, slice(first, None, step)) if step else columns
             block.mask(np.full_like(columns, i), columns)
         return block
 
-    def blocks(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Block]]:
+    def blocks(self, requests: Iterator[BlockRequest]) -> Iterator[tuple[BlockRequest, Block]]:
         """Once reads have reached the disk, a thread gathers each block while the one before it is being used."""
-        for job in jobs:
-            ready = job, self.block(job)
+        for request in requests:
+            ready = request, self.block(request)
             if self._is_cold or self._prefers_thread:
-                with read_ahead((job, self.block(job)) for job in jobs) as later:
+                with prefetch((request, self.block(request)) for request in requests) as later:
                     yield from itertools.chain([ready], later)
                 return
             yield ready
 
 
-def _divided(shares: Ints) -> list[list[int]]:
-    rows = np.flatnonzero(shares[:, 1] != 1)
-    return np.column_stack([rows, shares[rows]]).tolist()  # type: ignore[no-any-return]
+def _divided(target_slices: Ints) -> list[list[int]]:
+    rows = np.flatnonzero(target_slices[:, 1] != 1)
+    return np.column_stack([rows, target_slices[rows]]).tolist()  # type: ignore[no-any-return]

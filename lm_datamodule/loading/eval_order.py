@@ -7,10 +7,10 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints, edges_of
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.loading.data import Data
 from lm_datamodule.order.mixture import interleave
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import SourceRows
+from lm_datamodule.sources.open_data import OpenData
 
 _KEY = order_key("evaluation")
 
@@ -24,7 +24,7 @@ class EvalOrder:
         self.count = sum(counts)
 
     @classmethod
-    def mixed(cls, data: Data, split: Split) -> Self:
+    def mixed(cls, data: OpenData, split: Split) -> Self:
         """Any first part of it is a fair sample of the split, and holds every source early."""
         splits, options = data.splits(split), data.context.options
         shuffles = [Shuffle(opened.rows.count, _KEY, opened.locality) for opened in splits]
@@ -37,7 +37,7 @@ class EvalOrder:
         return cls(shuffles, counts, leading=1)
 
     @classmethod
-    def unshuffled(cls, data: Data, split: Split) -> Self:
+    def unshuffled(cls, data: OpenData, split: Split) -> Self:
         """Every row, and each source in corpus order."""
         counts = [opened.rows.count for opened in data.splits(split)]
         return cls([Shuffle(count, None) for count in counts], counts, leading=0)

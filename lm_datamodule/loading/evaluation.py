@@ -9,14 +9,14 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.loading.blocks import Job
+from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.training import block_sizes
 from lm_datamodule.rows.block import Rows
 
 
 @dataclass(frozen=True)
-class Deal:
+class EvalPlan:
     """Batch j, counted over all ranks, goes to rank `j % ranks` at step `j // ranks`."""
 
     split: Split
@@ -40,36 +40,39 @@ class Deal:
         if self.order.count < self.steps * self.ranks:
             _ = self._divided
 
-    def jobs(self, rank: int, block_batches: int, done: int) -> Iterator[Job]:
+    def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
         for steps in block_sizes(self.steps - done, block_batches):
             batches = np.arange(done, done + steps) * self.ranks + rank
-            firsts, counts, shares = self._batches(batches)
+            firsts, counts, target_slices = self._batches(batches)
             slots = np.arange(self.batch_size)
             is_real = (slots < counts[:, None]).ravel()
             positions = (firsts[:, None] + slots % np.maximum(counts, 1)[:, None]).ravel()
-            shares = shares.repeat(self.batch_size, 0) * is_real[:, None]
+            target_slices = target_slices.repeat(self.batch_size, 0) * is_real[:, None]
             row_ids = np.where(is_real, positions, -1) if self.predicting else None
-            yield Job(self.order.rows(positions), shares, row_ids)
+            yield BlockRequest(self.order.rows(positions), target_slices, row_ids)
             done += steps
 
     def _batches(self, batches: Ints) -> tuple[Ints, Ints, Ints]:
         """Each batch's first position, its number of real rows, and which share of their targets it keeps."""
         each, extra = divmod(self.order.count, self.steps * self.ranks)
-        shares = np.tile([0, 1], (len(batches), 1))
+        target_slices = np.tile([0, 1], (len(batches), 1))
         if each:
-            return batches * each + np.minimum(batches, extra), each + (batches < extra), shares
+            return batches * each + np.minimum(batches, extra), each + (batches < extra), target_slices
         if self.predicting:  # a row is predicted once, whole
-            return np.minimum(batches, extra - 1), (batches < extra).astype(np.int64), shares
+            return np.minimum(batches, extra - 1), (batches < extra).astype(np.int64), target_slices
         first, tail = self._divided
         positions, is_late = batches.copy(), batches >= first
-        positions[is_late], shares[is_late] = tail[batches[is_late] - first, 0], tail[batches[is_late] - first, 1:]
-        return positions, np.ones_like(batches), shares
+        positions[is_late], target_slices[is_late] = (
+            tail[batches[is_late] - first, 0],
+            tail[batches[is_late] - first, 1:],
+        )
+        return positions, np.ones_like(batches), target_slices
 
     @cached_property
     def _divided(self) -> tuple[int, Ints]:
         """With fewer rows than batches, the last rows each serve several.
 
-        Gives the first such batch, and from there on each batch's position, share and number of shares.
+        Gives the first such batch, and from there on each batch's position, share and number of target_slices.
         """
         position, spare = self.order.count, self.steps * self.ranks - self.order.count
         tail: list[tuple[int, int, int]] = []

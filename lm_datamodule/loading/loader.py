@@ -10,14 +10,14 @@ from typing import Any, Protocol
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.loading.batches import Form, batches_of
-from lm_datamodule.loading.blocks import Gatherer, Job
-from lm_datamodule.loading.data import Data
+from lm_datamodule.loading.batches import BatchSpec, batches_of
+from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.loading.eval_order import EvalOrder
-from lm_datamodule.loading.evaluation import Deal
+from lm_datamodule.loading.evaluation import EvalPlan
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.loading.workers import Workers
-from lm_datamodule.order.pace import Pace
+from lm_datamodule.order.batching import Batching
+from lm_datamodule.sources.open_data import OpenData
 
 BLOCK_TOKENS = 1 << 21
 _LARGE_BATCH_TOKENS = 1 << 14
@@ -38,13 +38,13 @@ class Setting(Protocol):
 
     def _rank_and_size(self) -> tuple[int, int]: ...
 
-    def _pace(self, batch_size: int) -> Pace: ...
+    def _batching(self, batch_size: int) -> Batching: ...
 
-    def _form(self) -> Form: ...
+    def _spec(self) -> BatchSpec: ...
 
 
 class Loader:
-    def __init__(self, data: Data, split: Split, setting: Setting) -> None:
+    def __init__(self, data: OpenData, split: Split, setting: Setting) -> None:
         self._data, self._split, self._setting = data, split, setting
         self._rows = data.rows(split)
         # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
@@ -83,9 +83,9 @@ class Loader:
                 tokens *= 2
         return max(1, tokens // (self.batch_size * context.options.seq_len))
 
-    def _blocks(self, jobs: Iterator[Job]) -> Generator[Iterator[Any]]:
+    def _blocks(self, requests: Iterator[BlockRequest]) -> Generator[Iterator[Any]]:
         """The batches of each block."""
-        form, count = self._setting._form(), self._data.context.options.num_workers
+        spec, count = self._setting._spec(), self._data.context.options.num_workers
         # Taken, not shared: a second loop over this loader may run inside the first.
         workers, self._idle = self._idle, None
         if count and (workers is None or workers.is_inherited):
@@ -93,8 +93,8 @@ class Loader:
         if workers is not None:
             self._started.add(workers)
         try:
-            for job, block in (workers or self._gatherer).blocks(jobs):
-                yield batches_of(job, block, self.batch_size, form)
+            for request, block in (workers or self._gatherer).blocks(requests):
+                yield batches_of(request, block, self.batch_size, spec)
         except Exception:
             self.close()
             raise
@@ -103,29 +103,29 @@ class Loader:
                 self._idle = workers
 
 
-class Tally:
+class BatchCounter:
     """Counts the batches that a loop was handed."""
 
     def __init__(self) -> None:
         self.batches = 0
         self.is_stale = False
         """The loop must start again from where it stands: something has moved the position, or the process forked."""
-        _tallies.add(self)
+        _counters.add(self)
 
 
 def _after_fork() -> None:
     """A child has neither its parent's threads nor its workers, so what they had under way is of no use to it."""
-    for tally in _tallies:
-        tally.is_stale = True
+    for counter in _counters:
+        counter.is_stale = True
 
 
-_tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
+_counters: weakref.WeakSet[BatchCounter] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
 class TrainLoader(Loader):
-    def __init__(self, data: Data, setting: Setting, begin: Callable[[int], tuple[Epoch, Tally]]) -> None:
+    def __init__(self, data: OpenData, setting: Setting, begin: Callable[[int], tuple[Epoch, BatchCounter]]) -> None:
         super().__init__(data, "train", setting)
         self._begin = begin
 
@@ -136,23 +136,23 @@ class TrainLoader(Loader):
 
     def __len__(self) -> int:
         """The whole epoch, also after a resume."""
-        return self._setting._pace(self.batch_size).epoch_batches
+        return self._setting._batching(self.batch_size).epoch_batches
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
-        epoch, tally = self._begin(self.batch_size)
+        epoch, counter = self._begin(self.batch_size)
         rank, blocks_ahead = self._setting._rank_and_size()[0], 3 + 2 * self._data.context.options.num_workers
         number = epoch.cursor.epoch
         while epoch.cursor.epoch <= number:
-            jobs = epoch.jobs(self._rows, rank, self._block_batches, blocks_ahead)
-            for batch in itertools.chain.from_iterable(self._blocks(jobs)):
-                tally.batches += 1
+            requests = epoch.requests(self._rows, rank, self._block_batches, blocks_ahead)
+            for batch in itertools.chain.from_iterable(self._blocks(requests)):
+                counter.batches += 1
                 yield batch
-                if tally.is_stale:
+                if counter.is_stale:
                     break
             else:
                 return
-            epoch, tally = self._begin(self.batch_size)
+            epoch, counter = self._begin(self.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
         """Empty: the state is the DataModule's. Lightning warns on resume unless a loader has both methods."""
@@ -166,7 +166,7 @@ class TrainLoader(Loader):
 
 
 class EvalLoader(Loader):
-    def __init__(self, data: Data, split: Split, setting: Setting, predicting: bool = False) -> None:
+    def __init__(self, data: OpenData, split: Split, setting: Setting, predicting: bool = False) -> None:
         super().__init__(data, split, setting)
         self._predicting = predicting
         self._order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
@@ -177,22 +177,22 @@ class EvalLoader(Loader):
         return range(self._order.count)
 
     def __len__(self) -> int:
-        return self._deal().steps
+        return self._plan().steps
 
     def __iter__(self) -> Iterator[Any]:
-        deal, rank, tally = self._deal(), self._setting._rank_and_size()[0], Tally()
-        while tally.batches < deal.steps:
-            tally.is_stale = False
+        plan, rank, counter = self._plan(), self._setting._rank_and_size()[0], BatchCounter()
+        while counter.batches < plan.steps:
+            counter.is_stale = False
             for batch in itertools.chain.from_iterable(
-                self._blocks(deal.jobs(rank, self._block_batches, tally.batches))
+                self._blocks(plan.requests(rank, self._block_batches, counter.batches))
             ):
-                tally.batches += 1
+                counter.batches += 1
                 yield batch
-                if tally.is_stale:
+                if counter.is_stale:
                     break
 
-    def _deal(self) -> Deal:
+    def _plan(self) -> EvalPlan:
         ranks = self._setting._rank_and_size()[1]
-        deal = Deal(self._split, self._order, self._rows, self.batch_size, ranks, self._predicting)
-        deal.check()
-        return deal
+        plan = EvalPlan(self._split, self._order, self._rows, self.batch_size, ranks, self._predicting)
+        plan.check()
+        return plan

@@ -8,21 +8,21 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.loading.blocks import Job
-from lm_datamodule.loading.data import Data
-from lm_datamodule.order.pace import Cursor, Pace
+from lm_datamodule.loading.blocks import BlockRequest
+from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.rows.block import Rows, SourceRows
+from lm_datamodule.sources.open_data import OpenData
 
 _ORDER_ROWS = 1 << 15  # computing the order has a high cost per call and a low one per row
 
 
-def whole_epochs(data: Data, batch_size: int, ranks: int, accumulate: int = 1) -> Pace:
+def whole_epochs(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Batching:
     batches = data.epoch_batches(batch_size * ranks, accumulate)
     if not batches:
         raise ConfigError(data.shortage("", batch_size, ranks))
     rows = max(data.epoch_rows, batches * batch_size * ranks)
-    return Pace(batch_size, ranks, data.context.options.seq_len, rows, batches, accumulate)
+    return Batching(batch_size, ranks, data.context.options.seq_len, rows, batches, accumulate)
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
@@ -53,16 +53,16 @@ def targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: int
 class Epoch:
     """What is left of an epoch from `cursor` on."""
 
-    data: Data
+    data: OpenData
     schedule: Schedule | None
     cursor: Cursor
-    pace: Pace
+    batching: Batching
     accumulated_rows: int = 0
     """The rows before the cursor that belong to the optimizer step under way."""
 
     @property
     def batches(self) -> int:
-        return self.pace.epoch_batches - self.pace.index(self.cursor.position)
+        return self.batching.epoch_batches - self.batching.index(self.cursor.position)
 
     def draws(self, offsets: Ints) -> Iterator[tuple[str, Ints | slice, Ints | None]]:
         """For the rows so far past the cursor: a source, which of them it gives, and its own numbers for those.
@@ -80,8 +80,8 @@ class Epoch:
                 laps, indices = np.divmod(counts, shuffle.size)
                 yield name, where, shuffle.rows(indices, int(laps[0]) if laps[0] == laps[-1] else laps)
 
-    def jobs(self, rows: Rows, rank: int, block_batches: int, blocks_ahead: int) -> Iterator[Job]:
-        size, stride = self.pace.batch_size, self.pace.global_batch
+    def requests(self, rows: Rows, rank: int, block_batches: int, blocks_ahead: int) -> Iterator[BlockRequest]:
+        size, stride = self.batching.batch_size, self.batching.global_batch
         firsts = dict(zip(self.data.sizes, edges_of(list(self.data.sizes.values())).tolist()))
         streams = self._streaming()
         for name in streams:  # blocks that are under way must not reach into shards that are not here yet
@@ -104,25 +104,25 @@ class Epoch:
             for name, (index, lap) in self._places(streams, done * stride).items():
                 rows.want(self.data.shuffles[name].upcoming(index, lap) + firsts[name])
             own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
-            yield Job(ready[: batches * size], loss_divisors=own_divisors)
+            yield BlockRequest(ready[: batches * size], loss_divisors=own_divisors)
             done, ready = done + batches, ready[batches * size :]
 
     def loss_divisors(self, batches_at_once: int) -> Iterator[float]:
         """For each batch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
-        pace, stop = self.pace, self.batches
-        span = max(1, batches_at_once // pace.accumulate) * pace.accumulate
-        for first in range(-pace.place_in_step(self.cursor.position), stop, span):
-            batch_edges = np.append(np.arange(first, min(first + span, stop), pace.accumulate), first + span)
+        batching, stop = self.batching, self.batches
+        span = max(1, batches_at_once // batching.accumulate) * batching.accumulate
+        for first in range(-batching.place_in_step(self.cursor.position), stop, span):
+            batch_edges = np.append(np.arange(first, min(first + span, stop), batching.accumulate), first + span)
             batch_edges = batch_edges.clip(0, stop)
-            row_edges = batch_edges * pace.global_batch
+            row_edges = batch_edges * batching.global_batch
             row_edges[0] -= self.accumulated_rows if first <= 0 else 0
-            divisors = np.maximum(1, self._step_targets(row_edges)) / (pace.ranks * pace.accumulate)
+            divisors = np.maximum(1, self._step_targets(row_edges)) / (batching.ranks * batching.accumulate)
             yield from divisors.repeat(np.diff(batch_edges)).tolist()
 
     def _step_targets(self, edges: Ints) -> Array:
         """The targets of the steps between these offsets from the cursor."""
         if not self.data.has_masks:
-            return np.diff(edges) * self.pace.seq_len
+            return np.diff(edges) * self.batching.seq_len
         steps = np.arange(len(edges) - 1).repeat(np.diff(edges))
         totals = np.zeros(len(edges) - 1)
         for name, where, rows in self.draws(np.arange(edges[0], edges[-1])):
@@ -133,16 +133,16 @@ class Epoch:
     def _is_one_counted_batch_a_step(self) -> bool:
         """Then a batch's own count is the divisor, and nothing needs counting twice."""
         countable = min(member.splits["train"].rows.countable_rows for member in self.data.members.values())
-        is_alone = self.pace.ranks == self.pace.accumulate == 1 and not self.accumulated_rows
-        return is_alone and self.pace.batch_size <= countable
+        is_alone = self.batching.ranks == self.batching.accumulate == 1 and not self.accumulated_rows
+        return is_alone and self.batching.batch_size <= countable
 
     @property
     def _start(self) -> int:
-        return self.cursor.position if self.schedule is None or self.pace.overfit else self.cursor.consumed
+        return self.cursor.position if self.schedule is None or self.batching.overfit else self.cursor.consumed
 
     @property
     def _lap(self) -> int:
-        return 0 if self.pace.overfit else self.cursor.lap
+        return 0 if self.batching.overfit else self.cursor.lap
 
     def _streaming(self) -> list[str]:
         trains = {name: member.splits["train"] for name, member in self.data.members.items()}
@@ -153,5 +153,5 @@ class Epoch:
         position = self._start + offset
         if self.schedule is None or not names:
             return dict.fromkeys(names, (position, self._lap))
-        cursors, active = self.schedule.cursors(position), self.schedule.at(position)["weights"]
-        return {name: divmod(cursors[name], self.data.sizes[name])[::-1] for name in names if name in active}
+        rows_given, active = self.schedule.rows_given(position), self.schedule.at(position)["weights"]
+        return {name: divmod(rows_given[name], self.data.sizes[name])[::-1] for name in names if name in active}

@@ -1,4 +1,4 @@
-"""Jobs to blocks in worker processes."""
+"""Requests to blocks in worker processes."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError, DataError
-from lm_datamodule.loading.blocks import Gatherer, Job
+from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.rows.block import Block, Rows
 
 _AHEAD = 2
@@ -29,9 +29,9 @@ class _Worker(Dataset[Any]):
         self._gatherer = Gatherer(rows)
         self._slots = deque(torch.empty(0, dtype=torch.uint8) for _ in range(_SLOTS))
 
-    def __getitem__(self, job: Job) -> Any:
+    def __getitem__(self, request: BlockRequest) -> Any:
         try:
-            block = self._gatherer.block(job)
+            block = self._gatherer.block(request)
         except (ConfigError, DataError) as error:
             return error  # as a value, so that its message is not buried in the worker's traceback
         layout, size = {}, 0
@@ -60,18 +60,18 @@ def _views(slot: torch.Tensor, layout: dict[str, Any]) -> dict[str, Array]:
     return {name: np.ndarray(shape, dtype, slot.numpy(), offset) for name, (shape, dtype, offset) in layout.items()}
 
 
-class _Jobs:
-    """A sampler that is pointed at new jobs for each epoch, and remembers those that are under way."""
+class _Requests:
+    """A sampler that is pointed at new requests for each epoch, and remembers those that are under way."""
 
     def __init__(self) -> None:
-        self.jobs: Iterator[Job] = iter(())
-        self.sent: deque[Job] = deque()
+        self.requests: Iterator[BlockRequest] = iter(())
+        self.sent: deque[BlockRequest] = deque()
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[BlockRequest]:
         self.sent.clear()
-        for job in self.jobs:
-            self.sent.append(job)
-            yield job
+        for request in self.requests:
+            self.sent.append(request)
+            yield request
 
 
 def _unchanged(value: Any) -> Any:
@@ -83,12 +83,12 @@ class Workers:
 
     def __init__(self, rows: Rows, count: int) -> None:
         _all_workers.add(self)
-        self._jobs = _Jobs()
+        self._requests = _Requests()
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * _SLOTS)  # torch maps a buffer once while it lives
         self._loader = DataLoader(
             _Worker(rows),
             batch_size=None,
-            sampler=self._jobs,
+            sampler=self._requests,
             num_workers=count,
             prefetch_factor=_AHEAD,
             collate_fn=_unchanged,
@@ -96,16 +96,16 @@ class Workers:
             generator=torch.Generator(),  # or iter() would draw from the global generator
         )
 
-    def blocks(self, jobs: Iterator[Job]) -> Iterator[tuple[Job, Block]]:
-        self._jobs.jobs = jobs
+    def blocks(self, requests: Iterator[BlockRequest]) -> Iterator[tuple[BlockRequest, Block]]:
+        self._requests.requests = requests
         for sent in self._loader:
             if isinstance(sent, Exception):
                 raise sent
             if not isinstance(sent, Block):
                 self._mapped.append(sent[0])
                 sent = Block(**_views(*sent))
-            yield self._jobs.sent.popleft(), sent
-        if self._jobs.sent:
+            yield self._requests.sent.popleft(), sent
+        if self._requests.sent:
             raise RuntimeError("The loader's workers were ended, by teardown(), in the middle of a loop over it.")
 
     def close(self) -> None:

@@ -11,13 +11,13 @@ from lm_datamodule.order.mixture import counts_before, interleave
 
 
 class Change(TypedDict):
-    """From `position` on, `weights` hold. `cursors` counts the rows that each source gave before it."""
+    """From `position` on, `weights` hold. `rows_given` counts the rows that each source gave before it."""
 
     position: int
     weights: dict[str, int]
-    cursors: dict[str, int]
+    rows_given: dict[str, int]
     restarted: list[str]
-    """The sources whose cursors went back to 0 here, because their data changed."""
+    """The sources whose rows_given went back to 0 here, because their data changed."""
 
 
 class Schedule:
@@ -38,8 +38,10 @@ class Schedule:
                 self._change(max(start, position), plan[start])
 
     def _change(self, position: int, weights: dict[str, int], restarted: Sequence[str] = ()) -> None:
-        cursors = (self.cursors(position) if self.changes else {}) | dict.fromkeys(restarted, 0)
-        self.changes.append(Change(position=position, weights=weights, cursors=cursors, restarted=list(restarted)))
+        rows_given = (self.rows_given(position) if self.changes else {}) | dict.fromkeys(restarted, 0)
+        self.changes.append(
+            Change(position=position, weights=weights, rows_given=rows_given, restarted=list(restarted))
+        )
 
     def restarted_after(self, position: int) -> set[str]:
         return {name for change in self.changes if change["position"] > position for name in change["restarted"]}
@@ -47,14 +49,14 @@ class Schedule:
     def at(self, position: int) -> Change:
         return self.changes[bisect_right(self.changes, position, key=lambda change: change["position"]) - 1]
 
-    def cursors(self, position: int) -> dict[str, int]:
+    def rows_given(self, position: int) -> dict[str, int]:
         """The rows that each source, removed ones too, gave before `position`."""
         change = self.at(position)
         counts = counts_before(position - change["position"], list(change["weights"].values()))
-        cursors = dict(change["cursors"])
+        rows_given = dict(change["rows_given"])
         for name, count in zip(change["weights"], counts):
-            cursors[name] = cursors.get(name, 0) + count
-        return cursors
+            rows_given[name] = rows_given.get(name, 0) + count
+        return rows_given
 
     def draws(self, positions: Ints) -> Iterator[tuple[str, Ints, Ints]]:
         """A source's name, which of the ascending `positions` it fills, and its cursor at each of those."""
@@ -64,4 +66,4 @@ class Schedule:
                 shares = interleave(positions[low:high] - change["position"], list(change["weights"].values()))
                 for name, (where, counts) in zip(change["weights"], shares):
                     if len(where):
-                        yield name, where + low, counts + change["cursors"].get(name, 0)
+                        yield name, where + low, counts + change["rows_given"].get(name, 0)

@@ -10,7 +10,7 @@ import xxhash
 
 from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
-from lm_datamodule.cache.notes import Notes
+from lm_datamodule.cache.memo import Memo
 from lm_datamodule.reading.arrow_rows import dataset_tables
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
@@ -62,7 +62,7 @@ class DatasetSplits:
     def validation_name(self) -> str | None:
         return next((name for name in _VALIDATION_NAMES if name in self._splits), None)
 
-    def input(self, split: str, columns: Columns, notes: Notes) -> DatasetInput:
+    def input(self, split: str, columns: Columns, memo: Memo) -> DatasetInput:
         if split not in self._splits:
             raise ConfigError(f'{self._label} has no split "{split}". {suggest(split, map(str, self._splits))}')
         dataset, name = self._splits[split], f"{self._label}[{split}]"
@@ -84,7 +84,7 @@ class DatasetSplits:
         # The fingerprint follows the operations applied, but not edits to the files under them.
         stamps = [storage.stat(file["filename"]).stamp for file in dataset.cache_files]
         return DatasetInput(
-            dataset, name, *notes.recall(["data set", dataset._fingerprint, stamps, columns.names], measure)
+            dataset, name, *memo.recall(["data set", dataset._fingerprint, stamps, columns.names], measure)
         )
 
 

@@ -45,7 +45,7 @@ class ShardSet:
             return [index is not None, *vars(read_layout(file, index, dtype)).values()]
 
         if is_remote:
-            found = cache.notes.about(files, cache.key("shard", dtype), examine, remote.in_threads)
+            found = cache.memo.about(files, cache.key("shard", dtype), examine, remote.in_threads)
         else:
             found = list(map(examine, files))
         self._refuse_masks(list(filter(None, map(_finder(files, loss_mask_location), files))))
@@ -56,7 +56,7 @@ class ShardSet:
         local = [file for file, _, _ in shards if not file.remote]
         indexes = list(filter(None, map(index_of, local))) if self._has_index else []
         hashed = local + indexes if may_hash(sum(file.size for file in local + indexes)) else []
-        self._digests = dict(zip((file.name for file in hashed), cache.notes.digests(hashed)))
+        self._digests = dict(zip((file.name for file in hashed), cache.memo.digests(hashed)))
         token_files = [
             TokenFile(
                 file.name,
@@ -88,7 +88,7 @@ class ShardSet:
     def _refuse_masks(self, masks: list[File]) -> None:
         """datatrove can write a byte for each token that says whether it has loss. Often they all say yes."""
         if sum(mask.size for mask in masks) <= _SCANNED_MASK_BYTES:
-            masks = list(itertools.compress(masks, self._cache.notes.about(masks, "has a zero", _has_a_zero)))
+            masks = list(itertools.compress(masks, self._cache.memo.about(masks, "has a zero", _has_a_zero)))
         if masks:
             raise DataError(
                 f"{masks[0].name} is a loss mask, and Shards put loss on every token. Use QA or Chat on the original "
@@ -106,7 +106,7 @@ class ShardSet:
             for index, shard, first in zip(indices, files, self.corpus.edges):
                 yield {"starts": document_starts(index, Layout(shard.dtype, shard.offset, shard.count)) + first}
 
-        digests = self._cache.notes.digests(indices)
+        digests = self._cache.memo.digests(indices)
         self._digests |= zip((index.name for index in indices), digests)
         return self._cache.derive("index", [digests, self.corpus.edges.tolist()], chunks)
 

@@ -13,13 +13,13 @@ from omegaconf import OmegaConf
 from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.remote import StorageOptions
 from lm_datamodule.base.urls import public_options
-from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
-from lm_datamodule.loading.data import Data
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.reports.export_folder import ExportFolder
 from lm_datamodule.sources.files import PATH_OPTIONS
+from lm_datamodule.sources.mix import is_padded, members_of
+from lm_datamodule.sources.open_data import OpenData
 
 SHARD_TOKENS = 100_000_000
 _EXTENSIONS = {"llmc": ".bin", "lines": ".txt"}
@@ -28,7 +28,7 @@ _NUMBER = "[0-9]" * 6
 
 
 def export_shards(
-    data: Data,
+    data: OpenData,
     folder: str | os.PathLike[str],
     format: Literal["llmc", "lines"] = "llmc",
     shard_tokens: int = SHARD_TOKENS,
@@ -71,7 +71,7 @@ def _stem(name: str, split: str) -> str:
     return re.sub(r"[^\w-]", "-", f"{name}_{split}" if name else split)
 
 
-def _config(data: Data, folder: str, extension: str, storage_options: StorageOptions) -> str:
+def _config(data: OpenData, folder: str, extension: str, storage_options: StorageOptions) -> str:
     """The YAML that reads the export."""
     sources = {}
     for name, source in members_of(data.source).items():

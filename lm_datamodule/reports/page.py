@@ -7,12 +7,12 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
-from lm_datamodule.config import members_of
-from lm_datamodule.loading.data import Data
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import origin
 from lm_datamodule.reports.trace import TracedRow
+from lm_datamodule.sources.mix import members_of
+from lm_datamodule.sources.open_data import OpenData
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
 _STYLE = """
@@ -33,7 +33,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; 
 """
 
 
-def page(data: Data, summary: Summary, rows: Sequence[TracedRow]) -> str:
+def page(data: OpenData, summary: Summary, rows: Sequence[TracedRow]) -> str:
     names = {name: name or source.backend for name, source in members_of(data.source).items()}
     colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
     table = [_cells("th", HEADINGS), *(_cells("td", split.cells()) for split in summary.splits)]

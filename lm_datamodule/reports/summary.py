@@ -6,10 +6,10 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import printable
-from lm_datamodule.config import members_of
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.loading.data import Data
 from lm_datamodule.sources.context import OpenSplit
+from lm_datamodule.sources.mix import members_of
+from lm_datamodule.sources.open_data import OpenData
 
 HEADINGS = (
     "source",
@@ -81,11 +81,11 @@ class Summary:
         return "\n".join([*lines, self.footer])
 
 
-def summarise(data: Data, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
+def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
     seq_len = data.context.options.seq_len
     steps = data.epoch_batches(batch_size * ranks, accumulate)
     consumed, schedule = steps * batch_size * ranks, data.schedule()
-    drawn = {"": consumed} if schedule is None else schedule.cursors(consumed)
+    drawn = {"": consumed} if schedule is None else schedule.rows_given(consumed)
     splits = []
     for name, source in members_of(data.source).items():
         for split, opened in data.members[name].splits.items():

@@ -7,14 +7,14 @@ from typing import Any, Literal
 import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.config import members_of
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.loading.data import Data
 from lm_datamodule.loading.training import Epoch
-from lm_datamodule.order.pace import Pace
-from lm_datamodule.resume.run import Leg, Run
+from lm_datamodule.order.batching import Batching
+from lm_datamodule.resume.run import Run, RunSegment
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
+from lm_datamodule.sources.mix import members_of
+from lm_datamodule.sources.open_data import OpenData
 
 Kind = Literal["loss", "masked", "boundary", "padding"]
 
@@ -42,35 +42,35 @@ class TracedRow:
         return "".join(text for kind, text in self.runs if kind in ("loss", "masked"))
 
 
-def trace_step(data: Data, checkpoint: Any, step: int, pace: Pace) -> list[TracedRow]:
-    """`pace` is assumed for a run that has not begun."""
+def trace_step(data: OpenData, checkpoint: Any, step: int, batching: Batching) -> list[TracedRow]:
+    """`batching` is assumed for a run that has not begun."""
     run = Run.restored(state_in(checkpoint), data, may_restart=False, advice="Trace with the config of that run.")
-    legs = run.legs or [Leg(run.start, pace)]
-    if step < legs[0].start.step:
-        raise ConfigError(f"This data starts at step {legs[0].start.step}, so step {step} cannot be traced in it.")
+    segments = run.segments or [RunSegment(run.start, batching)]
+    if step < segments[0].start.step:
+        raise ConfigError(f"This data starts at step {segments[0].start.step}, so step {step} cannot be traced in it.")
     rows: list[TracedRow] = []
     batch = 0
-    for (start, pace), following in zip(legs, [*legs[1:], None]):
-        stop = pace.batches_until(start, step + 1)
+    for (start, batching), following in zip(segments, [*segments[1:], None]):
+        stop = batching.batches_until(start, step + 1)
         stop = stop if following is None else min(stop, following.start.batches - start.batches)
-        for number in range(pace.batches_until(start, step), stop):
-            cursor = pace.advance(start, number)
-            rows += _trace_batch(Epoch(data, run.schedule, cursor, pace), step, batch)
+        for number in range(batching.batches_until(start, step), stop):
+            cursor = batching.advance(start, number)
+            rows += _trace_batch(Epoch(data, run.schedule, cursor, batching), step, batch)
             batch += 1
     return rows
 
 
 def _trace_batch(epoch: Epoch, step: int, batch: int) -> list[TracedRow]:
-    offsets, rows = np.arange(epoch.pace.global_batch), {}
+    offsets, rows = np.arange(epoch.batching.global_batch), {}
     for name, where, own in epoch.draws(offsets):
         for i, offset in enumerate(offsets[where].tolist()):
-            rank = offset // epoch.pace.batch_size
+            rank = offset // epoch.batching.batch_size
             known: dict[str, Any] = {"source": name} if own is None else _describe(epoch.data, name, int(own[i]))
             rows[offset] = TracedRow(step, batch, rank, **known)
     return [rows[offset] for offset in sorted(rows)]
 
 
-def sample_rows(data: Data, count: int) -> list[TracedRow]:
+def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
     """The first `count` rows that each source gives in a new run."""
     return [
         TracedRow(0, 0, 0, **_describe(data, name, row))
@@ -80,7 +80,7 @@ def sample_rows(data: Data, count: int) -> list[TracedRow]:
     ]
 
 
-def _describe(data: Data, name: str, row: int) -> dict[str, Any]:
+def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     train = data.members[name].splits["train"]
     block = train.rows.gather(np.array([row]))
     inputs, targets = block.tokens[0, :-1].tolist(), block.shifted()[0].tolist()

@@ -5,13 +5,13 @@ from typing import Any
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.loading.data import Data
-from lm_datamodule.order.pace import START
+from lm_datamodule.order.batching import START
 from lm_datamodule.resume.identity import identify
+from lm_datamodule.sources.open_data import OpenData
 
 
 def check_agreement(
-    data: Data, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
+    data: OpenData, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
 ) -> None:
     """`all_gather` takes this rank's numbers and gives every rank's."""
     options, identities = data.context.options, identify(data)

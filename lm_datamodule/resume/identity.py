@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.config import members_of
-from lm_datamodule.loading.data import Data
 from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.context import OpenSource, Vocabulary
+from lm_datamodule.sources.mix import members_of
+from lm_datamodule.sources.open_data import OpenData
 
 Identity = dict[str, Any]
 """All that decides one source's training rows and their order, with its "name" and the state "version" it is from."""
@@ -30,7 +30,7 @@ class Comparison(NamedTuple):
     """Their files and options are the same, but an earlier release made other rows of them."""
 
 
-def identify(data: Data) -> dict[str, Identity]:
+def identify(data: OpenData) -> dict[str, Identity]:
     """Names of files play no part."""
     options, sources = data.context.options, members_of(data.source)
     identities = {}
@@ -62,7 +62,7 @@ def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
     return {"count": len(digests), "hash": content_key(digests), "first": first}
 
 
-def compare(saved: Mapping[str, Identity], vocabulary: Mapping[str, Any], data: Data) -> Comparison:
+def compare(saved: Mapping[str, Identity], vocabulary: Mapping[str, Any], data: OpenData) -> Comparison:
     """A mix's sources may come and go."""
     now, found = identify(data), Comparison({}, {})
     common = [] if data.vocabulary.agrees_with(**vocabulary) else [vocabulary_change(vocabulary, data.vocabulary)]

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from lm_datamodule.base.errors import ResumeError
-from lm_datamodule.loading.data import Data
-from lm_datamodule.order.pace import Cursor, Pace
+from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.resume.identity import Identity, compare, identify
 from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.context import Vocabulary
+from lm_datamodule.sources.open_data import OpenData
 
 RESTART_ADVICE = (
     'To keep the step count and start afresh only what changed, set on_change="restart". To take only the weights, '
@@ -21,11 +21,11 @@ RESTART_ADVICE = (
 )
 
 
-class Leg(NamedTuple):
-    """From `start` until the next leg, the run moved at this pace. That is all that tracing a step needs."""
+class RunSegment(NamedTuple):
+    """From `start` until the next segment, the run moved at this batching. That is all that tracing a step needs."""
 
     start: Cursor
-    pace: Pace
+    batching: Batching
 
 
 @dataclass
@@ -34,15 +34,17 @@ class Run:
     """By source name, those that have left a mix too."""
     schedule: Schedule | None
     start: Cursor = field(default_factory=Cursor)
-    """Where the last leg started, or where the next will."""
-    legs: list[Leg] = field(default_factory=list)
+    """Where the last segment started, or where the next will."""
+    segments: list[RunSegment] = field(default_factory=list)
 
     @classmethod
-    def fresh(cls, data: Data) -> Self:
+    def fresh(cls, data: OpenData) -> Self:
         return cls(identify(data), data.schedule())
 
     @classmethod
-    def restored(cls, state: Mapping[str, Any], data: Data, may_restart: bool, advice: str = RESTART_ADVICE) -> Self:
+    def restored(
+        cls, state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE
+    ) -> Self:
         """Raises if the training rows or their order are not those of `state`, unless those sources may restart."""
         saved = {identity["name"]: identity for identity in state["sources"]}
         changed, corrected = compare(saved, state["vocabulary"], data)
@@ -55,18 +57,20 @@ class Run:
         if restarted and not (data.mix and state["changes"]):  # no source is left that could go on
             cursor = dataclasses.replace(cursor, lap=0, position=0)
             return cls(identify(data), data.schedule(cursor), cursor)
-        legs = [Leg(Cursor(**leg["start"]), Pace(**leg["batching"])) for leg in state["segments"]]
-        return cls(saved | identify(data), data.schedule(cursor, state["changes"], restarted), cursor, legs)
+        segments = [
+            RunSegment(Cursor(**segment["start"]), Batching(**segment["batching"])) for segment in state["segments"]
+        ]
+        return cls(saved | identify(data), data.schedule(cursor, state["changes"], restarted), cursor, segments)
 
-    def begin(self, cursor: Cursor, pace: Pace) -> None:
-        """Note a leg, unless the last one already leads here."""
+    def begin(self, cursor: Cursor, batching: Batching) -> None:
+        """Note a segment, unless the last one already leads here."""
         self.start = cursor
-        self.legs = [leg for leg in self.legs if leg.start.batches < cursor.batches]
-        if self.legs:
-            start, last = self.legs[-1]
-            if last == pace and last.advance(start, cursor.batches - start.batches) == cursor:
+        self.segments = [segment for segment in self.segments if segment.start.batches < cursor.batches]
+        if self.segments:
+            start, last = self.segments[-1]
+            if last == batching and last.advance(start, cursor.batches - start.batches) == cursor:
                 return
-        self.legs.append(Leg(cursor, pace))
+        self.segments.append(RunSegment(cursor, batching))
 
     def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
         changes = self.schedule.changes if self.schedule is not None else []
@@ -75,8 +79,8 @@ class Run:
                 "version": VERSION,
                 "cursor": dataclasses.asdict(cursor),
                 "segments": tuple(
-                    {"start": dataclasses.asdict(start), "batching": dataclasses.asdict(pace)}
-                    for start, pace in self.legs
+                    {"start": dataclasses.asdict(start), "batching": dataclasses.asdict(batching)}
+                    for start, batching in self.segments
                 ),
                 "changes": tuple(change for change in changes if change["position"] <= cursor.consumed),
                 "sources": tuple(self.identities.values()),

@@ -39,7 +39,15 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
             {"start": with_tokens(leg["start"]), "batching": {**leg["pace"], "seq_len": seq_len}}
             for leg in state["legs"]
         ),
-        "changes": tuple({**change, "restarted": []} for change in state["changes"]),
+        "changes": tuple(
+            {
+                "position": change["position"],
+                "weights": change["weights"],
+                "rows_given": change["cursors"],
+                "restarted": [],
+            }
+            for change in state["changes"]
+        ),
         "sources": tuple({"name": name, "version": 1, **identity} for name, identity in state["sources"].items()),
         "vocabulary": dict(state["vocabulary"]),
     }

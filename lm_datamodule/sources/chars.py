@@ -6,7 +6,7 @@ from typing import Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
 from lm_datamodule.sources.files import TextSource, encode_splits
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -30,18 +30,20 @@ class Chars(TextSource):
         if not self.characters or len(set(self.characters)) < len(self.characters):
             raise ConfigError("characters must list each character once. Remove the repeats.")
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         alphabet = self._alphabet(context)
         return Vocabulary(alphabet.size, alphabet.name, pad_id=0, codec=alphabet)
 
-    def open(self, context: Context) -> OpenSource:
+    def open(self, context: OpenContext) -> OpenSource:
         encoded = encode_splits(self._file_inputs(context), CharacterEncoder(self._alphabet(context)), context)
-        shares = self._shares(context, encoded)
-        return open_windows(encoded, tail_splits(encoded["train"], shares, by_documents=False), shares, context, 0, {})
+        fractions = self._fractions(context, encoded)
+        return open_windows(
+            encoded, tail_splits(encoded["train"], fractions, by_documents=False), fractions, context, 0, {}
+        )
 
-    def _alphabet(self, context: Context) -> Alphabet:
+    def _alphabet(self, context: OpenContext) -> Alphabet:
         if self.characters is not None or self.alphabet != "corpus":
             return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
         inputs = [input for found in self._file_inputs(context).values() for input in found]
         key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
-        return Alphabet(context.cache.notes.recall(key, partial(characters_in, inputs)))
+        return Alphabet(context.cache.memo.recall(key, partial(characters_in, inputs)))

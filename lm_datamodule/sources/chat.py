@@ -7,7 +7,7 @@ from typing import Any, Literal
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chat import ChatEncoder
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.files import encode_splits
 
@@ -28,10 +28,10 @@ class Chat(ExampleSource):
         if self.chat_template is not None and "{" not in self.chat_template:
             raise ConfigError("chat_template must be the template's text, not a name or a path.")
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
 
-    def open(self, context: Context) -> OpenSource:
+    def open(self, context: OpenContext) -> OpenSource:
         template = self.chat_template or context.tokenizer.settings["chat_template"]
         if not template and context.tokenizer.unreachable:
             raise ConfigError(

@@ -61,7 +61,7 @@ def run_here(function: Any, items: Any) -> Iterator[Any]:
 
 
 @dataclass
-class Context:
+class OpenContext:
     options: Options
     segmented: bool
     """Batches say where documents start."""

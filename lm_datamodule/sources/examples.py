@@ -12,12 +12,12 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
-from lm_datamodule.corpus.splits import SPLITS, Shares, Split, chosen_documents, spans_of_chosen
+from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_documents, spans_of_chosen
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.rows.examples import Examples, plan_examples
-from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.files import TableSource
 
 
@@ -31,18 +31,18 @@ class ExampleSource(TableSource):
     def _open_examples(
         self,
         encoded: Mapping[Split, Encoded],
-        context: Context,
+        context: OpenContext,
         pad_id: int,
         identity: dict[str, Any],
         whole: bool = False,
     ) -> OpenSource:
-        shares = self._shares(context, encoded)
+        fractions = self._fractions(context, encoded)
         splits = {}
         for split in SPLITS:
-            if split in shares.splits:
-                splits[split] = self._open_split(encoded["train"], shares, split, context, pad_id, whole)
+            if split in fractions.splits:
+                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, whole)
             elif split in encoded:
-                splits[split] = self._open_split(encoded[split], Shares(), "train", context, pad_id, whole)
+                splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, pad_id, whole)
         if any(found.truncated or found.dropped for found in splits.values()):
             counts = "; ".join(
                 f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
@@ -59,10 +59,10 @@ class ExampleSource(TableSource):
         fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
         common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
         common["checksum"] = encoded["train"].checksum
-        return OpenSource(splits, {**identity, **fitting, **common, **shares.identity})
+        return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
     def _open_split(
-        self, encoded: Encoded, shares: Shares, split: Split, context: Context, pad_id: int, whole: bool
+        self, encoded: Encoded, fractions: SplitFractions, split: Split, context: OpenContext, pad_id: int, whole: bool
     ) -> OpenSplit:
         seq_len, size = context.options.seq_len, encoded.corpus.size
         fitting = (seq_len, self.overlong == "truncate", whole, self.pack)
@@ -70,13 +70,13 @@ class ExampleSource(TableSource):
         def compute() -> list[Arrays]:
             index = encoded.index
             chosen = chosen_documents(
-                index["hashes"], shares, split, lambda held: bool(index["span_counts"][held].any())
+                index["hashes"], fractions, split, lambda held: bool(index["span_counts"][held].any())
             )
             spans = spans_of_chosen(index["starts"], size, chosen)
             plan = plan_examples(index, size, np.flatnonzero(chosen), *fitting)
             return [{**plan, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
 
-        key = [encoded.key, shares, split, fitting]
+        key = [encoded.key, fractions, split, fitting]
         plan = context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large)
         if self.overlong == "error" and len(plan["first_overlong"]):
             document, length = plan["first_overlong"].tolist()

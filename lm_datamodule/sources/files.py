@@ -11,14 +11,14 @@ from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.validation import Checked
-from lm_datamodule.corpus.splits import Shares, Split
+from lm_datamodule.corpus.splits import Split, SplitFractions
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.dataset import DatasetSplits
 from lm_datamodule.reading.inputs import FileInput, Format, Input, extensions, formats_of
 from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
-from lm_datamodule.sources.context import Context
+from lm_datamodule.sources.context import OpenContext
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
 Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]
@@ -76,7 +76,7 @@ class FileSource(Checked):
         if self.path is None:
             raise ConfigError(f"{type(self).__name__} needs a path: a file, folder, glob or URL.")
 
-    def _files(self, context: Context, select: Select = list) -> dict[Split, list[File]]:
+    def _files(self, context: OpenContext, select: Select = list) -> dict[Split, list[File]]:
         files = {
             split: find_files(self._resolve(paths), option, self.storage_options, str(context.cache.root), select)
             for split, option in PATH_OPTIONS.items()
@@ -88,10 +88,10 @@ class FileSource(Checked):
     def _resolve(self, paths: Any) -> Any:
         return paths
 
-    def _shares(self, context: Context, own_splits: Mapping[Split, Any]) -> Shares:
+    def _fractions(self, context: OpenContext, own_splits: Mapping[Split, Any]) -> SplitFractions:
         val = 0.0 if "val" in own_splits else context.options.val_fraction
         test = 0.0 if "test" in own_splits else context.options.test_fraction
-        return Shares(float(val), float(test), float(self.fraction), self.max_documents)
+        return SplitFractions(float(val), float(test), float(self.fraction), self.max_documents)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -99,7 +99,7 @@ class TextSource(FileSource):
     format: Format | None = None
     """For files whose extension misleads."""
 
-    def _file_inputs(self, context: Context) -> dict[Split, list[FileInput]]:
+    def _file_inputs(self, context: OpenContext) -> dict[Split, list[FileInput]]:
         return {
             split: file_inputs(files, self.format, self.encoding, context)
             for split, files in self._files(context).items()
@@ -131,7 +131,7 @@ class TableSource(TextSource):
         if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
             raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
 
-    def _inputs(self, context: Context, columns: Columns) -> Mapping[Split, Sequence[Input]]:
+    def _inputs(self, context: OpenContext, columns: Columns) -> Mapping[Split, Sequence[Input]]:
         inputs: dict[Split, Sequence[Input]] = {**self._file_inputs(context)}
         if self.dataset is not None:
             dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
@@ -143,20 +143,22 @@ class TableSource(TextSource):
             }
             for split, name in names.items():
                 if name is not None and split not in inputs:
-                    inputs[split] = [dataset.input(name, columns, context.cache.notes)]
+                    inputs[split] = [dataset.input(name, columns, context.cache.memo)]
         return inputs
 
 
-def file_inputs(files: Sequence[File], format: Format | None, encoding: str, context: Context) -> list[FileInput]:
+def file_inputs(files: Sequence[File], format: Format | None, encoding: str, context: OpenContext) -> list[FileInput]:
     formats = formats_of(files, format)
-    digests = context.cache.notes.digests(files, context.runner)
+    digests = context.cache.memo.digests(files, context.runner)
     return [
         FileInput(file, digest, found, extensions(file.name)[1], encoding)
         for file, digest, found in zip(files, digests, formats)
     ]
 
 
-def encode_splits(inputs: Mapping[Split, Sequence[Input]], encoder: Encoder, context: Context) -> dict[Split, Encoded]:
+def encode_splits(
+    inputs: Mapping[Split, Sequence[Input]], encoder: Encoder, context: OpenContext
+) -> dict[Split, Encoded]:
     encoded = {split: Encoded(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
     for split, collection in encoded.items():
         if not collection.corpus.size:

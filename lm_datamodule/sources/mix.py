@@ -7,11 +7,12 @@ from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.validation import Checked, check_names
+from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.mixture import whole_weights
-from lm_datamodule.order.pace import Cursor
 from lm_datamodule.sources.chars import Chars
 from lm_datamodule.sources.chat import Chat
-from lm_datamodule.sources.context import Context, Vocabulary
+from lm_datamodule.sources.context import OpenContext, Vocabulary
+from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.qa import QA
 from lm_datamodule.sources.shards import Shards
 from lm_datamodule.sources.text import Text
@@ -66,7 +67,7 @@ class Mix(Checked):
                 )
             start = phase.after_tokens
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         known: dict[str, Vocabulary] = {name: source.vocabulary(context) for name, source in self.sources.items()}
         first = max(known, key=lambda name: (known[name].name is not None, known[name].size is not None))
         for name, other in known.items():
@@ -127,3 +128,12 @@ def source_from(source: Any) -> Source:
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ConfigError(f"There is no backend {brief(backend)}. {suggest(backend, BACKENDS)}")
     return BACKENDS[backend](**{str(key): value for key, value in options.items()})
+
+
+def members_of(source: Source) -> dict[str, Member]:
+    """A source that is no Mix is its own only member, and has no name."""
+    return dict(source.sources) if isinstance(source, Mix) else {"": source}
+
+
+def is_padded(source: Source) -> bool:
+    return any(isinstance(member, ExampleSource) for member in members_of(source).values())

@@ -9,7 +9,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.encoding.qa import QAEncoder, parse_template
 from lm_datamodule.reading.columns import Columns, table_of
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.files import encode_splits
 
@@ -36,10 +36,10 @@ class QA(ExampleSource):
         if self.template is not None:
             parse_template(self.template)
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         return dataclasses.replace(context.tokenizer_vocabulary(), pad_id=self._pad_id(context))
 
-    def prompt(self, question: str | Mapping[str, Any], context: Context) -> list[int]:
+    def prompt(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
         encoder = self._encoder(context)
         if isinstance(question, str) and len(set(encoder.fields)) > 1:
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
@@ -49,7 +49,7 @@ class QA(ExampleSource):
         except LineError as error:
             raise DataError(f"prompt(): {error.problem}") from None
 
-    def open(self, context: Context) -> OpenSource:
+    def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
         encoded = encode_splits(self._inputs(context, Columns([*encoder.fields, self.answer])), encoder, context)
         identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
@@ -58,10 +58,10 @@ class QA(ExampleSource):
         correction = None if self.sep_token else "a prompt and its answer are encoded as one text"
         return dataclasses.replace(opened, correction=correction)
 
-    def _encoder(self, context: Context) -> QAEncoder:
+    def _encoder(self, context: OpenContext) -> QAEncoder:
         return QAEncoder(context.tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token)
 
-    def _pad_id(self, context: Context) -> int:
+    def _pad_id(self, context: OpenContext) -> int:
         if self.pad_token is not None:
             return context.tokenizer.token_id(self.pad_token, "pad_token")
         return self._encoder(context).end_id if context.tokenizer.pad_id is None else context.tokenizer.pad_id

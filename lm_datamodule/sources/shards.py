@@ -20,7 +20,7 @@ from lm_datamodule.reading.inputs import extensions
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.windows import Boundaries
-from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit, Vocabulary
 from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -58,7 +58,7 @@ class Shards(FileSource):
                 f"eos_id or bos_id is {delimiter}, outside vocab_size={self.vocab_size}. Fix one of them."
             )
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         known = Vocabulary() if context.options.tokenizer is None else context.tokenizer_vocabulary()
         if self.vocab_size is not None and self.vocab_size < (known.size or 0):
             raise ConfigError(f"vocab_size={self.vocab_size}, but the tokenizer has {known.size} ids. Fix one of them.")
@@ -66,13 +66,13 @@ class Shards(FileSource):
         pad_id = (eos_id or 0) if known.pad_id is None and (self.vocab_size or eos_id is not None) else known.pad_id
         return dataclasses.replace(known, size=self.vocab_size or known.size, eos_id=eos_id, pad_id=pad_id)
 
-    def open(self, context: Context) -> OpenSource:
+    def open(self, context: OpenContext) -> OpenSource:
         vocabulary = self.vocabulary(context)
         size = vocabulary.size or context.shared.size
         files = self._files(context, list if self.format else token_files)
         collections = {split: self._collect(split, found, size, context) for split, found in files.items()}
-        shares = self._shares(context, collections)
-        spans = tail_splits(collections["train"], shares, by_documents=True)
+        fractions = self._fractions(context, collections)
+        spans = tail_splits(collections["train"], fractions, by_documents=True)
         delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
         options = context.options
         identity = {
@@ -80,7 +80,7 @@ class Shards(FileSource):
             "eos_id": self.eos_id if options.isolate_documents else None,
             "bos_id": self.bos_id if options.isolate_documents else None,
         }
-        opened = open_windows(collections, spans, shares, context, vocabulary.pad_id, identity, delimiters)
+        opened = open_windows(collections, spans, fractions, context, vocabulary.pad_id, identity, delimiters)
         splits = {
             split: dataclasses.replace(found, locality=self._locality(split, found, options))
             for split, found in opened.splits.items()
@@ -110,7 +110,7 @@ class Shards(FileSource):
         is_stem = not extension and "*" not in paths and not paths.endswith("/") and not os.path.exists(paths)
         return paths + ".bin" if is_stem and not urls.is_url(paths) and os.path.exists(paths + ".idx") else paths
 
-    def _collect(self, split: Split, files: list[File], size: int | None, context: Context) -> Collection:
+    def _collect(self, split: Split, files: list[File], size: int | None, context: OpenContext) -> Collection:
         as_lines = {self.format == "lines" if self.format else extensions(file.name)[0] == ".txt" for file in files}
         if len(as_lines) > 1:
             raise DataError(f"{PATH_OPTIONS[split]} holds both .txt and binary files. Pick one kind with a glob.")

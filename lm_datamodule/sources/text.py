@@ -7,7 +7,7 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split, hashed_spans
 from lm_datamodule.encoding.documents import DocumentEncoder
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.sources.context import Context, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
 from lm_datamodule.sources.files import TableSource, encode_splits
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -23,25 +23,25 @@ class Text(TableSource):
     append_eos: bool = True
     """End each document with EOS."""
 
-    def vocabulary(self, context: Context) -> Vocabulary:
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
 
-    def open(self, context: Context) -> OpenSource:
+    def open(self, context: OpenContext) -> OpenSource:
         inputs = self._inputs(context, Columns([self.column]))
         encoded = encode_splits(inputs, DocumentEncoder(context.tokenizer, self.column, self.append_eos), context)
-        train, shares = encoded["train"], self._shares(context, encoded)
+        train, fractions = encoded["train"], self._fractions(context, encoded)
 
         def hashed(split: Split) -> Arrays:
             def compute() -> list[Arrays]:
-                return [hashed_spans(train.index["starts"], train.corpus.size, train.index["hashes"], shares, split)]
+                return [hashed_spans(train.index["starts"], train.corpus.size, train.index["hashes"], fractions, split)]
 
-            return context.cache.derive("split", [train.key, shares, split], compute, keep=train.is_large)
+            return context.cache.derive("split", [train.key, fractions, split], compute, keep=train.is_large)
 
         if train.documents < _FEW_DOCUMENTS:
-            spans = tail_splits(train, shares, by_documents=True)
+            spans = tail_splits(train, fractions, by_documents=True)
         else:
-            spans = {split: hashed(split) for split in shares.splits}
+            spans = {split: hashed(split) for split in fractions.splits}
         tokenizer = context.tokenizer
         identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
         identity |= {"column": self.column, "checksum": train.checksum}
-        return open_windows(encoded, spans, shares, context, self.vocabulary(context).pad_id, identity)
+        return open_windows(encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity)

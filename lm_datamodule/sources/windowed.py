@@ -7,25 +7,27 @@ from typing import Any
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.collection import Collection
-from lm_datamodule.corpus.splits import SPLITS, Shares, Split, tail_spans
+from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, tail_spans
 from lm_datamodule.corpus.stream import Stream, spans_of
 from lm_datamodule.rows.windows import Boundaries, Windows
-from lm_datamodule.sources.context import Context, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 
 
-def tail_splits(collection: Collection, shares: Shares, by_documents: bool) -> dict[Split, Arrays]:
+def tail_splits(collection: Collection, fractions: SplitFractions, by_documents: bool) -> dict[Split, Arrays]:
     """Hold out the tail. Without `by_documents`, `fraction` counts tokens even where documents are known."""
-    spans: dict[Split, Arrays] = {split: tail_spans(collection.corpus.size, shares, split) for split in shares.splits}
-    if shares.keeps_all:
+    spans: dict[Split, Arrays] = {
+        split: tail_spans(collection.corpus.size, fractions, split) for split in fractions.splits
+    }
+    if fractions.keeps_all:
         return spans
     stop = int(spans["train"]["edges"][-1])
-    if collection.index is None and shares.max_documents is not None:
+    if collection.index is None and fractions.max_documents is not None:
         raise ConfigError("max_documents needs token files with an index of their documents. Use fraction.")
     if collection.index is None or not by_documents:
-        stop, shares = shares.kept(stop, "tokens"), dataclasses.replace(shares, fraction=1)
+        stop, fractions = fractions.kept(stop, "tokens"), dataclasses.replace(fractions, fraction=1)
     if collection.index is not None:
         starts = collection.index["starts"]
-        kept = shares.kept(int(starts.searchsorted(stop)), "documents")
+        kept = fractions.kept(int(starts.searchsorted(stop)), "documents")
         stop = min(stop, int(starts[kept])) if kept < len(starts) else stop
     return spans | {"train": spans_of([0], [stop])}
 
@@ -33,8 +35,8 @@ def tail_splits(collection: Collection, shares: Shares, by_documents: bool) -> d
 def open_windows(
     collections: Mapping[Split, Collection],
     spans: Mapping[Split, Arrays],
-    shares: Shares,
-    context: Context,
+    fractions: SplitFractions,
+    context: OpenContext,
     pad_id: int | None,
     identity: Mapping[str, Any],
     delimiters: Boundaries | None = None,
@@ -61,4 +63,4 @@ def open_windows(
         )
         splits[split] = OpenSplit(rows, collection, stream)
     windows = {"stride": strides["train"], "isolate_documents": options.isolate_documents}
-    return OpenSource(splits, {**identity, **windows, **shares.identity})
+    return OpenSource(splits, {**identity, **windows, **fractions.identity})

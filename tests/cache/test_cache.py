@@ -14,7 +14,7 @@ import pytest
 from lm_datamodule import QA, DataError, LMDataModule, Text
 from lm_datamodule.base import storage
 from lm_datamodule.base.storage import File
-from lm_datamodule.cache import notes, store
+from lm_datamodule.cache import memo, store
 from lm_datamodule.cli.main import main
 from lm_datamodule.encoding import encoder, tokenizer
 from lm_datamodule.reading import inputs
@@ -88,7 +88,7 @@ def test_clearing_removes_only_what_the_cache_wrote(corpus, cache_dir):
     module(corpus)
     names = ["notes.txt", "a.json", "a.bin", "0" * 32 + ".json", "0" * 32 + ".bin", "b.tmp", "folder.d/c.txt"]
     mine = {Path(write(cache_dir / "entries" / name, '{"kind": "text", "seal": "x"}')) for name in names}
-    write(cache_dir / "entries" / ("1" * 32 + notes.DRAFT), "left by a kill")
+    write(cache_dir / "entries" / ("1" * 32 + memo.DRAFT), "left by a kill")
     main(["cache", "--clear"])
     assert {path for path in (cache_dir / "entries").rglob("*") if path.is_file()} == mine
 
@@ -160,7 +160,7 @@ def test_a_warm_start_reads_no_text_loads_no_tokenizer_and_contacts_no_server(mo
     for owner, name in [
         (File, "open"),
         (tokenizer, "load_engine"),
-        (tokenizer, "Vocabulary"),
+        (tokenizer, "TokenizerSpec"),
         (socket.socket, "connect"),
     ]:
         monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} was called"))
@@ -229,14 +229,14 @@ def _race(start):
     written, add = [], encoder.Documents.__init__
     encoder.Documents.__init__ = lambda *args, **options: (written.append(1), add(*args, **options))[1]
     time.sleep(max(0, start - time.time()))
-    return notes.content_key(text_of(Text("data"))), len(written)
+    return memo.content_key(text_of(Text("data"))), len(written)
 
 
 def test_racing_processes_agree_and_encode_each_file_once():
     for i in range(6):
         write(f"data/{i}.txt", PROSE[i:])
     results = on_ranks(3, _race, time.time() + 1)
-    assert {digest for digest, _ in results} == {notes.content_key("".join(PROSE[i:] + "|" for i in range(6)))}
+    assert {digest for digest, _ in results} == {memo.content_key("".join(PROSE[i:] + "|" for i in range(6)))}
     assert sum(count for _, count in results) == 6
 
 

@@ -344,7 +344,7 @@ def test_an_edit_anywhere_in_a_local_shard_or_its_index_is_noticed(monkeypatch):
 
 def test_a_shard_is_hashed_once(monkeypatch):
     module(source := counting(99))
-    monkeypatch.setattr("lm_datamodule.cache.notes.hash_file", lambda _: pytest.fail("it was hashed again"))
+    monkeypatch.setattr("lm_datamodule.cache.memo.hash_file", lambda _: pytest.fail("it was hashed again"))
     assert "shards" in module(source).state_dict()["sources"][0]["evidence"]
 
 

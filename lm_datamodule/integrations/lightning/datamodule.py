@@ -19,19 +19,19 @@ from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.integrations.lightning import internals
 from lm_datamodule.integrations.lightning.tracker import Progress
 from lm_datamodule.integrations.metrics import LossMetrics
-from lm_datamodule.loading.batches import Form
-from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.loader import EvalLoader, Loader, Tally, TrainLoader
+from lm_datamodule.loading.batches import BatchSpec
+from lm_datamodule.loading.loader import BatchCounter, EvalLoader, Loader, TrainLoader
 from lm_datamodule.loading.training import Epoch, whole_epochs
 from lm_datamodule.options import BatchFormat, OnChange, Options
-from lm_datamodule.order.pace import Pace
+from lm_datamodule.order.batching import Batching
 from lm_datamodule.reports.summary import Summary, summarise
 from lm_datamodule.reports.trace import TracedRow, trace_step
 from lm_datamodule.resume.agreement import check_agreement
 from lm_datamodule.resume.identity import vocabulary_change
 from lm_datamodule.resume.state import current_state
-from lm_datamodule.sources.context import Codec, Context, Vocabulary, run_here
-from lm_datamodule.sources.mix import Mix, Source, source_from
+from lm_datamodule.sources.context import Codec, OpenContext, Vocabulary, run_here
+from lm_datamodule.sources.mix import Mix, Source, is_padded, members_of, source_from
+from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.qa import QA
 
 
@@ -77,8 +77,8 @@ class LMDataModule(LightningDataModule):
         super().__init__()
         self._set_hparams(config.hyperparameters(self.source, self.options))
         self._log_hyperparams = False  # Lightning refuses to log a name that the model's hparams also have
-        self._context = Context(self.options, config.is_segmented(self.source, self.options))
-        self._opened: Data | None = None
+        self._context = OpenContext(self.options, config.is_segmented(self.source, self.options))
+        self._opened: OpenData | None = None
         self._known_vocabulary: Vocabulary | None = None
         self._progress: Progress | None = None
         self._loaded: Mapping[str, Any] | None = None
@@ -169,7 +169,7 @@ class LMDataModule(LightningDataModule):
 
     def prompt(self, question: str | Mapping[str, Any], source: str | None = None) -> list[int]:
         """The ids that training puts before an answer. In a Mix with several QA sources, name one."""
-        members = config.members_of(self.source)
+        members = members_of(self.source)
         found = [member for name, member in members.items() if isinstance(member, QA) and source in (None, name)]
         if len(found) != 1:
             raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
@@ -198,7 +198,7 @@ class LMDataModule(LightningDataModule):
             self._data,
             self.state_dict() if checkpoint is None else checkpoint,
             step,
-            self._pace(self.batch_size, ranks),
+            self._batching(self.batch_size, ranks),
         )
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
@@ -217,7 +217,7 @@ class LMDataModule(LightningDataModule):
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         self._trainers = [*filter(internals.is_running, self._trainers), trainer]
-        members = config.members_of(self.source).values()
+        members = members_of(self.source).values()
         if not any(member.may_validate(self.options.val_fraction) for member in members):
             self._skip_validation(is_set_up=False)
 
@@ -330,7 +330,7 @@ class LMDataModule(LightningDataModule):
             if trainer is not None:
                 cursor = self._progress.cursor()
                 self._due_schedulers = internals.missed_schedulers(trainer, cursor)
-                internals.rewrite_checkpoint(trainer, cursor, self._pace(self.batch_size).index(cursor.position))
+                internals.rewrite_checkpoint(trainer, cursor, self._batching(self.batch_size).index(cursor.position))
 
     # The rest
 
@@ -339,9 +339,9 @@ class LMDataModule(LightningDataModule):
         return self.trainer if internals.is_running(self.trainer) else None
 
     @property
-    def _data(self) -> Data:
+    def _data(self) -> OpenData:
         if self._opened is None:
-            self._opened = Data(self.source, self._context)
+            self._opened = OpenData(self.source, self._context)
         return self._opened
 
     @property
@@ -408,17 +408,17 @@ class LMDataModule(LightningDataModule):
     def _accumulation(self) -> int:
         return self._accumulate if self._running is None else self._running.accumulate_grad_batches
 
-    def _pace(self, batch_size: int, ranks: int | None = None) -> Pace:
+    def _batching(self, batch_size: int, ranks: int | None = None) -> Batching:
         return whole_epochs(self._data, batch_size, ranks or self._rank_and_size()[1], self._accumulation())
 
-    def _form(self) -> Form:
+    def _spec(self) -> BatchSpec:
         options, trainer = self.options, self._running
         on_cuda = torch.cuda.is_initialized() if trainer is None else trainer.strategy.root_device.type == "cuda"
         pin = on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
-        return Form(options.batch_format, config.is_padded(self.source), options.trim_padding, pin)
+        return BatchSpec(options.batch_format, is_padded(self.source), options.trim_padding, pin)
 
-    def _begin(self, batch_size: int) -> tuple[Epoch, Tally]:
-        return self._training.begin(self._running, self._pace(batch_size))
+    def _begin(self, batch_size: int) -> tuple[Epoch, BatchCounter]:
+        return self._training.begin(self._running, self._batching(batch_size))
 
     def _eval_loader(self, split: Split, predicting: bool = False) -> EvalLoader:
         if not self._data.has(split):

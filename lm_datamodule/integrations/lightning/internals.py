@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
-from lm_datamodule.order.pace import Cursor
+from lm_datamodule.order.batching import Cursor
 
 _STAGES = ("ready", "started", "processed", "completed")
 

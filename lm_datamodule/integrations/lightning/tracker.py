@@ -7,96 +7,100 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lm_datamodule.integrations.lightning import internals
-from lm_datamodule.loading.data import Data
-from lm_datamodule.loading.loader import Tally
+from lm_datamodule.loading.loader import BatchCounter
 from lm_datamodule.loading.training import Epoch
-from lm_datamodule.order.pace import Cursor, Pace
+from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.resume.run import Run, refuse_or_warn
+from lm_datamodule.sources.open_data import OpenData
 
 
 class Progress:
-    def __init__(self, data: Data, state: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, data: OpenData, state: Mapping[str, Any] | None = None) -> None:
         data.check_room()
         self._data = data
         self._may_restart = data.context.options.on_change == "restart"
         self.run = Run.fresh(data) if state is None else Run.restored(state, data, self._may_restart)
         self._is_restored = state is not None
-        self._pace: Pace | None = None
+        self._batching: Batching | None = None
         """None until the first batch is asked for."""
-        self._tally = Tally()
+        self._counter = BatchCounter()
         self._trainer: Trainer | None = None
         self._batch_start: tuple[int, int] | None = None
         """The Trainer's batches and global step as its latest batch began."""
         self._has_updated = False
         self._step_start = self.run.start
-        """Where the optimizer step began that was under way at the start of the last leg."""
+        """Where the optimizer step began that was under way at the start of the last segment."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A Trainer does not travel, so a copy stands still where this one is now."""
         run = dataclasses.replace(self.run, start=self.cursor())
-        still = {"run": run, "_pace": None, "_trainer": None, "_step_start": self.cursor(whole_steps=True)}
+        still = {"run": run, "_batching": None, "_trainer": None, "_step_start": self.cursor(whole_steps=True)}
         return vars(self) | still | {"_is_restored": self.is_waiting}
 
     @property
     def is_waiting(self) -> bool:
         """It holds a loaded state that no batch has been taken from."""
-        return self._is_restored and self._pace is None
+        return self._is_restored and self._batching is None
 
     def retire(self) -> None:
         """Tell a loop that is under way that it no longer has the position."""
-        self._tally.is_stale = True
+        self._counter.is_stale = True
 
     def follows(self, trainer: Trainer | None) -> bool:
         return self._trainer is trainer
 
     def cursor(self, whole_steps: bool = False) -> Cursor:
         """With `whole_steps`, back at the last optimizer step: a checkpoint does not hold accumulated gradients."""
-        start, pace = self.run.start, self._pace
-        if pace is None:
+        start, batching = self.run.start, self._batching
+        if batching is None:
             now = start
         elif self._trainer is None:
-            now = pace.advance(start, self._tally.batches)
+            now = batching.advance(start, self._counter.batches)
         else:
-            now = pace.advance(start, max(0, self._finished_batches(self._trainer) - start.batches))
+            now = batching.advance(start, max(0, self._finished_batches(self._trainer) - start.batches))
             if now.epoch == start.epoch and internals.has_ended_epoch(self._trainer):
                 return now.next_epoch()
         if not whole_steps:
             return now
-        if pace is None or now.step == start.step:
+        if batching is None or now.step == start.step:
             return self._step_start
-        return pace.advance(start, pace.batches_until(start, now.step))
+        return batching.advance(start, batching.batches_until(start, now.step))
 
-    def begin(self, trainer: Trainer | None, pace: Pace) -> tuple[Epoch, Tally]:
+    def begin(self, trainer: Trainer | None, batching: Batching) -> tuple[Epoch, BatchCounter]:
         """The rest of the current epoch. `trainer` is the one that is running, if any."""
-        cursor, step_start, tally = self.cursor(), self.cursor(whole_steps=True), Tally()
+        cursor, step_start, counter = self.cursor(), self.cursor(whole_steps=True), BatchCounter()
         if trainer is None:
-            offset = (cursor.batches - step_start.batches - pace.index(cursor.position)) % pace.accumulate
-            pace = dataclasses.replace(pace, step_offset=offset)
+            offset = (cursor.batches - step_start.batches - batching.index(cursor.position)) % batching.accumulate
+            batching = dataclasses.replace(batching, step_offset=offset)
         elif internals.is_fitting(trainer) and internals.is_in_epoch(trainer):
             counters = internals.counters(trainer)
-            if self._pace is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
-                return Epoch(self._data, self.run.schedule, cursor, pace), tally  # a hook looks, after the last batch
+            if self._batching is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
+                return Epoch(
+                    self._data, self.run.schedule, cursor, batching
+                ), counter  # a hook looks, after the last batch
             overfit, limit = getattr(trainer, "overfit_batches", 0) > 0, int(trainer.num_training_batches)
-            rows = max(self._data.epoch_rows, limit * pace.global_batch)
-            pace = dataclasses.replace(pace, epoch_rows=rows, epoch_batches=limit, overfit=overfit)
+            rows = max(self._data.epoch_rows, limit * batching.global_batch)
+            batching = dataclasses.replace(batching, epoch_rows=rows, epoch_batches=limit, overfit=overfit)
             if (aligned := self._aligned(cursor, trainer, counters)) != cursor:
                 cursor = step_start = aligned
-            internals.continue_at(trainer, cursor.step, pace.index(cursor.position))
+            internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
         else:  # a hook looks at the loader, which moves nothing
-            return Epoch(self._data, self.run.schedule, cursor, pace), tally
+            return Epoch(self._data, self.run.schedule, cursor, batching), counter
         self.retire()
-        self._trainer, self._tally, self._batch_start = trainer, tally, None
-        self._pace, self._step_start = pace, step_start
-        self.run.begin(cursor, pace)
-        return Epoch(self._data, self.run.schedule, cursor, pace, cursor.consumed - step_start.consumed), tally
+        self._trainer, self._counter, self._batch_start = trainer, counter, None
+        self._batching, self._step_start = batching, step_start
+        self.run.begin(cursor, batching)
+        return Epoch(self._data, self.run.schedule, cursor, batching, cursor.consumed - step_start.consumed), counter
 
     def start_batch(self, trainer: Trainer, batch: Any) -> None:
         """The Trainer is about to train on `batch`, and a callback may just have changed the accumulation."""
-        if self._pace is None or not self.follows(trainer):
+        if self._batching is None or not self.follows(trainer):
             return
         self._batch_start = None
-        if trainer.accumulate_grad_batches != self._pace.accumulate:
-            epoch, _ = self.begin(trainer, dataclasses.replace(self._pace, accumulate=trainer.accumulate_grad_batches))
+        if trainer.accumulate_grad_batches != self._batching.accumulate:
+            epoch, _ = self.begin(
+                trainer, dataclasses.replace(self._batching, accumulate=trainer.accumulate_grad_batches)
+            )
             internals.relabel_step(trainer, epoch.cursor.step)
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
                 batch[key] = next(epoch.loss_divisors(1))
@@ -117,7 +121,7 @@ class Progress:
 
     def _aligned(self, cursor: Cursor, trainer: Trainer, counters: dict[str, int]) -> Cursor:
         """The cursor, labelled as the Trainer counts. Each Trainer epoch starts a new order."""
-        if self._pace is None and not self._is_restored and trainer.ckpt_path is not None and counters["batches"]:
+        if self._batching is None and not self._is_restored and trainer.ckpt_path is not None and counters["batches"]:
             name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
             refuse_or_warn(
                 f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
@@ -126,7 +130,7 @@ class Progress:
             )
         if not counters["batches"] and not self.is_waiting:  # the Tuner starts over for each trial
             return Cursor(epoch=counters["epoch"])
-        if cursor.epoch < counters["epoch"] and (cursor.batches == counters["batches"] or self._pace is not None):
+        if cursor.epoch < counters["epoch"] and (cursor.batches == counters["batches"] or self._batching is not None):
             cursor = cursor.next_epoch()
         if cursor.batches == counters["batches"]:  # after a resume, Lightning's count of steps can be one too high
             counters = {**counters, "step": cursor.step}

@@ -6,23 +6,22 @@ from functools import cached_property
 
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.hashing import order_key
-from lm_datamodule.config import is_padded, members_of
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.order.pace import START, Cursor
+from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.mixed import Mixed
-from lm_datamodule.sources.context import Context, OpenSource, OpenSplit, Vocabulary
-from lm_datamodule.sources.mix import Mix, Source
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit, Vocabulary
+from lm_datamodule.sources.mix import Mix, Source, is_padded, members_of
 
 
 def _of(name: str) -> str:
     return f' of source "{name}"' if name else ""
 
 
-class Data:
-    def __init__(self, source: Source, context: Context) -> None:
+class OpenData:
+    def __init__(self, source: Source, context: OpenContext) -> None:
         self.source, self.context = source, context
         self.mix = source if isinstance(source, Mix) else None
         if self.mix is not None:

@@ -41,7 +41,7 @@ def write_json(path: Path, value: Any, indent: bool = False) -> None:
         draft.unlink(missing_ok=True)
 
 
-class Notes:
+class Memo:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -28,7 +28,7 @@ START = Cursor()
 
 
 @dataclass(frozen=True)
-class Pace:
+class Batching:
     batch_size: int
     ranks: int
     seq_len: int
