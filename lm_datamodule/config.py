@@ -1,4 +1,4 @@
-"""YAML, mappings and overrides to plain options, and back."""
+"""YAML, mappings and overrides to plain options."""
 
 import dataclasses
 import io
@@ -6,20 +6,15 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from omegaconf import Container, OmegaConf
+from omegaconf import Container, OmegaConf, SCMode
 from omegaconf.errors import OmegaConfBaseException
 
 from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import check_names, plain
 from lm_datamodule.options import Options
-from lm_datamodule.sources.chat import Chat
-from lm_datamodule.sources.mix import Mix, Source, members_of
-from lm_datamodule.sources.qa import QA
-from lm_datamodule.sources.shards import Shards
-from lm_datamodule.sources.text import Text
+from lm_datamodule.sources.source import Source
 
-_OBJECT = "<object: pass it again>"
 _HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
 
 
@@ -68,11 +63,15 @@ def as_mapping(config: Any, resolve: bool) -> Any:
     """Plain containers, with sources as mappings, so that overrides can reach into them."""
     if isinstance(config, Container):
         try:
-            return OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+            # hydra.utils.instantiate hands over a source object as such a container, which remembers its class.
+            mode = SCMode.INSTANTIATE if resolve else SCMode.DICT
+            config = OmegaConf.to_container(
+                config, resolve=resolve, throw_on_missing=resolve, structured_config_mode=mode
+            )
         except OmegaConfBaseException as error:
             raise _unresolved(error) from None
     if isinstance(config, Source):
-        config = vars(config)
+        config = config.as_mapping()
     if isinstance(config, Mapping) and not type(config).__module__.startswith("datasets"):
         return {key: as_mapping(value, resolve) for key, value in config.items()}
     return plain(config)
@@ -127,7 +126,7 @@ def resolved(config: Mapping[str, Any], key: str = "") -> Any:
             return {k: hide(v) for k, v in value.items()} if isinstance(value, dict) else list(map(hide, value))
         if value is None or isinstance(value, str | int | float):
             return value
-        objects[name := f"{_OBJECT} {len(objects)}"] = value
+        objects[name := f"<object {len(objects)}>"] = value
         return name
 
     def show(value: Any) -> Any:
@@ -148,43 +147,3 @@ def _unresolved(error: OmegaConfBaseException) -> ConfigError:
     return ConfigError(
         f"{error.full_key}: {str(error).splitlines()[0]}. To write ${{ as text, put a backslash before it."
     )
-
-
-def is_segmented(source: Source, options: Options) -> bool:
-    return options.isolate_documents or any(getattr(member, "pack", False) for member in members_of(source).values())
-
-
-def check_together(source: Source, options: Options) -> None:
-    """Refuse what is fine in the source and fine in the options, but not in both."""
-    members = members_of(source).values()
-    if isinstance(options.tokenizer, str) and options.tokenizer == _OBJECT:
-        raise ConfigError("The tokenizer was an object, which checkpoints do not hold. Pass tokenizer= again.")
-    if any(isinstance(dataset := getattr(member, "dataset", None), str) and dataset == _OBJECT for member in members):
-        raise ConfigError("The source's dataset was an object, which checkpoints do not hold. Pass source= again.")
-    if options.batch_format == "tuple" and is_segmented(source, options):
-        raise ConfigError(
-            'batch_format="tuple" cannot say where documents start, so they would see each other. '
-            'Use "dict" or "hf", or turn off pack and isolate_documents.'
-        )
-    if options.tokenizer is not None:
-        return
-    guesses = any(isinstance(member, Text | QA) for member in members)
-    reasons = {
-        "Chat, whose template comes with it": any(isinstance(member, Chat) for member in members),
-        'batch_format="hf": it must be the model\'s own': guesses and options.batch_format == "hf",
-        "a Mix of Shards and text: it must be the one that wrote the shards": guesses
-        and any(isinstance(member, Shards) for member in members),
-    }
-    for reason in (reason for reason, applies in reasons.items() if applies):
-        raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
-
-
-def hyperparameters(source: Source, options: Options) -> dict[str, Any]:
-    """The config as a checkpoint may hold it: plain values, no credentials, and markers in place of objects."""
-
-    def marked(values: dict[str, Any], name: str) -> dict[str, Any]:
-        return values if isinstance(values.get(name), str | None) else values | {name: _OBJECT}
-
-    members = {name: marked(member.public_options(), "dataset") for name, member in members_of(source).items()}
-    described = {**vars(source), "sources": members} if isinstance(source, Mix) else members[""]
-    return {"source": described, **marked(dict(vars(options)), "tokenizer")}

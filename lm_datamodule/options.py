@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.base.validation import Checked
+from lm_datamodule.base.validation import Checked, refuse_marker, storable
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 OnChange = Literal["error", "restart"]
@@ -14,6 +14,8 @@ OnChange = Literal["error", "restart"]
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Checked):
+    """Every argument of LMDataModule but the source."""
+
     seq_len: int = 1024
     """Tokens in a row."""
     batch_size: int = 8
@@ -52,6 +54,7 @@ class Options(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        refuse_marker(self.tokenizer, "The tokenizer", "tokenizer")
         self._at_least(1, "seq_len", "batch_size", "stride", "eval_stride", "eval_tokens")
         self._at_least(0, "val_fraction", "test_fraction", "num_workers")
         if self.val_fraction + self.test_fraction >= 1:
@@ -63,6 +66,9 @@ class Options(Checked):
             raise ConfigError(f"eval_stride={self.eval_stride} would skip targets. Make it {self.seq_len} or less.")
         if self.cache_bytes is not None and self.cache_bytes < 1:
             raise ConfigError(f"cache_limit={self.cache_limit!r} leaves no room. Raise it, or leave it out.")
+
+    def as_hparams(self) -> dict[str, Any]:
+        return {option: storable(value) for option, value in vars(self).items()}
 
     @property
     def cache_bytes(self) -> int | None:

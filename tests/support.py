@@ -75,7 +75,8 @@ def module(source, **options):
 
 def stream(source, split="train", **options):
     """Every token of a split, in order."""
-    opened = module(source, **options)._data.members[""].splits[split].stream
+    (member,) = module(source, **options)._data.members.values()
+    opened = member.splits[split].stream
     return opened.read(0, opened.size).tolist()
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 
 from lm_datamodule import QA, Chars, ConfigError, LMDataModule, Mix, Shards, Text
-from tests.support import byte_tokenizer, counting, write
+from tests.support import byte_tokenizer, counting, jsonl, text_of, write
 from tests.training import Recorder
 
 YAML = """
@@ -79,6 +80,31 @@ def test_a_users_hydra_app_finds_each_group(group):
         config = hydra.compose("config", [f"data={group}", "+data.seq_len=9", *overrides])
     data = hydra.utils.instantiate(config.data)
     assert (data.source.backend, data.seq_len) == (group, 9)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Halved(Text):
+    """A user's own source, with an option of its own."""
+
+    divisor: int = 2
+
+    def open(self, context):
+        return Text(self.path, fraction=1 / self.divisor).open(context)
+
+
+def test_a_subclass_of_a_source_stays_itself():
+    class Local(Text):
+        pass
+
+    for source in (Halved("a", divisor=3), Local("a"), Mix({"a": Halved("a"), "b": Text("b")})):
+        assert LMDataModule.from_config({"source": source}, ["seed=1"]).source == source
+        assert LMDataModule(**LMDataModule(source).hparams).source == source
+        assert hydra.utils.instantiate({"_target_": "lm_datamodule.LMDataModule"}, source=source).source == source
+    write("a.yaml", f"source: {{_target_: {__name__}.Halved, path: {jsonl('a.jsonl', [{'text': 'abcd'}] * 8)}}}")
+    assert text_of(LMDataModule.from_config("a.yaml", ["source.divisor=4"]).source) == "abcd|" * 2
+    for target, message in [("nowhere.Gone", "cannot be imported"), ("os.getcwd", "is no source")]:
+        with pytest.raises(ConfigError, match=message):
+            LMDataModule({"_target_": target, "path": "a"})
 
 
 def test_lightning_cli(monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
 
+_MARKER = "<object: pass it again>"
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -34,6 +35,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [plain(item) for item in value]
     return value
+
+
+def storable(value: Any) -> Any:
+    """A marker in place of an object, such as a tokenizer or a data set. A checkpoint holds only plain values."""
+    is_plain = value is None or type(value) in (bool, int, float, str, list, dict)
+    return value if is_plain else _MARKER
+
+
+def refuse_marker(value: Any, subject: str, argument: str) -> None:
+    if isinstance(value, str) and value == _MARKER:
+        raise ConfigError(f"{subject} was an object, which checkpoints do not hold. Pass {argument}= again.")
 
 
 class Checked:

@@ -12,8 +12,8 @@ from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.validation import check_names
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.options import Options
+from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.mix import source_from
 from lm_datamodule.sources.open_data import OpenData
 
 _SECTIONS = ("data", "trainer", "model", "ckpt_path")
@@ -51,8 +51,8 @@ def open_data(arguments: argparse.Namespace, **context: Any) -> OpenData:
     """The data alone, for the commands that need no Lightning and so start several times as fast."""
     options = dict(compose(arguments)["data"])
     source, checked = source_from(options.pop("source")), Options(**options)
-    config.check_together(source, checked)
-    return OpenData(source, OpenContext(checked, config.is_segmented(source, checked), **context))
+    source.check_options(checked)
+    return OpenData(OpenContext(source, checked, **context))
 
 
 def wants_colour(arguments: argparse.Namespace) -> bool:

@@ -11,7 +11,7 @@ from lm_datamodule.reports.trace import sample_rows
 
 def run(arguments: argparse.Namespace) -> None:
     data, colour = open_data(arguments), wants_colour(arguments)
-    summary = summarise(data, data.context.options.batch_size, arguments.ranks or 1)
+    summary = summarise(data, data.options.batch_size, arguments.ranks or 1)
     rows = sample_rows(data, arguments.rows)
     if arguments.html:
         try:

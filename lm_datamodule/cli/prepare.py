@@ -11,5 +11,5 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         with ray_runner(arguments.ray) as runner:
             data = open_data(arguments, runner=runner)
-    print(summarise(data, data.context.options.batch_size, 1))
+    print(summarise(data, data.options.batch_size, 1))
     print(f"Ready in {data.context.cache.root}")

@@ -26,7 +26,7 @@ class EvalOrder:
     @classmethod
     def mixed(cls, data: OpenData, split: Split) -> Self:
         """Any first part of it is a fair sample of the split, and holds every source early."""
-        splits, options = data.splits(split), data.context.options
+        splits, options = data.splits(split), data.options
         shuffles = [Shuffle(opened.rows.count, _KEY, opened.locality) for opened in splits]
         counts = [
             shuffle.size

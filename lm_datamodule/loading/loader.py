@@ -48,7 +48,7 @@ class Loader:
         self._data, self._split, self._setting = data, split, setting
         self._rows = data.rows(split)
         # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
-        is_large = setting.batch_size * data.context.options.seq_len >= _LARGE_BATCH_TOKENS
+        is_large = setting.batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS
         self._prefers_thread = is_large and not data.has_masks
         self._gatherer = Gatherer(self._rows, self._prefers_thread)
         keep_freed_memory()
@@ -79,13 +79,13 @@ class Loader:
         else:
             if self._prefers_thread:  # each short call on that thread costs a wait for the GIL
                 tokens *= 2
-            if self._data.mix is not None:  # each source is gathered on its own, so calls stay long
+            if len(self._data.members) > 1:  # each source is gathered on its own, so calls stay long
                 tokens *= 2
         return max(1, tokens // (self.batch_size * context.options.seq_len))
 
     def _blocks(self, requests: Iterator[BlockRequest]) -> Generator[Iterator[Any]]:
         """The batches of each block."""
-        spec, count = self._setting._spec(), self._data.context.options.num_workers
+        spec, count = self._setting._spec(), self._data.options.num_workers
         # Taken, not shared: a second loop over this loader may run inside the first.
         workers, self._idle = self._idle, None
         if count and (workers is None or workers.is_inherited):
@@ -141,7 +141,7 @@ class TrainLoader(Loader):
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
         epoch, counter = self._begin(self.batch_size)
-        rank, blocks_ahead = self._setting._rank_and_size()[0], 3 + 2 * self._data.context.options.num_workers
+        rank, blocks_ahead = self._setting._rank_and_size()[0], 3 + 2 * self._data.options.num_workers
         number = epoch.cursor.epoch
         while epoch.cursor.epoch <= number:
             requests = epoch.requests(self._rows, rank, self._block_batches, blocks_ahead)

@@ -2,27 +2,18 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.order.batching import Batching, Cursor
-from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.order.schedule import Draw, Schedule
 from lm_datamodule.rows.block import Rows, SourceRows
 from lm_datamodule.sources.open_data import OpenData
 
 _ORDER_ROWS = 1 << 15  # computing the order has a high cost per call and a low one per row
-
-
-def whole_epochs(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Batching:
-    batches = data.epoch_batches(batch_size * ranks, accumulate)
-    if not batches:
-        raise ConfigError(data.shortage("", batch_size, ranks))
-    rows = max(data.epoch_rows, batches * batch_size * ranks)
-    return Batching(batch_size, ranks, data.context.options.seq_len, rows, batches, accumulate)
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
@@ -54,7 +45,7 @@ class Epoch:
     """What is left of an epoch from `cursor` on."""
 
     data: OpenData
-    schedule: Schedule | None
+    schedule: Schedule
     cursor: Cursor
     batching: Batching
     accumulated_rows: int = 0
@@ -64,21 +55,9 @@ class Epoch:
     def batches(self) -> int:
         return self.batching.epoch_batches - self.batching.index(self.cursor.position)
 
-    def draws(self, offsets: Ints) -> Iterator[tuple[str, Ints | slice, Ints | None]]:
-        """For the rows so far past the cursor: a source, which of them it gives, and its own numbers for those.
-
-        A source that has since left the mix, or restarted on other data, has no numbers.
-        """
-        if self.schedule is None:
-            yield "", slice(None), self.data.shuffles[""].rows(self._start + offsets, self._lap)
-            return
-        restarted = self.schedule.restarted_after(self.cursor.consumed)
-        for name, where, counts in self.schedule.draws(self._start + offsets):
-            if (shuffle := self.data.shuffles.get(name)) is None or name in restarted:
-                yield name, where, None
-            else:
-                laps, indices = np.divmod(counts, shuffle.size)
-                yield name, where, shuffle.rows(indices, int(laps[0]) if laps[0] == laps[-1] else laps)
+    def draws(self, offsets: Ints) -> Iterator[Draw]:
+        """The rows that lie so far past the cursor."""
+        return self.schedule.draws(self._cursor_in_order, offsets)
 
     def requests(self, rows: Rows, rank: int, block_batches: int, blocks_ahead: int) -> Iterator[BlockRequest]:
         size, stride = self.batching.batch_size, self.batching.global_batch
@@ -101,7 +80,9 @@ class Epoch:
                 for name, where, own in self.draws(offsets):
                     assert own is not None
                     ready[where] = own + firsts[name]
-            for name, (index, lap) in self._places(streams, done * stride).items():
+            places = self.schedule.places(self._cursor_in_order, done * stride) if streams else {}
+            for name in places.keys() & streams:
+                lap, index = places[name]
                 rows.want(self.data.shuffles[name].upcoming(index, lap) + firsts[name])
             own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
             yield BlockRequest(ready[: batches * size], loss_divisors=own_divisors)
@@ -127,31 +108,20 @@ class Epoch:
         totals = np.zeros(len(edges) - 1)
         for name, where, rows in self.draws(np.arange(edges[0], edges[-1])):
             assert rows is not None
-            totals += targets_by_step(self.data.members[name].splits["train"].rows, rows, steps[where], len(totals))
+            totals += targets_by_step(self.data.members[name].train.rows, rows, steps[where], len(totals))
         return totals
 
     def _is_one_counted_batch_a_step(self) -> bool:
         """Then a batch's own count is the divisor, and nothing needs counting twice."""
-        countable = min(member.splits["train"].rows.countable_rows for member in self.data.members.values())
+        countable = min(member.train.rows.countable_rows for member in self.data.members.values())
         is_alone = self.batching.ranks == self.batching.accumulate == 1 and not self.accumulated_rows
         return is_alone and self.batching.batch_size <= countable
 
     @property
-    def _start(self) -> int:
-        return self.cursor.position if self.schedule is None or self.batching.overfit else self.cursor.consumed
-
-    @property
-    def _lap(self) -> int:
-        return 0 if self.batching.overfit else self.cursor.lap
+    def _cursor_in_order(self) -> Cursor:
+        """When overfitting, every epoch reads the first one's rows."""
+        return replace(self.cursor, lap=0, consumed=self.cursor.position) if self.batching.overfit else self.cursor
 
     def _streaming(self) -> list[str]:
-        trains = {name: member.splits["train"] for name, member in self.data.members.items()}
+        trains = {name: member.train for name, member in self.data.members.items()}
         return [name for name, train in trains.items() if train.locality and train.stream.corpus.remote.any()]
-
-    def _places(self, names: list[str], offset: int) -> dict[str, tuple[int, int]]:
-        """How far into which lap these sources are, `offset` rows past the cursor."""
-        position = self._start + offset
-        if self.schedule is None or not names:
-            return dict.fromkeys(names, (position, self._lap))
-        rows_given, active = self.schedule.rows_given(position), self.schedule.at(position)["weights"]
-        return {name: divmod(rows_given[name], self.data.sizes[name])[::-1] for name in names if name in active}

@@ -18,7 +18,6 @@ from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.reports.export_folder import ExportFolder
 from lm_datamodule.sources.files import PATH_OPTIONS
-from lm_datamodule.sources.mix import is_padded, members_of
 from lm_datamodule.sources.open_data import OpenData
 
 SHARD_TOKENS = 100_000_000
@@ -43,15 +42,17 @@ def export_shards(
         raise ConfigError(f"There is no export format {format!r}. {suggest(format, _EXTENSIONS)}")
     if not 0 < shard_tokens < 2**31:
         raise ConfigError(f"shard_tokens must be from 1 to {2**31 - 1}, which a header can hold, not {shard_tokens}.")
-    if is_padded(data.source):
+    if data.source.is_padded:
         raise ConfigError("Shards cannot hold the loss masks of QA or Chat. Copy the cache to the other machine.")
-    stems = [_stem(name, split) for name in data.members for split in SPLITS]
+    stems = [_stem(data, name, split) for name in data.members for split in SPLITS]
     if len(set(stems)) < len(stems):
         raise ConfigError(
             "Two source names differ only in punctuation, and would give the same file names. Rename one."
         )
     out, extension = ExportFolder(os.fspath(folder), storage_options), _EXTENSIONS[format]
-    splits = {_stem(name, split): opened for name, m in data.members.items() for split, opened in m.splits.items()}
+    splits = {
+        _stem(data, name, split): opened for name, m in data.members.items() for split, opened in m.splits.items()
+    }
     earlier = out.replaceable([f"{stem}_{_NUMBER}{extension}" for stem in splits], overwrite)
     resolve = str if out.is_remote else os.path.realpath
     inputs = {resolve(name) for opened in splits.values() for name, _ in opened.collection.contents}
@@ -67,24 +68,20 @@ def export_shards(
         return out.publish(_config(data, out.name, extension, storage_options), earlier)
 
 
-def _stem(name: str, split: str) -> str:
-    return re.sub(r"[^\w-]", "-", f"{name}_{split}" if name else split)
+def _stem(data: OpenData, name: str, split: str) -> str:
+    return re.sub(r"[^\w-]", "-", "_".join(filter(None, [data.source.stored_name(name), split])))
 
 
 def _config(data: OpenData, folder: str, extension: str, storage_options: StorageOptions) -> str:
     """The YAML that reads the export."""
     sources = {}
-    for name, source in members_of(data.source).items():
+    for name, member in data.source.members.items():
         described: dict[str, Any] = {"backend": "shards", "vocab_size": data.vocabulary.size}
-        if getattr(source, "bos_id", None) is not None:
-            described["bos_id"] = getattr(source, "bos_id", None)
-        elif getattr(source, "append_eos", False) or getattr(source, "eos_id", None) is not None:
-            described["eos_id"] = source.vocabulary(data.context).eos_id
+        described |= member.delimiter(data.context)
         for split in data.members[name].splits:
-            described[PATH_OPTIONS[split]] = f"{glob.escape(folder)}/{_stem(name, split)}_{_NUMBER}{extension}"
+            described[PATH_OPTIONS[split]] = f"{glob.escape(folder)}/{_stem(data, name, split)}_{_NUMBER}{extension}"
         sources[name] = described | ({"storage_options": public_options(storage_options)} if storage_options else {})
-    whole = sources[""] if data.mix is None else {**vars(data.mix), "sources": sources}
-    return OmegaConf.to_yaml({"source": whole, "val_fraction": 0.0})
+    return OmegaConf.to_yaml({"source": data.source.with_members(sources), "val_fraction": 0.0})
 
 
 def _shard(stream: Stream, start: int, stop: int, dtype: str, extension: str) -> Iterator[bytes]:

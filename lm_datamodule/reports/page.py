@@ -11,7 +11,6 @@ from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import origin
 from lm_datamodule.reports.trace import TracedRow
-from lm_datamodule.sources.mix import members_of
 from lm_datamodule.sources.open_data import OpenData
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
@@ -34,13 +33,12 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; 
 
 
 def page(data: OpenData, summary: Summary, rows: Sequence[TracedRow]) -> str:
-    names = {name: name or source.backend for name, source in members_of(data.source).items()}
-    colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(names)}
+    colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(data.members)}
     table = [_cells("th", HEADINGS), *(_cells("td", split.cells()) for split in summary.splits)]
     histograms = [
-        _histogram(names[name], lengths, colours[name], summary.seq_len)
+        _histogram(name, lengths, colours[name], summary.seq_len)
         for name, member in data.members.items()
-        if (lengths := document_lengths(member.splits["train"])) is not None and len(lengths)
+        if (lengths := document_lengths(member.train)) is not None and len(lengths)
     ]
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
@@ -50,7 +48,7 @@ def page(data: OpenData, summary: Summary, rows: Sequence[TracedRow]) -> str:
         "<h2>Lengths of the training documents</h2>",
         *(histograms or ["<p>These token files have no index of their documents.</p>"]),
     ]
-    if (schedule := data.schedule()) is not None:
+    if (schedule := data.schedule()).changes:
         parts += ["<h2>The mix over time</h2>", _mix_plot(schedule, data.epoch_rows, summary.seq_len, colours)]
     parts += ['<h2>Rows</h2><p><span class="loss">loss</span> <span class="masked">no loss</span> ']
     parts += ['<span class="boundary">┃</span> boundary</p>', *map(_row, rows), "</html>"]

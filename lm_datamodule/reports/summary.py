@@ -8,7 +8,6 @@ from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.sources.context import OpenSplit
-from lm_datamodule.sources.mix import members_of
 from lm_datamodule.sources.open_data import OpenData
 
 HEADINGS = (
@@ -82,18 +81,17 @@ class Summary:
 
 
 def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
-    seq_len = data.context.options.seq_len
+    seq_len = data.options.seq_len
     steps = data.epoch_batches(batch_size * ranks, accumulate)
-    consumed, schedule = steps * batch_size * ranks, data.schedule()
-    drawn = {"": consumed} if schedule is None else schedule.rows_given(consumed)
+    drawn = data.schedule().rows_given(steps * batch_size * ranks)
     splits = []
-    for name, source in members_of(data.source).items():
-        for split, opened in data.members[name].splits.items():
+    for name, member in data.members.items():
+        for split, opened in member.splits.items():
             rows, index = opened.rows.count, opened.collection.index
             usage, positions = opened.rows.usage(), max(1, rows * seq_len)
             splits.append(
                 SplitSummary(
-                    source=name or source.backend,
+                    source=name,
                     split=split,
                     files=len(opened.collection.contents),
                     documents=None if index is None else int(opened.stream.documents(index["starts"])[1].sum()),

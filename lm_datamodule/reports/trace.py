@@ -13,7 +13,6 @@ from lm_datamodule.order.batching import Batching
 from lm_datamodule.resume.run import Run, RunSegment
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
-from lm_datamodule.sources.mix import members_of
 from lm_datamodule.sources.open_data import OpenData
 
 Kind = Literal["loss", "masked", "boundary", "padding"]
@@ -81,7 +80,7 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 
 
 def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
-    train = data.members[name].splits["train"]
+    train = data.members[name].train
     block = train.rows.gather(np.array([row]))
     inputs, targets = block.tokens[0, :-1].tolist(), block.shifted()[0].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[0])
@@ -102,7 +101,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     if length < len(inputs):
         runs.append(("padding", f"{len(inputs) - length} padding"))
     return {
-        "source": name or members_of(data.source)[name].backend,
+        "source": name,
         "row": row,
         "places": [place for start, stop in train.rows.ranges(row) for place in train.collection.places(start, stop)],
         "input_ids": inputs,

@@ -5,7 +5,6 @@ from typing import Any
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.order.batching import START
 from lm_datamodule.resume.identity import identify
 from lm_datamodule.sources.open_data import OpenData
 
@@ -14,7 +13,7 @@ def check_agreement(
     data: OpenData, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
 ) -> None:
     """`all_gather` takes this rank's numbers and gives every rank's."""
-    options, identities = data.context.options, identify(data)
+    options, identities = data.options, identify(data)
     evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
     held_out = {
         name: [
@@ -27,8 +26,9 @@ def check_agreement(
         "the training data or its options": list(identities.values()),
         "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
         "the evaluation data or its options": [held_out, options.eval_stride, options.eval_tokens],
-        "the Mix's weights, phases or epoch_rows": data.mix
-        and [data.mix.plan(data.sizes, options.seq_len, START), data.epoch_rows],
+        "the Mix's weights, phases or epoch_rows": [
+            vars(data.source).get(key) for key in ("weights", "phases", "epoch_rows")
+        ],
         "batch_size": batch_size,
         "the number of accumulated batches": accumulate,
     }

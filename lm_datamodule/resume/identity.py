@@ -1,6 +1,5 @@
 """What a checkpoint knows about its data, and what changed since."""
 
-import codecs
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,6 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.context import OpenSource, Vocabulary
-from lm_datamodule.sources.mix import members_of
 from lm_datamodule.sources.open_data import OpenData
 
 Identity = dict[str, Any]
@@ -31,21 +29,20 @@ class Comparison(NamedTuple):
 
 
 def identify(data: OpenData) -> dict[str, Identity]:
-    """Names of files play no part."""
-    options, sources = data.context.options, members_of(data.source)
+    """By member. Names of files play no part."""
+    options, sources = data.options, data.source.members
     identities = {}
     for name, member in data.members.items():
-        train = member.splits["train"]
+        train = member.train
         identities[name] = {
-            "name": name,
+            "name": data.source.stored_name(name),
             "version": VERSION,
-            "backend": sources[name].backend,
+            **sources[name].identity(),
             "files": _summary(train.collection.contents),
             "evidence": {
                 kind: {"scope": content_key(scope), **_summary(contents)}
                 for kind, (scope, contents) in member.evidence.items()
             },
-            "encoding": codecs.lookup(sources[name].encoding).name.removesuffix("-sig"),
             "seq_len": options.seq_len,
             "shuffle": options.shuffle,
             "seed": options.seed if options.shuffle else None,
@@ -62,23 +59,24 @@ def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
     return {"count": len(digests), "hash": content_key(digests), "first": first}
 
 
-def compare(saved: Mapping[str, Identity], vocabulary: Mapping[str, Any], data: OpenData) -> Comparison:
-    """A mix's sources may come and go."""
-    now, found = identify(data), Comparison({}, {})
+def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
+    """A Mix's sources may come and go."""
+    saved, vocabulary = {identity["name"]: identity for identity in state["sources"]}, state["vocabulary"]
+    now, found, was_mix = identify(data), Comparison({}, {}), bool(state["changes"])
     common = [] if data.vocabulary.agrees_with(**vocabulary) else [vocabulary_change(vocabulary, data.vocabulary)]
-    if ("" in saved) != ("" in now):
-        common.append("the source was a Mix and is now a single one" if "" in now else "the source is now a Mix")
+    if was_mix != data.source.is_endless:
+        common.append("the source was a Mix and is now a single one" if was_mix else "the source is now a Mix")
     for name, new in now.items():
-        old, member, place = saved.get(name, new), data.members[name], f'in source "{name}", ' if name else ""
+        old, member = saved.get(new["name"], new), data.members[name]
         is_corrected = old["version"] == 1 and member.correction is not None
         problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
         if problems or common:
-            found.changed[name] = common + [place + problem for problem in problems]
+            found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
         elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new["pack"]):
-            source = f'Source "{name}"' if name else "The source"
+            counts = f"{old['tokens']:,} tokens in {old['rows']:,} rows became {new['tokens']:,} in {new['rows']:,}"
             found.corrected[name] = (
-                f"{source} starts a new pass: since the checkpoint was made, {member.correction}, which turns "
-                f"{old['tokens']:,} tokens in {old['rows']:,} rows into {new['tokens']:,} in {new['rows']:,}."
+                f"Since the checkpoint was made, {member.correction}. "
+                f"So {data.source.about(name, f'{counts}, and a new pass starts')}."
             )
     return found
 
@@ -95,7 +93,7 @@ def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterato
         keys.remove("stride")
     for key in ["backend"] if "backend" in keys else keys:
         if key == "files":
-            yield _changed_files(old[key], member.splits["train"].collection.contents)
+            yield _changed_files(old[key], member.train.collection.contents)
         elif key in _HASHES:
             yield f"the {key} is another"
         else:

@@ -30,37 +30,37 @@ class RunSegment(NamedTuple):
 
 @dataclass
 class Run:
-    identities: dict[str, Identity]
-    """By source name, those that have left a mix too."""
-    schedule: Schedule | None
+    identities: list[Identity]
+    """Those of sources that have left a Mix too."""
+    schedule: Schedule
     start: Cursor = field(default_factory=Cursor)
     """Where the last segment started, or where the next will."""
     segments: list[RunSegment] = field(default_factory=list)
 
     @classmethod
     def fresh(cls, data: OpenData) -> Self:
-        return cls(identify(data), data.schedule())
+        return cls(list(identify(data).values()), data.schedule())
 
     @classmethod
     def restored(
         cls, state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE
     ) -> Self:
         """Raises if the training rows or their order are not those of `state`, unless those sources may restart."""
-        saved = {identity["name"]: identity for identity in state["sources"]}
-        changed, corrected = compare(saved, state["vocabulary"], data)
+        changed, corrected = compare(state, data)
         if changed:
             problems = dict.fromkeys(problem for found in changed.values() for problem in found)
             refuse_or_warn(f"The checkpoint was made with other data: {'; '.join(problems)}.", may_restart, advice)
         for reason in corrected.values():
             warnings.warn(reason, stacklevel=2)
         cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
-        if restarted and not (data.mix and state["changes"]):  # no source is left that could go on
+        if restarted and not (data.source.is_endless and state["changes"]):  # no source is left that could go on
             cursor = dataclasses.replace(cursor, lap=0, position=0)
-            return cls(identify(data), data.schedule(cursor), cursor)
+            return cls(list(identify(data).values()), data.schedule(cursor), cursor)
         segments = [
             RunSegment(Cursor(**segment["start"]), Batching(**segment["batching"])) for segment in state["segments"]
         ]
-        return cls(saved | identify(data), data.schedule(cursor, state["changes"], restarted), cursor, segments)
+        identities = {identity["name"]: identity for identity in (*state["sources"], *identify(data).values())}
+        return cls(list(identities.values()), data.schedule(cursor, state["changes"], restarted), cursor, segments)
 
     def begin(self, cursor: Cursor, batching: Batching) -> None:
         """Note a segment, unless the last one already leads here."""
@@ -73,7 +73,7 @@ class Run:
         self.segments.append(RunSegment(cursor, batching))
 
     def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
-        changes = self.schedule.changes if self.schedule is not None else []
+        changes = self.schedule.changes
         return copy.deepcopy(
             {
                 "version": VERSION,
@@ -83,7 +83,7 @@ class Run:
                     for start, batching in self.segments
                 ),
                 "changes": tuple(change for change in changes if change["position"] <= cursor.consumed),
-                "sources": tuple(self.identities.values()),
+                "sources": tuple(self.identities),
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.name},
             }
         )

@@ -72,7 +72,7 @@ class Examples:
     plan: Arrays
     seq_len: int
     pad_id: int
-    segmented: bool
+    keeps_documents_apart: bool
     laid_out: Corpus | None = None
     """The tokens of all rows, padded and in order. One read then fetches a packed row, in place of one per example."""
 
@@ -99,7 +99,7 @@ class Examples:
         kept = self.plan["runs"].reshape(-1, 2).take(ragged(before[:, 1], runs), 0).ravel()
         block.keep_targets(kept + (np.arange(len(rows)) * width).repeat(2 * runs))
         block.shifted().reshape(-1)[firsts + end_columns] = end_ids
-        if self.segmented:
+        if self.keeps_documents_apart:
             block.segment((firsts + columns)[columns > 0])
         return block
 

@@ -50,7 +50,7 @@ class Windows:
     stride: int
     evaluating: bool
     pad_id: int = 0
-    segmented: bool = False
+    keeps_documents_apart: bool = False
     boundaries: Boundaries | None = None
 
     @property
@@ -160,6 +160,6 @@ class Windows:
             starts = (row * width + column)[column < sizes[row] - 1]
         if len(short):
             block.tokens[short, sizes[short] - 1] = self.pad_id  # the stream's last token is a target and no input
-        if self.segmented:
+        if self.keeps_documents_apart:
             block.segment(starts)
         return block

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chat import ChatEncoder
+from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
 from lm_datamodule.sources.examples import ExampleSource
@@ -27,6 +28,9 @@ class Chat(ExampleSource):
         super().__post_init__()
         if self.chat_template is not None and "{" not in self.chat_template:
             raise ConfigError("chat_template must be the template's text, not a name or a path.")
+
+    def why_a_tokenizer_is_needed(self, options: Options) -> str:
+        return "Chat, whose template comes with it"
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -20,11 +20,16 @@ from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import SourceRows
 
+if TYPE_CHECKING:
+    from lm_datamodule.sources.source import Source
+
 HASHED_BYTES = 4 << 30
 """The most bytes of local shards that a DataModule hashes whole. Beyond that, a run would start late."""
 
 
 class Codec(Protocol):
+    """A tokenizer or an alphabet: what turns text into ids and back."""
+
     def encode(self, text: str) -> list[int]: ...
 
     def decode(self, ids: list[int]) -> str: ...
@@ -35,7 +40,7 @@ class Codec(Protocol):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Whatever is not known is None."""
+    """What the ids of a source mean. Whatever is not known is None."""
 
     size: int | None = None
     name: str | None = None
@@ -62,14 +67,22 @@ def run_here(function: Any, items: Any) -> Iterator[Any]:
 
 @dataclass
 class OpenContext:
-    options: Options
-    segmented: bool
-    """Batches say where documents start."""
-    runner: Runner = run_here
-    shared: Vocabulary = field(default_factory=Vocabulary)
-    """In a mix, the vocabulary of all its sources."""
+    """What all members of a source share while they open: the options, the cache and the tokenizer."""
 
+    source: "Source"
+    options: Options
+    runner: Runner = run_here
+    """Where files are hashed and encoded."""
     hashed_bytes: int = 0
+
+    @property
+    def keeps_documents_apart(self) -> bool:
+        return self.source.keeps_documents_apart(self.options)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """That of all members together."""
+        return self.source.vocabulary(self)
 
     def may_hash(self, size: int) -> bool:
         """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""
@@ -98,6 +111,8 @@ class OpenContext:
 
 @dataclass(frozen=True)
 class OpenSplit:
+    """One split of a single source: its rows, and the documents and files that they are cut from."""
+
     rows: SourceRows
     collection: Collection
     stream: Stream
@@ -111,9 +126,16 @@ class OpenSplit:
 
 @dataclass(frozen=True)
 class OpenSource:
+    """A single source, opened."""
+
     splits: dict[Split, OpenSplit]
     identity: dict[str, Any]
     """Everything but the files that decides the training rows. Checkpoints store it."""
     evidence: dict[str, Evidence] = field(default_factory=dict)
+    """What a resume may compare beyond that, by kind."""
     correction: str | None = None
     """Why its tokens or masks can differ from those that a version 1 state was saved with, if they can."""
+
+    @property
+    def train(self) -> OpenSplit:
+        return self.splits["train"]

@@ -23,10 +23,20 @@ from lm_datamodule.sources.files import TableSource
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ExampleSource(TableSource):
+    """A source that makes an example of each row of a table, and pads or packs those."""
+
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     """What happens to an example of more than `seq_len + 1` tokens."""
     pack: bool = False
     """Put several examples in a row."""
+
+    @property
+    def is_padded(self) -> bool:
+        return True
+
+    @property
+    def is_packed(self) -> bool:
+        return self.pack
 
     def _open_examples(
         self,
@@ -87,7 +97,7 @@ class ExampleSource(TableSource):
         stream = Stream(
             encoded.corpus, {"starts": np.array(plan["split_starts"]), "edges": np.array(plan["split_edges"])}
         )
-        rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.segmented)
+        rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.keeps_documents_apart)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
         return OpenSplit(rows, encoded, stream, *plan["losses"].tolist())

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
-from lm_datamodule.base.validation import Checked
+from lm_datamodule.base.validation import refuse_marker, storable
 from lm_datamodule.corpus.splits import Split, SplitFractions
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
@@ -19,6 +19,7 @@ from lm_datamodule.reading.dataset import DatasetSplits
 from lm_datamodule.reading.inputs import FileInput, Format, Input, extensions, formats_of
 from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.source import SingleSource
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
 Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]
@@ -27,7 +28,9 @@ PATH_OPTIONS: dict[Split, str] = {"train": "path", "val": "val_path", "test": "t
 
 
 @dataclass(frozen=True, repr=False)
-class FileSource(Checked):
+class FileSource(SingleSource):
+    """The options of every source that reads files."""
+
     path: Paths = None
     """A file, folder, glob, URL or list of them."""
     _: KW_ONLY
@@ -57,13 +60,18 @@ class FileSource(Checked):
         self._check_location()
 
     def __repr__(self) -> str:
-        values = self.public_options()
+        values = self._without_credentials()
         changed = (f.name for f in dataclasses.fields(self) if values[f.name] != f.default)
         return f"{type(self).__name__}({', '.join(f'{name}={values[name]!r}' for name in changed)})"
 
-    def public_options(self) -> dict[str, Any]:
-        """The options, without credentials."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"encoding": codecs.lookup(self.encoding).name.removesuffix("-sig")}
+
+    def as_hparams(self) -> dict[str, Any]:
+        return {option: storable(value) for option, value in self._without_credentials().items()}
+
+    def _without_credentials(self) -> dict[str, Any]:
+        values = self.as_mapping()
         for option in PATH_OPTIONS.values():
             if (paths := values[option]) is not None:
                 values[option] = urls.redact(paths) if isinstance(paths, str) else list(map(urls.redact, paths))
@@ -96,6 +104,8 @@ class FileSource(Checked):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TextSource(FileSource):
+    """A source whose files hold text."""
+
     format: Format | None = None
     """For files whose extension misleads."""
 
@@ -108,6 +118,8 @@ class TextSource(FileSource):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TableSource(TextSource):
+    """A source that can also read the rows of tables and data sets."""
+
     dataset: Any = field(default=None, hash=False)
     """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
     subset: str | None = None
@@ -122,6 +134,7 @@ class TableSource(TextSource):
         return has_splits or super().may_validate(val_fraction)
 
     def _check_location(self) -> None:
+        refuse_marker(self.dataset, "The source's dataset", "source")
         if (self.path is None) == (self.dataset is None):
             raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
         named = [option for option in ("subset", "revision", "val_split", "test_split") if getattr(self, option)]

@@ -7,29 +7,33 @@ from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.validation import Checked, check_names
+from lm_datamodule.options import Options
 from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.mixture import whole_weights
-from lm_datamodule.sources.chars import Chars
-from lm_datamodule.sources.chat import Chat
+from lm_datamodule.order.schedule import Change, Schedule
+from lm_datamodule.order.shuffle import Shuffle
+from lm_datamodule.rows.block import Rows
+from lm_datamodule.rows.mixed import Mixed
+from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext, Vocabulary
-from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.qa import QA
-from lm_datamodule.sources.shards import Shards
-from lm_datamodule.sources.text import Text
-
-Member = Text | Chars | Shards | QA | Chat
+from lm_datamodule.sources.source import SingleSource, Source
 
 
 @dataclass(frozen=True)
 class Phase(Checked):
+    """A planned change of a Mix's weights."""
+
     after_tokens: float
     """Rows so far times `seq_len`, padding included."""
     weights: Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Mix(Checked):
+class Mix(Source):
     """One endless stream from sources that share a vocabulary."""
+
+    is_endless = True
 
     sources: Mapping[str, Any] = field(default_factory=dict)
     """Sources, or mappings that describe them, by name. Checkpoints know a source by its name."""
@@ -67,6 +71,32 @@ class Mix(Checked):
                 )
             start = phase.after_tokens
 
+    @property
+    def members(self) -> Mapping[str, SingleSource]:
+        return self.sources
+
+    @property
+    def is_padded(self) -> bool:
+        return any(member.is_padded for member in self.members.values())
+
+    @property
+    def is_packed(self) -> bool:
+        return any(member.is_packed for member in self.members.values())
+
+    @property
+    def names_in_batches(self) -> list[str]:
+        return list(self.members)
+
+    def may_validate(self, val_fraction: float) -> bool:
+        return any(member.may_validate(val_fraction) for member in self.members.values())
+
+    def why_a_tokenizer_is_needed(self, options: Options) -> str | None:
+        members = self.members.values()
+        reasons = [member.why_a_tokenizer_is_needed(options) for member in members]
+        if any(member.is_encoded_already for member in members) and any(m.has_default_tokenizer for m in members):
+            reasons.append("a Mix of Shards and text: it must be the one that wrote the shards")
+        return next(filter(None, reasons), None)
+
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         known: dict[str, Vocabulary] = {name: source.vocabulary(context) for name, source in self.sources.items()}
         first = max(known, key=lambda name: (known[name].name is not None, known[name].size is not None))
@@ -79,18 +109,41 @@ class Mix(Checked):
         size = max(other.size or 0 for other in known.values()) or None
         return dataclasses.replace(known[first], size=size)
 
-    def ever_draws(self, name: str) -> bool:
-        return self.weights is None or any(
-            weights[name] for weights in (self.weights, *(p.weights for p in self._phases()))
-        )
+    def as_hparams(self) -> dict[str, Any]:
+        return self.as_mapping() | {"sources": {name: member.as_hparams() for name, member in self.members.items()}}
 
-    def plan(self, sizes: Mapping[str, int], seq_len: int, cursor: Cursor) -> dict[int, dict[str, int]]:
-        """The weights, by the first position at which they hold in a run that stands at `cursor`."""
-        plan = {0: sizes if self.weights is None else self.weights}
+    def with_members(self, members: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Mix)} | {"sources": dict(members)}
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+    def about(self, name: str, statement: str) -> str:
+        return f'in source "{name}", {statement}'
+
+    def trains_on(self, name: str) -> bool:
+        return self.weights is None or any([self.weights[name], *(phase.weights[name] for phase in self._phases())])
+
+    def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
+        return self.epoch_rows or sum(sizes.values())
+
+    def joined_rows(self, rows: Sequence[Rows | None]) -> Rows:
+        return Mixed(rows)
+
+    def schedule(
+        self,
+        shuffles: Mapping[str, Shuffle],
+        seq_len: int,
+        cursor: Cursor,
+        past: Sequence[Change],
+        restarted: Sequence[str],
+    ) -> Schedule:
+        plan = {0: self.weights or {name: shuffle.size for name, shuffle in shuffles.items()}}
         for phase in self._phases():
             rows_to_go = int(-((cursor.tokens - phase.after_tokens) // seq_len))
             plan[max(0, cursor.consumed + rows_to_go)] = phase.weights
-        return {position: whole_weights(weights) for position, weights in plan.items()}
+        whole = {position: whole_weights(weights) for position, weights in plan.items()}
+        return MixSchedule(shuffles, whole, past, cursor.consumed, restarted)
 
     def _phases(self) -> list[Phase]:
         for phase in self.phases or ():
@@ -106,34 +159,3 @@ class Mix(Checked):
             raise ConfigError(f'{option} gives no weight for "{name}". Add one; it may be 0.')
         if min(weights.values()) < 0 or not max(weights.values()):
             raise ConfigError(f"{option} must be 0 or more, and not all 0: {brief(weights)}.")
-
-
-Source = Member | Mix
-
-BACKENDS: dict[str, type[Source]] = {kind.backend: kind for kind in (Text, Chars, Shards, QA, Chat, Mix)}
-
-
-def source_from(source: Any) -> Source:
-    """A source as it is, or from a mapping with `backend` and the options."""
-    if isinstance(source, Source):
-        return source
-    if not isinstance(source, Mapping):
-        raise ConfigError(
-            f"source must be one such as Text('corpus/'), or a mapping with backend, not a {type(source).__name__}."
-        )
-    options = {key: value for key, value in source.items() if key != "_target_"}
-    backend = options.get("backend") or str(source.get("_target_", "")).rpartition(".")[2].lower()
-    if not backend:
-        raise ConfigError(f"A source mapping needs backend. Choose from: {', '.join(BACKENDS)}.")
-    if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ConfigError(f"There is no backend {brief(backend)}. {suggest(backend, BACKENDS)}")
-    return BACKENDS[backend](**{str(key): value for key, value in options.items()})
-
-
-def members_of(source: Source) -> dict[str, Member]:
-    """A source that is no Mix is its own only member, and has no name."""
-    return dict(source.sources) if isinstance(source, Mix) else {"": source}
-
-
-def is_padded(source: Source) -> bool:
-    return any(isinstance(member, ExampleSource) for member in members_of(source).values())

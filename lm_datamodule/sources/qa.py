@@ -18,6 +18,8 @@ from lm_datamodule.sources.files import encode_splits
 class QA(ExampleSource):
     """Each row becomes a prompt, an answer and an end token. The answer and the end token are the targets."""
 
+    has_default_tokenizer = has_prompts = True
+
     backend: Literal["qa"] = "qa"
     question: str = "question"
     answer: str = "answer"
@@ -55,7 +57,7 @@ class QA(ExampleSource):
         identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
         identity |= {"sep_token": encoder.separator, "end_token": encoder.end_id}
         opened = self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
-        correction = None if self.sep_token else "a prompt and its answer are encoded as one text"
+        correction = None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
         return dataclasses.replace(opened, correction=correction)
 
     def _encoder(self, context: OpenContext) -> QAEncoder:

@@ -32,6 +32,8 @@ _EVAL_RUNS, _EVAL_RUN_TOKENS, _EVAL_RUN_ROWS = 64, 1 << 17, 16
 class Shards(FileSource):
     """Token files, read in place: llm.c, Megatron, datatrove, NumPy, headerless, or one id per line."""
 
+    is_encoded_already = True
+
     backend: Literal["shards"] = "shards"
     dtype: Literal["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"] | None = None
     """Needed for files that do not say."""
@@ -66,9 +68,12 @@ class Shards(FileSource):
         pad_id = (eos_id or 0) if known.pad_id is None and (self.vocab_size or eos_id is not None) else known.pad_id
         return dataclasses.replace(known, size=self.vocab_size or known.size, eos_id=eos_id, pad_id=pad_id)
 
+    def delimiter(self, context: OpenContext) -> dict[str, int | None]:
+        return {option: value for option in ("eos_id", "bos_id") if (value := getattr(self, option)) is not None}
+
     def open(self, context: OpenContext) -> OpenSource:
         vocabulary = self.vocabulary(context)
-        size = vocabulary.size or context.shared.size
+        size = vocabulary.size or context.vocabulary.size
         files = self._files(context, list if self.format else token_files)
         collections = {split: self._collect(split, found, size, context) for split, found in files.items()}
         fractions = self._fractions(context, collections)

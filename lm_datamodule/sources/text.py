@@ -18,6 +18,8 @@ _FEW_DOCUMENTS = 100
 class Text(TableSource):
     """Plain text, where a file is a document; or JSONL, JSON, CSV, TSV and Parquet, where a row is."""
 
+    has_default_tokenizer = True
+
     backend: Literal["text"] = "text"
     column: str = "text"
     append_eos: bool = True
@@ -25,6 +27,9 @@ class Text(TableSource):
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
+
+    def delimiter(self, context: OpenContext) -> dict[str, int | None]:
+        return {"eos_id": context.tokenizer.eos_id} if self.append_eos else {}
 
     def open(self, context: OpenContext) -> OpenSource:
         inputs = self._inputs(context, Columns([self.column]))

@@ -59,7 +59,13 @@ def open_windows(
                 )
             boundaries = delimiters or Boundaries(collection.index)
         rows = Windows(
-            stream, options.seq_len, strides[split], split != "train", pad_id or 0, context.segmented, boundaries
+            stream,
+            options.seq_len,
+            strides[split],
+            split != "train",
+            pad_id or 0,
+            context.keeps_documents_apart,
+            boundaries,
         )
         splits[split] = OpenSplit(rows, collection, stream)
     windows = {"stride": strides["train"], "isolate_documents": options.isolate_documents}

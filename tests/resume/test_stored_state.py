@@ -108,7 +108,7 @@ def test_corrected_examples_go_on_in_the_same_order():
 
 
 def test_a_source_that_now_packs_otherwise_starts_a_new_pass():
-    with pytest.warns(UserWarning, match="The source starts a new pass.*encoded as one text") as caught:
+    with pytest.warns(UserWarning, match="as one text. So 1,.* tokens in .* rows became .*a new pass starts") as caught:
         data, _ = resumed("packed")
     assert sum("new pass" in str(warning.message) for warning in caught) == 1
     assert data.state_dict()["cursor"]["step"] == 10
@@ -116,7 +116,7 @@ def test_a_source_that_now_packs_otherwise_starts_a_new_pass():
 
 
 def test_in_a_mix_it_does_so_alone_and_once():
-    with pytest.warns(UserWarning, match='Source "qa" starts a new pass'):
+    with pytest.warns(UserWarning, match='in source "qa", .*a new pass starts'):
         data, _ = resumed("mix")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*new pass")

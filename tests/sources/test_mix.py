@@ -183,11 +183,11 @@ def test_a_resumed_epoch_that_is_past_its_last_whole_step_ends():
 
 def test_no_file_that_is_named_for_evaluation_may_train_under_any_name():
     held, other = write("held.txt", "held out text"), write("other.txt", "other text")
-    with pytest.raises(ConfigError, match="copy.txt is val data, but the same content is training data, in .*held.txt"):
+    with pytest.raises(ConfigError, match="copy.txt is val data, but the same content trains as .*held.txt"):
         module(Text([other, held], val_path=write("copy.txt", "held out text")))
     with pytest.raises(ConfigError, match="b.bin is test data"):
         module(counting(9, name="a.bin", test_path=counting(9, name="b.bin").path))
     sources = {"a": Text(other, val_path=held), "b": Text(held)}
-    with pytest.raises(ConfigError, match='val data of source "a", but .* training data of source "b"'):
+    with pytest.raises(ConfigError, match='in source "a", .* is val data, but in source "b", the same content'):
         module(Mix(sources))
     assert module(Mix(sources, weights={"a": 1, "b": 0}), seq_len=2).val_dataloader()

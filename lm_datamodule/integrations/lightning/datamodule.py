@@ -21,7 +21,7 @@ from lm_datamodule.integrations.lightning.tracker import Progress
 from lm_datamodule.integrations.metrics import LossMetrics
 from lm_datamodule.loading.batches import BatchSpec
 from lm_datamodule.loading.loader import BatchCounter, EvalLoader, Loader, TrainLoader
-from lm_datamodule.loading.training import Epoch, whole_epochs
+from lm_datamodule.loading.training import Epoch
 from lm_datamodule.options import BatchFormat, OnChange, Options
 from lm_datamodule.order.batching import Batching
 from lm_datamodule.reports.summary import Summary, summarise
@@ -29,10 +29,10 @@ from lm_datamodule.reports.trace import TracedRow, trace_step
 from lm_datamodule.resume.agreement import check_agreement
 from lm_datamodule.resume.identity import vocabulary_change
 from lm_datamodule.resume.state import current_state
+from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import Codec, OpenContext, Vocabulary, run_here
-from lm_datamodule.sources.mix import Mix, Source, is_padded, members_of, source_from
 from lm_datamodule.sources.open_data import OpenData
-from lm_datamodule.sources.qa import QA
+from lm_datamodule.sources.source import Source
 
 
 class LMDataModule(LightningDataModule):
@@ -72,14 +72,13 @@ class LMDataModule(LightningDataModule):
             **{field.name: arguments[field.name] for field in dataclasses.fields(Options)}, **misspelt
         )
         self.source = source_from(source if isinstance(source, Source) else config.as_mapping(source, resolve=True))
-        config.check_together(self.source, self.options)
+        self.source.check_options(self.options)
         self._trainers: list[Trainer | None] = []
         super().__init__()
-        self._set_hparams(config.hyperparameters(self.source, self.options))
+        self._set_hparams({"source": self.source.as_hparams(), **self.options.as_hparams()})
         self._log_hyperparams = False  # Lightning refuses to log a name that the model's hparams also have
-        self._context = OpenContext(self.options, config.is_segmented(self.source, self.options))
+        self._context = OpenContext(self.source, self.options)
         self._opened: OpenData | None = None
-        self._known_vocabulary: Vocabulary | None = None
         self._progress: Progress | None = None
         self._loaded: Mapping[str, Any] | None = None
         """A state that came before it was known whether training or evaluation would follow."""
@@ -147,7 +146,7 @@ class LMDataModule(LightningDataModule):
     @property
     def source_names(self) -> list[str]:
         """What `source_ids` index."""
-        return list(self.source.sources) if isinstance(self.source, Mix) else [self.source.backend]
+        return list(self.source.members)
 
     @property
     def epoch(self) -> int:
@@ -169,16 +168,16 @@ class LMDataModule(LightningDataModule):
 
     def prompt(self, question: str | Mapping[str, Any], source: str | None = None) -> list[int]:
         """The ids that training puts before an answer. In a Mix with several QA sources, name one."""
-        members = members_of(self.source)
-        found = [member for name, member in members.items() if isinstance(member, QA) and source in (None, name)]
+        members = self.source.members
+        found = [member for name, member in members.items() if member.has_prompts and source in (None, name)]
         if len(found) != 1:
             raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
         return found[0].prompt(question, self._context)
 
     def metrics(self, prefix: str = "") -> LossMetrics:
         """A torchmetrics Metric of loss, perplexity and bits per byte, and of each source's in a Mix."""
-        names_sources = isinstance(self.source, Mix) and self.options.batch_format != "tuple"
-        return LossMetrics(self.source_names if names_sources else [], self._vocabulary.token_bytes(), prefix)
+        names = [] if self.options.batch_format == "tuple" else self.source.names_in_batches
+        return LossMetrics(names, self._vocabulary.token_bytes(), prefix)
 
     def summary(self, ranks: int | None = None) -> Summary:
         """The sizes and shares of each source and split. Print it for a table."""
@@ -217,8 +216,7 @@ class LMDataModule(LightningDataModule):
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         self._trainers = [*filter(internals.is_running, self._trainers), trainer]
-        members = members_of(self.source).values()
-        if not any(member.may_validate(self.options.val_fraction) for member in members):
+        if not self.source.may_validate(self.options.val_fraction):
             self._skip_validation(is_set_up=False)
 
     def prepare_data(self, ray_address: str | None = None) -> None:
@@ -341,7 +339,7 @@ class LMDataModule(LightningDataModule):
     @property
     def _data(self) -> OpenData:
         if self._opened is None:
-            self._opened = OpenData(self.source, self._context)
+            self._opened = OpenData(self._context)
         return self._opened
 
     @property
@@ -352,9 +350,7 @@ class LMDataModule(LightningDataModule):
 
     @property
     def _vocabulary(self) -> Vocabulary:
-        if self._known_vocabulary is None:
-            self._known_vocabulary = self.source.vocabulary(self._context)
-        return self._known_vocabulary
+        return self._context.vocabulary
 
     @property
     def _codec(self) -> Codec:
@@ -370,7 +366,9 @@ class LMDataModule(LightningDataModule):
             internals.after_update(trainer, self._training.note_update)
 
     def _check_model(self) -> None:
-        is_due = self.options.batch_format == "hf" and self._context.segmented and not self._is_model_checked
+        is_due = (
+            self.options.batch_format == "hf" and self._context.keeps_documents_apart and not self._is_model_checked
+        )
         if is_due and (trainer := self._running) is not None:
             self._is_model_checked = True
             check = functools.partial(check_isolation, trainer.lightning_module, self.batch_size)
@@ -409,13 +407,13 @@ class LMDataModule(LightningDataModule):
         return self._accumulate if self._running is None else self._running.accumulate_grad_batches
 
     def _batching(self, batch_size: int, ranks: int | None = None) -> Batching:
-        return whole_epochs(self._data, batch_size, ranks or self._rank_and_size()[1], self._accumulation())
+        return self._data.batching(batch_size, ranks or self._rank_and_size()[1], self._accumulation())
 
     def _spec(self) -> BatchSpec:
         options, trainer = self.options, self._running
         on_cuda = torch.cuda.is_initialized() if trainer is None else trainer.strategy.root_device.type == "cuda"
         pin = on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
-        return BatchSpec(options.batch_format, is_padded(self.source), options.trim_padding, pin)
+        return BatchSpec(options.batch_format, self.source.is_padded, options.trim_padding, pin)
 
     def _begin(self, batch_size: int) -> tuple[Epoch, BatchCounter]:
         return self._training.begin(self._running, self._batching(batch_size))

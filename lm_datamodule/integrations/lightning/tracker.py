@@ -11,14 +11,15 @@ from lm_datamodule.loading.loader import BatchCounter
 from lm_datamodule.loading.training import Epoch
 from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.resume.run import Run, refuse_or_warn
+from lm_datamodule.sources.checks import check_room
 from lm_datamodule.sources.open_data import OpenData
 
 
 class Progress:
     def __init__(self, data: OpenData, state: Mapping[str, Any] | None = None) -> None:
-        data.check_room()
+        check_room(data.splits("train"), data.context.cache, data.options.cache_bytes)
         self._data = data
-        self._may_restart = data.context.options.on_change == "restart"
+        self._may_restart = data.options.on_change == "restart"
         self.run = Run.fresh(data) if state is None else Run.restored(state, data, self._may_restart)
         self._is_restored = state is not None
         self._batching: Batching | None = None

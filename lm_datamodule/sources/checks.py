@@ -1,0 +1,71 @@
+"""What can be refused only once the data is open."""
+
+import shutil
+from collections.abc import Mapping
+
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.options import Options
+from lm_datamodule.rows.windows import Windows
+from lm_datamodule.sources.context import OpenSource, OpenSplit
+from lm_datamodule.sources.source import Source
+
+
+def refuse_leaks(source: Source, members: Mapping[str, OpenSource]) -> None:
+    """No file that is named for validation or testing may train: in any member, under any name."""
+    trained = {
+        digest: source.about(name, f"the same content trains as {file}")
+        for name, member in members.items()
+        if source.trains_on(name)
+        for file, digest in member.train.collection.contents
+    }
+    for name, member in members.items():
+        for split, opened in member.splits.items():
+            for file, digest in opened.collection.contents if opened.collection is not member.train.collection else ():
+                if digest in trained:
+                    held_out = source.about(name, f"{file} is {split} data")
+                    raise ConfigError(
+                        f"Evaluation would see training data: {held_out}, but {trained[digest]}. Leave it out of one."
+                    )
+
+
+def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int) -> str:
+    """Why the training rows cannot fill a batch, and what would."""
+    rows, needed, tokens = train.rows.count, batch_size * ranks, train.stream.size
+    fixes = [f"batch_size={rows // ranks}"] if rows >= ranks else []
+    if isinstance(train.rows, Windows):
+        seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
+        fixes += [f"seq_len={seq_len}"] if seq_len > 0 else []
+    elif train.dropped:
+        fixes.append(f"a larger seq_len, since {train.dropped:,} examples were dropped")
+    fix = f"Use {' or '.join(fixes)}, or add data." if fixes else "Add data, or hold less of it out."
+    return (
+        f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and a batch takes "
+        f"{needed:,} (batch_size={batch_size} on {ranks} rank{'s' * (ranks > 1)}). {fix}"
+    )
+
+
+def check_room(trains: list[OpenSplit], cache: Cache, limit: int | None) -> None:
+    """Refuse an order that would fill the disk with remote shards, or download them again and again."""
+    total = at_once = largest_pairs = 0
+    for train in trains:
+        sizes = sorted(shard.file.size for shard in train.stream.corpus.files if shard.file.remote)
+        total += sum(sizes)
+        at_once += sum(sizes if train.locality is None else sizes[-2 * train.locality.group :])  # a group and the next
+        largest_pairs += sum(sizes[-2:])
+    if limit is not None and at_once > limit:
+        group = f"shuffle_shards={limit // largest_pairs} on each remote source, or " if limit >= largest_pairs else ""
+        least = "" if group else f" With shuffle_shards=1, {largest_pairs} is enough."
+        raise ConfigError(
+            f"cache_limit is {limit:,} bytes, but this order reads from {at_once:,} bytes of remote shards at a "
+            f"time, so they would be downloaded again and again. Set {group}cache_limit={at_once}.{least}"
+        )
+    if limit is None and total:
+        with cache.writing():
+            cache.root.mkdir(parents=True, exist_ok=True)
+            room = shutil.disk_usage(cache.root).free + cache.copied_bytes()
+        if total > room:
+            raise ConfigError(
+                f"The remote shards take {total:,} bytes, and {cache.root} has room for {room:,}. "
+                f"Set cache_limit={room // 2} and shuffle_shards, so that they stream."
+            )

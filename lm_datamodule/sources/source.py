@@ -1,0 +1,182 @@
+"""The interface of every source. All that differs between a single source and a Mix lies behind it."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.validation import Checked
+from lm_datamodule.options import Options
+from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
+from lm_datamodule.order.shuffle import Shuffle
+from lm_datamodule.rows.block import Rows
+from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
+
+
+class Source(Checked, ABC):
+    """What the data is: a frozen dataclass of options. Its members are the single sources that it consists of."""
+
+    backend: str
+    """What a mapping calls this kind of source."""
+    is_endless: ClassVar[bool]
+    """Whether its order goes on through the ends of epochs."""
+
+    def as_mapping(self) -> dict[str, Any]:
+        """Its options, and what it takes to make the same class of them again."""
+        kind = type(self)
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        is_ours = kind.__module__.startswith(f"{__package__}.")
+        return options if is_ours else {"_target_": f"{kind.__module__}.{kind.__qualname__}", **options}
+
+    def check_options(self, options: Options) -> None:
+        """Refuse what is fine in the source and fine in the DataModule's options, but not in both."""
+        if options.batch_format == "tuple" and self.keeps_documents_apart(options):
+            raise ConfigError(
+                'batch_format="tuple" cannot say where documents start, so they would see each other. '
+                'Use "dict" or "hf", or turn off pack and isolate_documents.'
+            )
+        if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
+            raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
+
+    def keeps_documents_apart(self, options: Options) -> bool:
+        """Whether batches say where each document starts."""
+        return options.isolate_documents or self.is_packed
+
+    @property
+    @abstractmethod
+    def members(self) -> Mapping[str, "SingleSource"]:
+        """By the names that users see. A single source is its own only member, named after its backend."""
+
+    @property
+    @abstractmethod
+    def is_padded(self) -> bool:
+        """Whether rows can end in padding."""
+
+    @property
+    @abstractmethod
+    def is_packed(self) -> bool:
+        """Whether a row can hold several examples."""
+
+    @property
+    @abstractmethod
+    def names_in_batches(self) -> list[str]:
+        """What a batch's `source_ids` index. Empty if batches have none."""
+
+    @abstractmethod
+    def may_validate(self, val_fraction: float) -> bool:
+        """False if it is certain, without opening anything, that there is no validation split."""
+
+    @abstractmethod
+    def why_a_tokenizer_is_needed(self, options: Options) -> str | None:
+        """The reason why the default tokenizer will not do, if there is one."""
+
+    @abstractmethod
+    def vocabulary(self, context: OpenContext) -> Vocabulary: ...
+
+    @abstractmethod
+    def as_hparams(self) -> dict[str, Any]:
+        """`as_mapping`, as a checkpoint may hold it: no credentials, and a marker in place of each object."""
+
+    @abstractmethod
+    def with_members(self, members: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        """The mapping of a source like this one, in which other mappings stand for its members."""
+
+    @abstractmethod
+    def stored_name(self, name: str) -> str:
+        """What checkpoints call a member. The key of its order is hashed from this too."""
+
+    @abstractmethod
+    def about(self, name: str, statement: str) -> str:
+        """A statement about a member, with its name if it has one of its own."""
+
+    @abstractmethod
+    def trains_on(self, name: str) -> bool:
+        """Whether training ever reads that member."""
+
+    @abstractmethod
+    def rows_per_epoch(self, sizes: Mapping[str, int]) -> int: ...
+
+    @abstractmethod
+    def joined_rows(self, rows: Sequence[Rows | None]) -> Rows:
+        """The members' rows of one split, numbered one member after the other. One that lacks the split is None."""
+
+    @abstractmethod
+    def schedule(
+        self,
+        shuffles: Mapping[str, Shuffle],
+        seq_len: int,
+        cursor: Cursor,
+        past: Sequence[Change],
+        restarted: Sequence[str],
+    ) -> Schedule:
+        """The order of a run that stands at `cursor`, after the changes of `past`, where these members restart."""
+
+
+class SingleSource(Source):
+    """Any source but a Mix. A backend adds its options, `vocabulary` and `open`."""
+
+    is_endless = False
+    has_default_tokenizer: ClassVar[bool] = False
+    """It encodes text, with GPT-2's tokenizer unless another is named."""
+    is_encoded_already: ClassVar[bool] = False
+    has_prompts: ClassVar[bool] = False
+
+    @abstractmethod
+    def open(self, context: OpenContext) -> OpenSource:
+        """Find the files, encode what the cache lacks, and cut the splits into rows."""
+
+    def identity(self) -> dict[str, Any]:
+        """What checkpoints know it by, beyond what `open` gives."""
+        return {"backend": self.backend}
+
+    def prompt(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
+        """With `has_prompts`: the ids that training puts before an answer."""
+        raise NotImplementedError
+
+    def delimiter(self, context: OpenContext) -> dict[str, int | None]:
+        """The option of Shards that would find the documents in its tokens, if one would."""
+        return {}
+
+    @property
+    def members(self) -> Mapping[str, "SingleSource"]:
+        return {self.backend: self}
+
+    @property
+    def is_padded(self) -> bool:
+        return False
+
+    @property
+    def is_packed(self) -> bool:
+        return False
+
+    @property
+    def names_in_batches(self) -> list[str]:
+        return []
+
+    def why_a_tokenizer_is_needed(self, options: Options) -> str | None:
+        is_guess = self.has_default_tokenizer and options.batch_format == "hf"
+        return 'batch_format="hf": it must be the model\'s own' if is_guess else None
+
+    def with_members(self, members: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+        return members[self.backend]
+
+    def stored_name(self, name: str) -> str:
+        return ""
+
+    def about(self, name: str, statement: str) -> str:
+        return statement
+
+    def trains_on(self, name: str) -> bool:
+        return True
+
+    def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
+        return sizes[self.backend]
+
+    def joined_rows(self, rows: Sequence[Rows | None]) -> Rows:
+        (own,) = (found for found in rows if found is not None)
+        return own
+
+    def schedule(self, shuffles: Mapping[str, Shuffle], *_: Any) -> Schedule:
+        return EpochSchedule(self.backend, shuffles[self.backend])
