@@ -36,7 +36,7 @@ def first_batch(source, cache, is_cold, **options):
 
 
 def our_ids(source):
-    stream = LMDataModule(source, val_fraction=0)._data.splits("train")[0].stream
+    stream = LMDataModule(source, val_fraction=0).feed.data.splits("train")[0].stream
     return xxhash.xxh3_64_hexdigest(stream.read(0, stream.size))
 
 

@@ -75,7 +75,7 @@ def module(source, **options):
 
 def stream(source, split="train", **options):
     """Every token of a split, in order."""
-    (member,) = module(source, **options)._data.members.values()
+    (member,) = module(source, **options).feed.data.members.values()
     opened = member.splits[split].stream
     return opened.read(0, opened.size).tolist()
 

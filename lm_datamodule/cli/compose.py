@@ -11,10 +11,8 @@ from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.validation import check_names
 from lm_datamodule.cache.store import Cache
+from lm_datamodule.feed import Feed
 from lm_datamodule.options import Options
-from lm_datamodule.sources.backends import source_from
-from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.open_data import OpenData
 
 _SECTIONS = ("data", "trainer", "model", "ckpt_path")
 
@@ -47,12 +45,9 @@ def compose(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**sections, "data": config.data_arguments(sections["data"])}
 
 
-def open_data(arguments: argparse.Namespace, **context: Any) -> OpenData:
-    """The data alone, for the commands that need no Lightning and so start several times as fast."""
-    options = dict(compose(arguments)["data"])
-    source, checked = source_from(options.pop("source")), Options(**options)
-    source.check_options(checked)
-    return OpenData(OpenContext(source, checked, **context))
+def feed_of(arguments: argparse.Namespace) -> Feed:
+    """For the commands that need no Lightning, and so start several times as fast."""
+    return Feed(**compose(arguments)["data"])
 
 
 def wants_colour(arguments: argparse.Namespace) -> bool:

@@ -2,7 +2,7 @@ import argparse
 from pathlib import Path
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.cli.compose import open_data, wants_colour
+from lm_datamodule.cli.compose import feed_of, wants_colour
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise
 from lm_datamodule.reports.terminal import legend, origin, row_text
@@ -10,7 +10,7 @@ from lm_datamodule.reports.trace import sample_rows
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data, colour = open_data(arguments), wants_colour(arguments)
+    data, colour = feed_of(arguments).data, wants_colour(arguments)
     summary = summarise(data, data.options.batch_size, arguments.ranks or 1)
     rows = sample_rows(data, arguments.rows)
     if arguments.html:

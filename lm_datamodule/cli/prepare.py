@@ -1,15 +1,10 @@
 import argparse
 
-from lm_datamodule.cli.compose import open_data
-from lm_datamodule.encoding.ray_runner import ray_runner
+from lm_datamodule.cli.compose import feed_of
 from lm_datamodule.reports.summary import summarise
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.ray is None:
-        data = open_data(arguments)
-    else:
-        with ray_runner(arguments.ray) as runner:
-            data = open_data(arguments, runner=runner)
-    print(summarise(data, data.options.batch_size, 1))
-    print(f"Ready in {data.context.cache.root}")
+    feed = feed_of(arguments)
+    print(summarise(feed.prepare(arguments.ray), feed.batch_size, 1))
+    print(f"Ready in {feed.context.cache.root}")

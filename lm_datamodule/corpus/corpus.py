@@ -45,7 +45,7 @@ class Corpus:
         """Start the disk reads that these pieces will need."""
         self._mapped.read_soon(*self._by_file(pieces))
 
-    def want(self, positions: Ints) -> None:
+    def start_downloads(self, positions: Ints) -> None:
         """Start to download the remote shards that hold these positions."""
         if self._copies is not None:
             owners = self.edges.searchsorted(positions, "right") - 1

@@ -58,7 +58,7 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
 
     if spec.format == "tuple":
         return map(Batch, tensors(inputs), tensors(targets))
-    counts = np.maximum(1, block.counted().reshape(-1, size).sum(1)).tolist()
+    counts = np.maximum(1, block.target_counts().reshape(-1, size).sum(1)).tolist()
     divisors = request.loss_divisors or map(float, counts)
     columns: dict[str, Iterable[Any]] = {"input_ids": tensors(inputs)}
     if spec.format == "dict":

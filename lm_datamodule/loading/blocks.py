@@ -13,6 +13,8 @@ from lm_datamodule.rows.block import IGNORE, Block, Rows
 
 
 class BlockRequest(NamedTuple):
+    """The rows of a block, and what its batches need that the rows do not say."""
+
     rows: Ints
     target_slices: Ints | None = None
     """[rows, 2]: the start and step of the slice of its targets that each row keeps. A step of 0 keeps none."""
@@ -21,9 +23,20 @@ class BlockRequest(NamedTuple):
     """One for each batch. None means each batch's own number of targets."""
 
 
+def block_sizes(batches: int, largest: int) -> Iterator[int]:
+    """The batches in each block. The first block is smaller, so that the first batch comes at once."""
+    size = max(1, largest // 4)
+    while batches > 0:
+        yield min(size, batches)
+        batches -= size
+        size = largest
+
+
 class Gatherer:
+    """Answers requests with blocks."""
+
     def __init__(self, rows: Rows, prefers_thread: bool = False) -> None:
-        """`prefers_thread` uses the thread from memory too."""
+        """With `prefers_thread`, gather on a thread even when no read reaches the disk."""
         self._rows, self._is_cold, self._prefers_thread = rows, True, prefers_thread
 
     def block(self, request: BlockRequest) -> Block:
@@ -33,10 +46,8 @@ class Gatherer:
             self._rows.read_soon(request.rows)
         block = self._rows.gather(request.rows)
         self._is_cold = disk_reads() != reads
-        for i, first, step in [] if request.target_slices is None else _divided(request.target_slices):
-            columns = np.flatnonzero(block.shifted()[i] != IGNORE)
-            columns = np.delete(columns, slice(first, None, step)) if step else columns
-            block.mask(np.full_like(columns, i), columns)
+        if request.target_slices is not None:
+            _slice_targets(block, request.target_slices)
         return block
 
     def blocks(self, requests: Iterator[BlockRequest]) -> Iterator[tuple[BlockRequest, Block]]:
@@ -50,6 +61,9 @@ class Gatherer:
             yield ready
 
 
-def _divided(target_slices: Ints) -> list[list[int]]:
-    rows = np.flatnonzero(target_slices[:, 1] != 1)
-    return np.column_stack([rows, target_slices[rows]]).tolist()  # type: ignore[no-any-return]
+def _slice_targets(block: Block, slices: Ints) -> None:
+    for row in np.flatnonzero(slices[:, 1] != 1).tolist():
+        first, step = slices[row].tolist()
+        columns = np.flatnonzero(block.writable_targets()[row] != IGNORE)
+        dropped = np.delete(columns, slice(first, None, step)) if step else columns
+        block.mask(np.full_like(dropped, row), dropped)

@@ -1,90 +1,85 @@
-"""Evaluation rows, dealt so that every target counts once and every rank gets the same number of full batches."""
+"""Which rows of a held-out split go into which batch.
+
+Every target counts once, every rank gets the same number of full batches, and every batch has a target.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.loading.blocks import BlockRequest
+from lm_datamodule.loading.blocks import BlockRequest, block_sizes
 from lm_datamodule.loading.eval_order import EvalOrder
-from lm_datamodule.loading.training import block_sizes
 from lm_datamodule.rows.block import Rows
 
 
-@dataclass(frozen=True)
+class _Batches(NamedTuple):
+    """What some batches hold. The rest of each is filled with copies that have no targets."""
+
+    positions: Ints
+    """Of each one's first row, in the order of evaluation."""
+    sizes: Ints
+    """Each one's real rows."""
+    target_slices: Ints
+    """[batches, 2]: as in `BlockRequest`."""
+
+
 class EvalPlan:
     """Batch j, counted over all ranks, goes to rank `j % ranks` at step `j // ranks`."""
 
-    split: Split
-    order: EvalOrder
-    rows: Rows
-    batch_size: int
-    ranks: int
-    predicting: bool
-
-    @cached_property
-    def steps(self) -> int:
-        if not self.order.count:
+    def __init__(
+        self, split: Split, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool
+    ) -> None:
+        if not order.count:
             raise DataError(
-                f"The {self.split} split has no targets: it is a single token, or all its examples were dropped. "
-                f"Raise seq_len or {self.split}_fraction, or set it to 0 and name no {self.split}_path."
+                f"The {split} split has no targets: it is a single token, or all its examples were dropped. "
+                f"Raise seq_len or {split}_fraction, or set it to 0 and name no {split}_path."
             )
-        return -(-self.order.count // (self.batch_size * self.ranks))
-
-    def check(self) -> None:
-        """Raise now what the first batch would."""
-        if self.order.count < self.steps * self.ranks:
-            _ = self._divided
+        self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
+        self.steps = -(-order.count // (batch_size * ranks))
+        self._shared = _share_last_rows(split, order, rows, 0 if predicting else self.steps * ranks)
 
     def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
+        """Those of one rank, after its first `done` batches."""
+        slots = np.arange(self._batch_size)
         for steps in block_sizes(self.steps - done, block_batches):
-            batches = np.arange(done, done + steps) * self.ranks + rank
-            firsts, counts, target_slices = self._batches(batches)
-            slots = np.arange(self.batch_size)
-            is_real = (slots < counts[:, None]).ravel()
-            positions = (firsts[:, None] + slots % np.maximum(counts, 1)[:, None]).ravel()
-            target_slices = target_slices.repeat(self.batch_size, 0) * is_real[:, None]
-            row_ids = np.where(is_real, positions, -1) if self.predicting else None
-            yield BlockRequest(self.order.rows(positions), target_slices, row_ids)
+            batches = self._batches(np.arange(done, done + steps) * self._ranks + rank)
+            is_real = (slots < batches.sizes[:, None]).ravel()
+            positions = (batches.positions[:, None] + slots % np.maximum(batches.sizes, 1)[:, None]).ravel()
+            target_slices = batches.target_slices.repeat(self._batch_size, 0) * is_real[:, None]
+            row_ids = np.where(is_real, positions, -1) if self._predicting else None
+            yield BlockRequest(self._order.rows(positions), target_slices, row_ids)
             done += steps
 
-    def _batches(self, batches: Ints) -> tuple[Ints, Ints, Ints]:
-        """Each batch's first position, its number of real rows, and which share of their targets it keeps."""
-        each, extra = divmod(self.order.count, self.steps * self.ranks)
-        target_slices = np.tile([0, 1], (len(batches), 1))
-        if each:
-            return batches * each + np.minimum(batches, extra), each + (batches < extra), target_slices
-        if self.predicting:  # a row is predicted once, whole
-            return np.minimum(batches, extra - 1), (batches < extra).astype(np.int64), target_slices
-        first, tail = self._divided
-        positions, is_late = batches.copy(), batches >= first
-        positions[is_late], target_slices[is_late] = (
-            tail[batches[is_late] - first, 0],
-            tail[batches[is_late] - first, 1:],
-        )
-        return positions, np.ones_like(batches), target_slices
+    def _batches(self, numbers: Ints) -> _Batches:
+        each, extra = divmod(self._order.count, self.steps * self._ranks)
+        all_targets = np.tile([0, 1], (len(numbers), 1))
+        if each or self._predicting:  # a row is predicted once and whole, so there a batch may be all filler
+            positions = np.minimum(numbers * each + np.minimum(numbers, extra), self._order.count - 1)
+            return _Batches(positions, each + (numbers < extra), all_targets)
+        batches = _Batches(numbers.copy(), np.ones_like(numbers), all_targets)
+        place = numbers - (self.steps * self._ranks - len(self._shared.positions))
+        batches.positions[place >= 0] = self._shared.positions[place[place >= 0]]
+        batches.target_slices[place >= 0] = self._shared.target_slices[place[place >= 0]]
+        return batches
 
-    @cached_property
-    def _divided(self) -> tuple[int, Ints]:
-        """With fewer rows than batches, the last rows each serve several.
 
-        Gives the first such batch, and from there on each batch's position, share and number of target_slices.
-        """
-        position, spare = self.order.count, self.steps * self.ranks - self.order.count
-        tail: list[tuple[int, int, int]] = []
-        while spare and not self.predicting:
-            if not position:
-                raise DataError(
-                    f"The {self.split} split has {len(tail)} targets, too few for {len(tail) + spare} batches on "
-                    f"{self.ranks} ranks. Hold out more, or evaluate on fewer devices."
-                )
-            position -= 1
-            row = self.order.rows(np.array([position]))
-            copies = min(spare + 1, int(self.rows.gather(row).counted()[0]))
-            tail[:0] = [(position, share, copies) for share in range(copies)]
-            spare -= copies - 1
-        return position, np.array(tail, np.int64)
+def _share_last_rows(split: Split, order: EvalOrder, rows: Rows, batches: int) -> _Batches:
+    """The last batches, where there are fewer rows than batches. Several of them divide one row's targets."""
+    position, lacking = order.count, batches - order.count
+    shared: list[tuple[int, int, int]] = []
+    while lacking > 0:
+        if not position:
+            raise DataError(
+                f"The {split} split has {len(shared)} targets, too few for {batches} batches on all ranks. "
+                "Hold out more, or evaluate on fewer devices."
+            )
+        position -= 1
+        copies = min(lacking + 1, int(rows.gather(order.rows(np.array([position]))).target_counts()[0]))
+        shared[:0] = [(position, first, copies) for first in range(copies)]
+        lacking -= copies - 1
+    table = np.array(shared, np.int64).reshape(-1, 3)
+    return _Batches(table[:, 0], np.ones(len(table), np.int64), table[:, 1:])

@@ -1,60 +1,42 @@
-"""The iterables that the DataModule hands out. They are no DataLoaders, so Lightning adds no sampler to them."""
+"""Block requests in, batches out. A loader is given plain values, and knows nothing of trainers or checkpoints."""
 
 import itertools
 import os
-import warnings
 import weakref
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, Protocol
+from collections.abc import Generator, Iterator
+from typing import Any
 
-from lm_datamodule.base.errors import ResumeError
+import torch
+
 from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.batches import BatchSpec, batches_of
 from lm_datamodule.loading.blocks import BlockRequest, Gatherer
+from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import EvalPlan
-from lm_datamodule.loading.training import Epoch
-from lm_datamodule.loading.workers import Workers
-from lm_datamodule.order.batching import Batching
+from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.training import block_requests
+from lm_datamodule.loading.workers import BLOCKS_AHEAD, Workers
+from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.sources.open_data import OpenData
 
 BLOCK_TOKENS = 1 << 21
 _LARGE_BATCH_TOKENS = 1 << 14
-_NOT_HERE = (
-    "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
-    "Pass the DataModule itself to Trainer.fit; in your own loop, use its state_dict and load_state_dict."
-)
-
-
-class Setting(Protocol):
-    """What a loader reads when it is measured or iterated, and never before."""
-
-    @property
-    def batch_size(self) -> int: ...
-
-    @property
-    def trainer(self) -> Any: ...
-
-    def _rank_and_size(self) -> tuple[int, int]: ...
-
-    def _batching(self, batch_size: int) -> Batching: ...
-
-    def _spec(self) -> BatchSpec: ...
 
 
 class Loader:
-    def __init__(self, data: OpenData, split: Split, setting: Setting) -> None:
-        self._data, self._split, self._setting = data, split, setting
-        self._rows = data.rows(split)
-        # From memory, a thread gains only where both sides make few and long calls. Elsewhere they queue for the GIL.
-        is_large = setting.batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS
-        self._prefers_thread = is_large and not data.has_masks
+    """What the loaders of training and evaluation share. Its workers stay from one loop to the next."""
+
+    def __init__(self, data: OpenData, split: Split, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self._data, self._rows = data, data.rows(split)
+        # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
+        self._prefers_thread = batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS and not data.has_masks
         self._gatherer = Gatherer(self._rows, self._prefers_thread)
-        keep_freed_memory()
-        self.batch_size = setting.batch_size
         self._idle: Workers | None = None
         self._started: weakref.WeakSet[Workers] = weakref.WeakSet()
+        keep_freed_memory()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle": None, "_started": None}
@@ -63,7 +45,7 @@ class Loader:
         vars(self).update(state, _started=weakref.WeakSet())
 
     def close(self) -> None:
-        """End the worker processes. Iterating again starts new ones."""
+        """End the worker processes. The next loop starts new ones."""
         for workers in self._started:
             workers.close()
         self._idle = None
@@ -71,23 +53,38 @@ class Loader:
 
     @property
     def _block_batches(self) -> int:
-        context, tokens = self._data.context, BLOCK_TOKENS
+        options, tokens = self._data.options, BLOCK_TOKENS
         if self._data.has_masks:  # masks take four times the room of the tokens
             tokens //= 2
-        if context.options.num_workers:  # their buffers are shared memory, of which containers have little
+        if options.num_workers:  # their buffers are shared memory, of which containers have little
             tokens //= 2
         else:
             if self._prefers_thread:  # each short call on that thread costs a wait for the GIL
                 tokens *= 2
-            if len(self._data.members) > 1:  # each source is gathered on its own, so calls stay long
+            if len(self._data.members) > 1:  # each is gathered on its own, and its calls should stay long
                 tokens *= 2
-        return max(1, tokens // (self.batch_size * context.options.seq_len))
+        return max(1, tokens // (self.batch_size * options.seq_len))
 
-    def _blocks(self, requests: Iterator[BlockRequest]) -> Generator[Iterator[Any]]:
-        """The batches of each block."""
-        spec, count = self._setting._spec(), self._data.options.num_workers
-        # Taken, not shared: a second loop over this loader may run inside the first.
-        workers, self._idle = self._idle, None
+    def _hand_out(
+        self, requests: Iterator[BlockRequest], placement: Placement, counter: BatchCounter
+    ) -> Generator[Any, None, bool]:
+        """The requested batches. Returns False if it stopped early, because the counter went stale."""
+        _counters.add(counter)
+        for batch in itertools.chain.from_iterable(self._batches_by_block(requests, self._spec(placement))):
+            counter.batches += 1
+            yield batch
+            if counter.is_stale:
+                return False
+        return True
+
+    def _spec(self, placement: Placement) -> BatchSpec:
+        options = self._data.options
+        pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
+        return BatchSpec(options.batch_format, self._data.source.is_padded, options.trim_padding, pin)
+
+    def _batches_by_block(self, requests: Iterator[BlockRequest], spec: BatchSpec) -> Generator[Iterator[Any]]:
+        # The idle workers are taken and not shared, since a second loop over this loader may run inside the first.
+        workers, self._idle, count = self._idle, None, self._data.options.num_workers
         if count and (workers is None or workers.is_inherited):
             workers = Workers(self._rows, count)
         if workers is not None:
@@ -103,18 +100,40 @@ class Loader:
                 self._idle = workers
 
 
-class BatchCounter:
-    """Counts the batches that a loop was handed."""
+class TrainLoader(Loader):
+    """Hands out one rank's training batches."""
 
-    def __init__(self) -> None:
-        self.batches = 0
-        self.is_stale = False
-        """The loop must start again from where it stands: something has moved the position, or the process forked."""
-        _counters.add(self)
+    def __init__(self, data: OpenData, batch_size: int) -> None:
+        super().__init__(data, "train", batch_size)
+
+    def batches(self, epoch: Epoch, placement: Placement, counter: BatchCounter) -> Generator[Any, None, bool]:
+        """What is left of `epoch`, until `counter` goes stale. Returns whether it got to the end."""
+        blocks_ahead = 3 + BLOCKS_AHEAD * self._data.options.num_workers
+        requests = block_requests(epoch, self._rows, placement.rank, self._block_batches, blocks_ahead)
+        return self._hand_out(requests, placement, counter)
+
+
+class EvalLoader(Loader):
+    """Hands out one rank's batches of a held-out split."""
+
+    def __init__(self, data: OpenData, split: Split, batch_size: int, predicting: bool) -> None:
+        super().__init__(data, split, batch_size)
+        self._split, self._predicting = split, predicting
+        self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
+
+    def plan(self, ranks: int) -> EvalPlan:
+        return EvalPlan(self._split, self.order, self._rows, self.batch_size, ranks, self._predicting)
+
+    def batches(self, placement: Placement) -> Iterator[Any]:
+        plan, done = self.plan(placement.ranks), 0
+        while done < plan.steps:  # more than once only after a fork
+            counter = BatchCounter(done)
+            yield from self._hand_out(plan.requests(placement.rank, self._block_batches, done), placement, counter)
+            done = counter.batches
 
 
 def _after_fork() -> None:
-    """A child has neither its parent's threads nor its workers, so what they had under way is of no use to it."""
+    """A child has neither its parent's threads nor its workers, so each loop under way must begin again there."""
     for counter in _counters:
         counter.is_stale = True
 
@@ -122,77 +141,3 @@ def _after_fork() -> None:
 _counters: weakref.WeakSet[BatchCounter] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-
-
-class TrainLoader(Loader):
-    def __init__(self, data: OpenData, setting: Setting, begin: Callable[[int], tuple[Epoch, BatchCounter]]) -> None:
-        super().__init__(data, "train", setting)
-        self._begin = begin
-
-    @property
-    def dataset(self) -> range:
-        """The positions in an epoch. Lightning's Tuner reads its length."""
-        return range(self._data.epoch_rows)
-
-    def __len__(self) -> int:
-        """The whole epoch, also after a resume."""
-        return self._setting._batching(self.batch_size).epoch_batches
-
-    def __iter__(self) -> Iterator[Any]:
-        # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
-        epoch, counter = self._begin(self.batch_size)
-        rank, blocks_ahead = self._setting._rank_and_size()[0], 3 + 2 * self._data.options.num_workers
-        number = epoch.cursor.epoch
-        while epoch.cursor.epoch <= number:
-            requests = epoch.requests(self._rows, rank, self._block_batches, blocks_ahead)
-            for batch in itertools.chain.from_iterable(self._blocks(requests)):
-                counter.batches += 1
-                yield batch
-                if counter.is_stale:
-                    break
-            else:
-                return
-            epoch, counter = self._begin(self.batch_size)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Empty: the state is the DataModule's. Lightning warns on resume unless a loader has both methods."""
-        if self._setting.trainer is None:
-            warnings.warn(_NOT_HERE, stacklevel=2)
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._setting.trainer is None:
-            raise ResumeError(_NOT_HERE)
-
-
-class EvalLoader(Loader):
-    def __init__(self, data: OpenData, split: Split, setting: Setting, predicting: bool = False) -> None:
-        super().__init__(data, split, setting)
-        self._predicting = predicting
-        self._order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
-
-    @property
-    def dataset(self) -> range:
-        """The positions in the split. Lightning's XLA strategy reads this of every loader."""
-        return range(self._order.count)
-
-    def __len__(self) -> int:
-        return self._plan().steps
-
-    def __iter__(self) -> Iterator[Any]:
-        plan, rank, counter = self._plan(), self._setting._rank_and_size()[0], BatchCounter()
-        while counter.batches < plan.steps:
-            counter.is_stale = False
-            for batch in itertools.chain.from_iterable(
-                self._blocks(plan.requests(rank, self._block_batches, counter.batches))
-            ):
-                counter.batches += 1
-                yield batch
-                if counter.is_stale:
-                    break
-
-    def _plan(self) -> EvalPlan:
-        ranks = self._setting._rank_and_size()[1]
-        plan = EvalPlan(self._split, self._order, self._rows, self.batch_size, ranks, self._predicting)
-        plan.check()
-        return plan

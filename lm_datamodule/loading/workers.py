@@ -17,8 +17,8 @@ from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.rows.block import Block, Rows
 
-_AHEAD = 2
-_SLOTS = _AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
+BLOCKS_AHEAD = 2
+_SLOTS = BLOCKS_AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
 _SHARED_MEMORY, _SPARE_BYTES = "/dev/shm", 32 << 20  # queues and NCCL need some of it too
 
 
@@ -90,7 +90,7 @@ class Workers:
             batch_size=None,
             sampler=self._requests,
             num_workers=count,
-            prefetch_factor=_AHEAD,
+            prefetch_factor=BLOCKS_AHEAD,
             collate_fn=_unchanged,
             persistent_workers=True,
             generator=torch.Generator(),  # or iter() would draw from the global generator

@@ -8,9 +8,11 @@ import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.loading.training import Epoch
-from lm_datamodule.order.batching import Batching
-from lm_datamodule.resume.run import Run, RunSegment
+from lm_datamodule.feed import Feed
+from lm_datamodule.loading.epoch import Epoch
+from lm_datamodule.loading.placement import Placement
+from lm_datamodule.resume.restore import new_run, restored_run
+from lm_datamodule.resume.run import RunSegment
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
 from lm_datamodule.sources.open_data import OpenData
@@ -41,10 +43,11 @@ class TracedRow:
         return "".join(text for kind, text in self.runs if kind in ("loss", "masked"))
 
 
-def trace_step(data: OpenData, checkpoint: Any, step: int, batching: Batching) -> list[TracedRow]:
-    """`batching` is assumed for a run that has not begun."""
-    run = Run.restored(state_in(checkpoint), data, may_restart=False, advice="Trace with the config of that run.")
-    segments = run.segments or [RunSegment(run.start, batching)]
+def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> list[TracedRow]:
+    """With no `checkpoint`, of a new run. A run that has not begun is taken to have this `placement`."""
+    data, advice = feed.data, "Trace with the config of that run."
+    run = new_run(data) if checkpoint is None else restored_run(state_in(checkpoint), data, False, advice)
+    segments = run.segments or [RunSegment(run.cursor, feed.batching(feed.batch_size, placement))]
     if step < segments[0].start.step:
         raise ConfigError(f"This data starts at step {segments[0].start.step}, so step {step} cannot be traced in it.")
     rows: list[TracedRow] = []
@@ -82,7 +85,7 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     train = data.members[name].train
     block = train.rows.gather(np.array([row]))
-    inputs, targets = block.tokens[0, :-1].tolist(), block.shifted()[0].tolist()
+    inputs, targets = block.tokens[0, :-1].tolist(), block.writable_targets()[0].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[0])
     starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[0, :length] == 0).tolist()
     codec, size = data.vocabulary.codec, data.vocabulary.size

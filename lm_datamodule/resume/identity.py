@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.resume.state import VERSION
-from lm_datamodule.sources.context import OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenSource
 from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 Identity = dict[str, Any]
 """All that decides one source's training rows and their order, with its "name" and the state "version" it is from."""

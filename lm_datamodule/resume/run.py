@@ -1,95 +1,96 @@
-"""A run's way through its data: what a state saves, and what a resume makes of it."""
+"""Where a run stands in its data, and how it got there."""
 
 import copy
 import dataclasses
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+import enum
+from typing import Any, NamedTuple
 
-from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.schedule import Schedule
-from lm_datamodule.resume.identity import Identity, compare, identify
+from lm_datamodule.resume.identity import Identity
 from lm_datamodule.resume.state import VERSION
-from lm_datamodule.sources.context import Vocabulary
-from lm_datamodule.sources.open_data import OpenData
-
-RESTART_ADVICE = (
-    'To keep the step count and start afresh only what changed, set on_change="restart". To take only the weights, '
-    "call your model's load_from_checkpoint and pass no ckpt_path."
-)
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 class RunSegment(NamedTuple):
-    """From `start` until the next segment, the run moved at this batching. That is all that tracing a step needs."""
+    """From `start` until the next segment, batches were taken in this way. Tracing a step needs nothing more."""
 
     start: Cursor
     batching: Batching
 
 
-@dataclass
+class Stage(enum.Enum):
+    """How far a run has come in this process."""
+
+    NEW = "It has no state behind it, and no batch was asked for."
+    RESTORED = "It comes from a state, and no batch was asked for since."
+    UNDER_WAY = "A loop has begun."
+
+
 class Run:
-    identities: list[Identity]
-    """Those of sources that have left a Mix too."""
-    schedule: Schedule
-    start: Cursor = field(default_factory=Cursor)
-    """Where the last segment started, or where the next will."""
-    segments: list[RunSegment] = field(default_factory=list)
+    """The only holder of the position in the training data: where the latest loop began, and its batches since."""
 
-    @classmethod
-    def fresh(cls, data: OpenData) -> Self:
-        return cls(list(identify(data).values()), data.schedule())
+    def __init__(
+        self, identities: list[Identity], schedule: Schedule, start: Cursor, segments: list[RunSegment], stage: Stage
+    ) -> None:
+        """`identities` include those of sources that have left a Mix."""
+        self.identities, self.schedule, self.segments, self.stage = identities, schedule, segments, stage
+        self._counter, self._is_cut_short = BatchCounter(), False
+        self._loop_start = self._step_start = start
 
-    @classmethod
-    def restored(
-        cls, state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE
-    ) -> Self:
-        """Raises if the training rows or their order are not those of `state`, unless those sources may restart."""
-        changed, corrected = compare(state, data)
-        if changed:
-            problems = dict.fromkeys(problem for found in changed.values() for problem in found)
-            refuse_or_warn(f"The checkpoint was made with other data: {'; '.join(problems)}.", may_restart, advice)
-        for reason in corrected.values():
-            warnings.warn(reason, stacklevel=2)
-        cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
-        if restarted and not (data.source.is_endless and state["changes"]):  # no source is left that could go on
-            cursor = dataclasses.replace(cursor, lap=0, position=0)
-            return cls(list(identify(data).values()), data.schedule(cursor), cursor)
-        segments = [
-            RunSegment(Cursor(**segment["start"]), Batching(**segment["batching"])) for segment in state["segments"]
-        ]
-        identities = {identity["name"]: identity for identity in (*state["sources"], *identify(data).values())}
-        return cls(list(identities.values()), data.schedule(cursor, state["changes"], restarted), cursor, segments)
+    @property
+    def cursor(self) -> Cursor:
+        """Just before the next batch."""
+        start, batches = self._loop_start, self._counter.batches
+        now = self.segments[-1].batching.advance(start, batches) if batches else start
+        return now.next_epoch() if self._is_cut_short and now.epoch == start.epoch else now
 
-    def begin(self, cursor: Cursor, batching: Batching) -> None:
-        """Note a segment, unless the last one already leads here."""
-        self.start = cursor
+    @property
+    def step_start(self) -> Cursor:
+        """Where the optimizer step under way began. A checkpoint holds no gradients, so it goes back to there."""
+        start, now = self._loop_start, self.cursor
+        if now.epoch > start.epoch and not now.position:
+            return now
+        if now.step == start.step:
+            return self._step_start
+        batching = self.segments[-1].batching
+        return batching.advance(start, batching.batches_until(start, now.step))
+
+    def begin_loop(self, cursor: Cursor, batching: Batching) -> BatchCounter:
+        """Go on from `cursor`, which is `self.cursor` unless a trainer knows better. Any earlier loop becomes stale."""
+        self._step_start = self.step_start if cursor == self.cursor else cursor
+        self.end_loop()
+        self._loop_start, self._counter, self._is_cut_short = cursor, BatchCounter(), False
+        self.stage = Stage.UNDER_WAY
         self.segments = [segment for segment in self.segments if segment.start.batches < cursor.batches]
-        if self.segments:
-            start, last = self.segments[-1]
-            if last == batching and last.advance(start, cursor.batches - start.batches) == cursor:
-                return
-        self.segments.append(RunSegment(cursor, batching))
+        if not self._last_segment_leads_to(cursor, batching):
+            self.segments.append(RunSegment(cursor, batching))
+        return self._counter
+
+    def end_loop(self) -> None:
+        self._counter.is_stale = True
+
+    def recount(self, total_batches: int, has_ended_epoch: bool) -> None:
+        """Take a trainer's word over the loader's: a batch that was handed out may not have trained yet."""
+        self._counter.batches = max(0, total_batches - self._loop_start.batches)
+        self._is_cut_short = has_ended_epoch
 
     def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
-        changes = self.schedule.changes
+        segments = ({name: dataclasses.asdict(part) for name, part in own._asdict().items()} for own in self.segments)
         return copy.deepcopy(
             {
                 "version": VERSION,
                 "cursor": dataclasses.asdict(cursor),
-                "segments": tuple(
-                    {"start": dataclasses.asdict(start), "batching": dataclasses.asdict(batching)}
-                    for start, batching in self.segments
-                ),
-                "changes": tuple(change for change in changes if change["position"] <= cursor.consumed),
+                "segments": tuple(segments),
+                "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
                 "sources": tuple(self.identities),
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.name},
             }
         )
 
-
-def refuse_or_warn(problem: str, may_restart: bool, advice: str = RESTART_ADVICE) -> None:
-    if not may_restart:
-        raise ResumeError(f"{problem} {advice}")
-    warnings.warn(f'{problem} That data starts afresh, since on_change="restart".', stacklevel=3)
+    def _last_segment_leads_to(self, cursor: Cursor, batching: Batching) -> bool:
+        if not self.segments or self.segments[-1].batching != batching:
+            return False
+        start = self.segments[-1].start
+        return batching.advance(start, cursor.batches - start.batches) == cursor

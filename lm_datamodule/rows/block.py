@@ -24,19 +24,19 @@ class Block:
     document_ids: Array | None = None
     source_ids: Ints | None = None
 
-    def shifted(self) -> Array:
+    def writable_targets(self) -> Array:
         """The targets, as an array that may be written to."""
         if self.targets is None:
             self.targets = self.tokens[:, 1:].astype(np.int32)
         return self.targets
 
-    def counted(self) -> Ints:
+    def target_counts(self) -> Ints:
         if self.counts is None:
             self.counts = np.full(len(self.tokens), self.tokens.shape[1] - 1)
         return self.counts
 
     def mask(self, rows: Ints, columns: Ints) -> None:
-        targets, counts = self.shifted(), self.counted()
+        targets, counts = self.writable_targets(), self.target_counts()
         counts -= np.bincount(rows[targets[rows, columns] != IGNORE], minlength=len(counts))
         targets[rows, columns] = IGNORE
 
@@ -85,7 +85,7 @@ class Rows(Protocol):
     def read_soon(self, rows: Ints) -> None:
         """Start the disk reads for these rows."""
 
-    def want(self, rows: Ints) -> None:
+    def start_downloads(self, rows: Ints) -> None:
         """Start to download the remote shards that these rows start in."""
 
 

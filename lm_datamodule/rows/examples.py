@@ -98,7 +98,7 @@ class Examples:
         block = Block(self.tokens(rows), lengths=lengths, counts=targets)
         kept = self.plan["runs"].reshape(-1, 2).take(ragged(before[:, 1], runs), 0).ravel()
         block.keep_targets(kept + (np.arange(len(rows)) * width).repeat(2 * runs))
-        block.shifted().reshape(-1)[firsts + end_columns] = end_ids
+        block.writable_targets().reshape(-1)[firsts + end_columns] = end_ids
         if self.keeps_documents_apart:
             block.segment((firsts + columns)[columns > 0])
         return block
@@ -110,7 +110,7 @@ class Examples:
     def read_soon(self, rows: Ints) -> None:
         (self.laid_out or self.corpus).read_soon(self._pieces(rows))
 
-    def want(self, rows: Ints) -> None:
+    def start_downloads(self, rows: Ints) -> None:
         """Examples are always in the cache."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:

@@ -28,8 +28,8 @@ class Mixed:
 
         mixed = Block(merged([block.tokens for block in blocks]), source_ids=sources)
         if any(block.targets is not None for block in blocks):
-            mixed.targets = merged([block.shifted() for block in blocks])
-            mixed.counts = merged([block.counted() for block in blocks])
+            mixed.targets = merged([block.writable_targets() for block in blocks])
+            mixed.counts = merged([block.target_counts() for block in blocks])
         if any(block.lengths is not None for block in blocks):
             full = np.array(mixed.tokens.shape[1] - 1)
             mixed.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
@@ -42,9 +42,9 @@ class Mixed:
         for member, _, own in self._divide(rows, self._sources(rows)):
             member.read_soon(own)
 
-    def want(self, rows: Ints) -> None:
+    def start_downloads(self, rows: Ints) -> None:
         for member, _, own in self._divide(rows, self._sources(rows)):
-            member.want(own)
+            member.start_downloads(own)
 
     def _sources(self, rows: Ints) -> Ints:
         return self.edges.searchsorted(rows, "right") - 1

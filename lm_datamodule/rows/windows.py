@@ -83,8 +83,8 @@ class Windows:
     def read_soon(self, rows: Ints) -> None:
         self.stream.corpus.read_soon(self._pieces(self._numbers(rows))[0])
 
-    def want(self, rows: Ints) -> None:
-        self.stream.corpus.want(self._pieces(rows)[0].starts[: len(rows)])
+    def start_downloads(self, rows: Ints) -> None:
+        self.stream.corpus.start_downloads(self._pieces(rows)[0].starts[: len(rows)])
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         pieces, _ = self._pieces(self._numbers(np.array([row])))
@@ -99,7 +99,7 @@ class Windows:
         if self.boundaries is not None and self.count:
             sample = min(self.count, max(1, 4 * _STEP_TOKENS // self.seq_len))
             first = 0 if self.stream.corpus.remote.any() else self.count // sample  # nearby rows share a download
-            found = int(self.gather(np.arange(sample) * max(1, first)).counted().sum())
+            found = int(self.gather(np.arange(sample) * max(1, first)).target_counts().sum())
             targets = round(found * self.count / sample)
         return Usage(inputs - (self._windows - self.count) * self.seq_len, targets)
 
@@ -122,7 +122,7 @@ class Windows:
         step, empty = max(1, _STEP_TOKENS // self.seq_len), []
         for start in range(self._windows - 1 if is_long else 0, self._windows, step):
             numbers = np.arange(start, min(start + step, self._windows))
-            empty += numbers[self._gather(numbers).counted() == 0].tolist()
+            empty += numbers[self._gather(numbers).target_counts() == 0].tolist()
         return np.delete(np.arange(self._windows), empty) if empty else None
 
     def _numbers(self, rows: Ints) -> Ints:

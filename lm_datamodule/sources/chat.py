@@ -8,9 +8,10 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chat import ChatEncoder
 from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

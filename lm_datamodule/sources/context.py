@@ -1,13 +1,11 @@
 """What a source is given to open itself, and what it gives back."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from lm_datamodule.base.arrays import Ints
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection, Evidence
@@ -19,46 +17,13 @@ from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import SourceRows
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from lm_datamodule.sources.source import Source
 
 HASHED_BYTES = 4 << 30
 """The most bytes of local shards that a DataModule hashes whole. Beyond that, a run would start late."""
-
-
-class Codec(Protocol):
-    """A tokenizer or an alphabet: what turns text into ids and back."""
-
-    def encode(self, text: str) -> list[int]: ...
-
-    def decode(self, ids: list[int]) -> str: ...
-
-    def token_bytes(self) -> Ints | None:
-        """The bytes of text that each id stands for, with 0 for special tokens. None if that is not known."""
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """What the ids of a source mean. Whatever is not known is None."""
-
-    size: int | None = None
-    name: str | None = None
-    """A hash of which token has which id."""
-    eos_id: int | None = None
-    pad_id: int | None = None
-    codec: Codec | None = None
-
-    def token_bytes(self) -> Ints | None:
-        """As `Codec.token_bytes`, with 0 for the ids that Shards may have beyond their tokenizer's."""
-        if self.codec is None or self.size is None or (sizes := self.codec.token_bytes()) is None:
-            return None
-        return np.pad(sizes, (0, self.size - len(sizes)))
-
-    def agrees_with(self, size: int | None, name: str | None) -> bool:
-        if self.name is not None and name is not None:
-            return self.name == name
-        return self.size is None or size is None or self.size == size
 
 
 def run_here(function: Any, items: Any) -> Iterator[Any]:
@@ -83,6 +48,14 @@ class OpenContext:
     def vocabulary(self) -> Vocabulary:
         """That of all members together."""
         return self.source.vocabulary(self)
+
+    @contextlib.contextmanager
+    def running_on(self, runner: Runner) -> Iterator[None]:
+        before, self.runner = self.runner, runner
+        try:
+            yield
+        finally:
+            self.runner = before
 
     def may_hash(self, size: int) -> bool:
         """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""

@@ -16,8 +16,9 @@ from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.mixed import Mixed
 from lm_datamodule.sources.backends import source_from
-from lm_datamodule.sources.context import OpenContext, Vocabulary
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.source import SingleSource, Source
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.encoding.qa import QAEncoder, parse_template
 from lm_datamodule.reading.columns import Columns, table_of
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

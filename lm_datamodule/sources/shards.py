@@ -20,8 +20,9 @@ from lm_datamodule.reading.inputs import extensions
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.windows import Boundaries
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
+from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
 # Evaluation mixes the rows of this many runs at a time, each from a random place. A remote run takes one request.

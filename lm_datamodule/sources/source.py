@@ -12,7 +12,8 @@ from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 class Source(Checked, ABC):

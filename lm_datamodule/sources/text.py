@@ -7,8 +7,9 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split, hashed_spans
 from lm_datamodule.encoding.documents import DocumentEncoder
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.sources.context import OpenContext, OpenSource, Vocabulary
+from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.files import TableSource, encode_splits
+from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
 _FEW_DOCUMENTS = 100

@@ -75,7 +75,7 @@ def test_another_node_may_have_its_own_copy_of_a_file_if_it_is_the_same(corpus, 
             os.rename("ours", "data")
 
     data = LMDataModule(corpus, tokenizer=byte_tokenizer())
-    data._context.runner = on_another_node
+    data.feed.context.runner = on_another_node
     if content == "aaaa":
         data.prepare_data()
     else:

@@ -90,14 +90,14 @@ def test_a_cached_id_outside_the_vocabulary_names_its_entry(cache_dir):
 def test_a_row_that_does_not_exist_reads_nothing(kind):
     pairs = QA(jsonl("a.jsonl", ({"question": f"{i}", "answer": "a"} for i in range(9))), pack=True)
     source = {"windows": counting(99), "examples": pairs, "mix": Mix({"a": counting(99)})}[kind]
-    rows = module(source, seq_len=8, val_fraction=0.4)._data.rows("train")
+    rows = module(source, seq_len=8, val_fraction=0.4).feed.data.rows("train")
     for number in (-1, rows.count, 10**12):
         with pytest.raises(IndexError):
             rows.gather(np.array([0, number]))
 
 
 def corpus_of(source):
-    return module(source)._data.splits("train")[0].stream.corpus
+    return module(source).feed.data.splits("train")[0].stream.corpus
 
 
 def read(corpus, start, length=4):

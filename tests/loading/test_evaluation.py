@@ -88,9 +88,11 @@ def test_eval_tokens_takes_the_same_whole_rows_of_each_source_on_any_layout(isol
 def test_windows_count_their_targets_without_gathering_them(split, options):
     source = Shards(llmc("a.bin", np.random.default_rng(0).integers(0, 5, 999)), **options)
     data = module(source, seq_len=7, stride=3, eval_stride=5, val_fraction=0.5, isolate_documents=bool(options))
-    windows = data._data.rows(split)
+    windows = data.feed.data.rows(split)
     numbers = np.arange(windows.count)
-    assert windows.count_targets(numbers).tolist() == (windows.gather(numbers).shifted() != -100).sum(1).tolist()
+    assert (
+        windows.count_targets(numbers).tolist() == (windows.gather(numbers).writable_targets() != -100).sum(1).tolist()
+    )
 
 
 def test_fewer_targets_than_batches_is_an_error():

@@ -89,6 +89,19 @@ def test_every_checkpoint_of_a_run_resumes_exactly(make, model, options):
         assert resumed.evaluated == unbroken.evaluated[len(unbroken.evaluated) - len(resumed.evaluated) :]
 
 
+def test_a_checkpoint_between_the_fetch_of_a_batch_and_its_step_skips_nothing():
+    class Saves(Recorder):
+        def on_before_batch_transfer(self, batch, _):
+            if self.trainer.training:
+                self.trainer.save_checkpoint(f"{self.global_step}.ckpt")
+            return batch
+
+    warnings.filterwarnings("ignore", "You have overridden `on_before_batch_transfer`")
+    unbroken = fit(data(), model=Saves(), max_epochs=2)
+    for step in (5, 6, 7):  # 6 is the epoch's last
+        assert_continues(unbroken, fit(data(), f"{step}.ckpt", max_epochs=2), step)
+
+
 class SavesAfterEachUpdate(Recorder):
     """As a signal handler can, such as the one that requeues a SLURM job."""
 

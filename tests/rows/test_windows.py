@@ -112,6 +112,6 @@ def test_rows_are_right_past_32_bit_positions():
         for at in (2**31 - 2, 2**32 - 2):
             file.seek(2 * at)
             file.write(np.arange(1, 6, dtype="<u2").tobytes())
-    train = module(Shards("big.bin", dtype="uint16"), stride=1)._data.rows("train")
+    train = module(Shards("big.bin", dtype="uint16"), stride=1).feed.data.rows("train")
     assert train.count == size - 4
     assert train.gather(np.array([2**31 - 2, 2**32 - 2])).tokens.tolist() == [[1, 2, 3, 4, 5]] * 2

@@ -7,7 +7,7 @@ the epoch after several kinds of checkpoint.
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
@@ -20,6 +20,14 @@ from lm_datamodule.order.batching import Cursor
 _STAGES = ("ready", "started", "processed", "completed")
 
 
+class Counters(NamedTuple):
+    """A Trainer's own numbers for these fields of a cursor. A batch counts once its `training_step` has run."""
+
+    step: int
+    batches: int
+    epoch: int
+
+
 def is_running(trainer: Trainer | None) -> bool:
     return trainer is not None and trainer.state.status == TrainerStatus.RUNNING
 
@@ -28,25 +36,22 @@ def is_fitting(trainer: Trainer | None) -> bool:
     return trainer is not None and is_running(trainer) and trainer.state.fn == TrainerFn.FITTING
 
 
-def is_in_epoch(trainer: Trainer) -> bool:
+def is_in_training_epoch(trainer: Trainer) -> bool:
     epochs: Any = trainer.fit_loop.epoch_progress.current
-    return bool(trainer.training and epochs.started > epochs.processed)
+    return bool(is_fitting(trainer) and trainer.training and epochs.started > epochs.processed)
 
 
-def counters(trainer: Trainer) -> dict[str, int]:
-    """The fields of a cursor that are the Trainer's to say. A batch counts once its step has run."""
+def counters(trainer: Trainer) -> Counters:
     loop: Any = trainer.fit_loop
-    return {
-        "step": loop.epoch_loop._batches_that_stepped,
-        "batches": loop.epoch_loop.batch_progress.total.processed,
-        "epoch": loop.epoch_progress.current.processed,
-    }
+    batches = loop.epoch_loop.batch_progress.total.processed
+    return Counters(loop.epoch_loop._batches_that_stepped, batches, loop.epoch_progress.current.processed)
 
 
 def has_ended_epoch(trainer: Trainer) -> bool:
-    """True from an epoch's last batch on, also where a hook ended the epoch early."""
+    """True once an epoch's last batch has trained, also where a hook ended the epoch early."""
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress
-    return bool(batches.is_last_batch and batches.current.processed == batches.current.ready)
+    fetched = getattr(trainer.fit_loop._data_fetcher, "fetched", 0)  # Lightning marks the last batch as it fetches it
+    return bool(batches.is_last_batch and batches.current.processed >= max(batches.current.ready, fetched))
 
 
 def continue_at(trainer: Trainer, step: int, index: int) -> None:

@@ -1,138 +1,164 @@
-"""Follows a run: by the Trainer's counters, or with no Trainer by the batches handed out."""
+"""Keeps a feed's run and a Trainer's counters in step. With no Trainer running, it leaves the feed to count."""
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.lightning import internals
-from lm_datamodule.loading.loader import BatchCounter
-from lm_datamodule.loading.training import Epoch
+from lm_datamodule.loading.loss_divisor import loss_divisors
+from lm_datamodule.loading.placement import Placement
 from lm_datamodule.order.batching import Batching, Cursor
-from lm_datamodule.resume.run import Run, refuse_or_warn
-from lm_datamodule.sources.checks import check_room
-from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.resume.restore import refuse_or_warn
+from lm_datamodule.resume.run import Stage
 
 
-class Progress:
-    def __init__(self, data: OpenData, state: Mapping[str, Any] | None = None) -> None:
-        check_room(data.splits("train"), data.context.cache, data.options.cache_bytes)
-        self._data = data
-        self._may_restart = data.options.on_change == "restart"
-        self.run = Run.fresh(data) if state is None else Run.restored(state, data, self._may_restart)
-        self._is_restored = state is not None
-        self._batching: Batching | None = None
-        """None until the first batch is asked for."""
-        self._counter = BatchCounter()
-        self._trainer: Trainer | None = None
-        self._batch_start: tuple[int, int] | None = None
-        """The Trainer's batches and global step as its latest batch began."""
-        self._has_updated = False
-        self._step_start = self.run.start
-        """Where the optimizer step began that was under way at the start of the last segment."""
+class _BatchStart(NamedTuple):
+    """A Trainer's counts as its latest batch began, and whether an optimizer has updated the weights since."""
+
+    batches: int = -1
+    global_step: int = 0
+    has_updated: bool = False
+
+
+class Tracker:
+    """Knows which Trainer is running, and which one the run is following."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._trainers: list[Trainer | None] = [None]
+        self._followed: Trainer | None = None
+        """The one that began the latest loop. Its counters say how many batches have trained."""
+        self._batch_start = _BatchStart()
+        self._due_schedulers: dict[str, int] = {}
+        self._given_ranks: tuple[int, int] | None = None
+        self._given_accumulate = 1
 
     def __getstate__(self) -> dict[str, Any]:
-        """A Trainer does not travel, so a copy stands still where this one is now."""
-        run = dataclasses.replace(self.run, start=self.cursor())
-        still = {"run": run, "_batching": None, "_trainer": None, "_step_start": self.cursor(whole_steps=True)}
-        return vars(self) | still | {"_is_restored": self.is_waiting}
+        """A copy follows no Trainer. It stands still where this one was last brought up to date."""
+        return {**vars(self), "_followed": None}
 
     @property
-    def is_waiting(self) -> bool:
-        """It holds a loaded state that no batch has been taken from."""
-        return self._is_restored and self._batching is None
+    def trainer(self) -> Trainer | None:
+        """The Trainer that is running now, or else the latest.
 
-    def retire(self) -> None:
-        """Tell a loop that is under way that it no longer has the position."""
-        self._counter.is_stale = True
+        A callback can start a second Trainer inside `fit`. When that ends, the first applies again.
+        """
+        return next(filter(internals.is_running, reversed(self._trainers)), self._trainers[-1])
 
-    def follows(self, trainer: Trainer | None) -> bool:
-        return self._trainer is trainer
+    @property
+    def running(self) -> Trainer | None:
+        return self.trainer if internals.is_running(self.trainer) else None
 
-    def cursor(self, whole_steps: bool = False) -> Cursor:
-        """With `whole_steps`, back at the last optimizer step: a checkpoint does not hold accumulated gradients."""
-        start, batching = self.run.start, self._batching
-        if batching is None:
-            now = start
-        elif self._trainer is None:
-            now = batching.advance(start, self._counter.batches)
-        else:
-            now = batching.advance(start, max(0, self._finished_batches(self._trainer) - start.batches))
-            if now.epoch == start.epoch and internals.has_ended_epoch(self._trainer):
-                return now.next_epoch()
-        if not whole_steps:
-            return now
-        if batching is None or now.step == start.step:
-            return self._step_start
-        return batching.advance(start, batching.batches_until(start, now.step))
+    def attach(self, trainer: Trainer | None) -> None:
+        self._trainers = [*filter(internals.is_running, self._trainers), trainer]
 
-    def begin(self, trainer: Trainer | None, batching: Batching) -> tuple[Epoch, BatchCounter]:
-        """The rest of the current epoch. `trainer` is the one that is running, if any."""
-        cursor, step_start, counter = self.cursor(), self.cursor(whole_steps=True), BatchCounter()
-        if trainer is None:
-            offset = (cursor.batches - step_start.batches - batching.index(cursor.position)) % batching.accumulate
-            batching = dataclasses.replace(batching, step_offset=offset)
-        elif internals.is_fitting(trainer) and internals.is_in_epoch(trainer):
-            counters = internals.counters(trainer)
-            if self._batching is not None and cursor.epoch > counters["epoch"] and counters["batches"]:
-                return Epoch(
-                    self._data, self.run.schedule, cursor, batching
-                ), counter  # a hook looks, after the last batch
-            overfit, limit = getattr(trainer, "overfit_batches", 0) > 0, int(trainer.num_training_batches)
-            rows = max(self._data.epoch_rows, limit * batching.global_batch)
-            batching = dataclasses.replace(batching, epoch_rows=rows, epoch_batches=limit, overfit=overfit)
-            if (aligned := self._aligned(cursor, trainer, counters)) != cursor:
-                cursor = step_start = aligned
-            internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
-        else:  # a hook looks at the loader, which moves nothing
-            return Epoch(self._data, self.run.schedule, cursor, batching), counter
-        self.retire()
-        self._trainer, self._counter, self._batch_start = trainer, counter, None
-        self._batching, self._step_start = batching, step_start
-        self.run.begin(cursor, batching)
-        return Epoch(self._data, self.run.schedule, cursor, batching, cursor.consumed - step_start.consumed), counter
+    def place(self, rank: int | None, world_size: int | None, accumulate: int | None) -> None:
+        """Note what `setup` was told. It applies while no Trainer is running."""
+        if rank is not None or world_size is not None:
+            if rank is None or world_size is None or not 0 <= rank < world_size:
+                raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
+            self._given_ranks = (rank, world_size)
+        if accumulate is not None:
+            if type(accumulate) is not int or accumulate < 1:
+                raise ConfigError(f"accumulate={accumulate!r} must be a whole number of batches, 1 or more.")
+            self._given_accumulate = accumulate
 
-    def start_batch(self, trainer: Trainer, batch: Any) -> None:
-        """The Trainer is about to train on `batch`, and a callback may just have changed the accumulation."""
-        if self._batching is None or not self.follows(trainer):
-            return
-        self._batch_start = None
-        if trainer.accumulate_grad_batches != self._batching.accumulate:
-            epoch, _ = self.begin(
-                trainer, dataclasses.replace(self._batching, accumulate=trainer.accumulate_grad_batches)
-            )
-            internals.relabel_step(trainer, epoch.cursor.step)
-            for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
-                batch[key] = next(epoch.loss_divisors(1))
-        self._batch_start, self._has_updated = (
-            (internals.counters(trainer)["batches"], trainer.global_step),
-            False,
-        )
+    def placement(self) -> Placement:
+        if (trainer := self.running) is not None:
+            sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+            is_on_cuda = trainer.strategy.root_device.type == "cuda"
+            return Placement(sampler["rank"], sampler["num_replicas"], trainer.accumulate_grad_batches, is_on_cuda)
+        ranks = self._given_ranks
+        if ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
+            ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return Placement(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
 
-    def note_update(self, *_: Any) -> None:
-        self._has_updated = True
+    def update_run(self) -> None:
+        """Call this before the run is read."""
+        if (trainer := self._followed) is not None:
+            batches, start = internals.counters(trainer).batches, self._batch_start
+            # A batch counts once it has changed the weights, which is a little before Lightning counts it.
+            is_updated = batches == start.batches and (start.has_updated or trainer.global_step > start.global_step)
+            self._feed.run.recount(batches + is_updated, internals.has_ended_epoch(trainer))
 
-    def _finished_batches(self, trainer: Trainer) -> int:
-        """A batch counts once it has changed the weights, which is a little before Lightning counts it."""
-        batches = internals.counters(trainer)["batches"]
-        if self._batch_start is None or self._batch_start[0] != batches:
-            return batches
-        return batches + (self._has_updated or trainer.global_step > self._batch_start[1])
+    def start_fit(self, trainer: Trainer) -> None:
+        """A new Trainer starts the data over, unless a state was loaded for it."""
+        goes_on = self._followed is trainer and (trainer.ckpt_path is None or trainer.global_step > 0)
+        if not goes_on and self._feed.has_run and self._feed.run.stage is not Stage.RESTORED:
+            self._feed.forget_run()
+            self._followed = None
+        internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
 
-    def _aligned(self, cursor: Cursor, trainer: Trainer, counters: dict[str, int]) -> Cursor:
-        """The cursor, labelled as the Trainer counts. Each Trainer epoch starts a new order."""
-        if self._batching is None and not self._is_restored and trainer.ckpt_path is not None and counters["batches"]:
+    def start_training(self, trainer: Trainer) -> None:
+        """The optimizers exist, and any checkpoint has been restored."""
+        internals.step_schedulers(trainer, self._due_schedulers)
+        self._due_schedulers = {}
+        internals.after_update(trainer, self._note_update)
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        """While a Trainer restores a checkpoint, also make its counters say what the cursor does."""
+        self._feed.load_state_dict(state)
+        self._followed = None
+        if (trainer := self.running) is not None:
+            cursor, batching = self._feed.run.cursor, self._feed.batching(self._feed.batch_size, self.placement())
+            self._due_schedulers = internals.missed_schedulers(trainer, cursor)
+            internals.rewrite_checkpoint(trainer, cursor, batching.index(cursor.position))
+
+    def begin_loop(self, batching: Batching) -> Loop:
+        """The rest of the epoch. Under a Trainer, only its own loop moves the run: a hook merely looks ahead."""
+        self.update_run()
+        if (trainer := self.running) is None:
+            self._followed = None
+            return self._feed.begin_loop(batching)
+        if not internals.is_in_training_epoch(trainer) or self._is_after_last_batch(trainer):
+            return self._feed.look_ahead(batching)
+        batches, overfit = int(trainer.num_training_batches), getattr(trainer, "overfit_batches", 0) > 0
+        rows = max(self._feed.data.epoch_rows, batches * batching.global_batch)
+        batching = dataclasses.replace(batching, epoch_rows=rows, epoch_batches=batches, overfit=overfit)
+        cursor = self._agreed_cursor(trainer)
+        internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
+        self._followed, self._batch_start = trainer, _BatchStart()
+        return self._feed.begin_loop_at(cursor, batching)
+
+    def _is_after_last_batch(self, trainer: Trainer) -> bool:
+        run, counters = self._feed.run, internals.counters(trainer)
+        return run.stage is Stage.UNDER_WAY and run.cursor.epoch > counters.epoch and counters.batches > 0
+
+    def _agreed_cursor(self, trainer: Trainer) -> Cursor:
+        """The run's place in the data, with the Trainer's numbers for the step, batch and epoch."""
+        run, counters = self._feed.run, internals.counters(trainer)
+        if run.stage is Stage.NEW and trainer.ckpt_path is not None and counters.batches:
             name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
             refuse_or_warn(
                 f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
                 "or the class was renamed (then rename that key in the checkpoint).",
-                self._may_restart,
+                self._feed.may_restart,
             )
-        if not counters["batches"] and not self.is_waiting:  # the Tuner starts over for each trial
-            return Cursor(epoch=counters["epoch"])
-        if cursor.epoch < counters["epoch"] and (cursor.batches == counters["batches"] or self._batching is not None):
-            cursor = cursor.next_epoch()
-        if cursor.batches == counters["batches"]:  # after a resume, Lightning's count of steps can be one too high
-            counters = {**counters, "step": cursor.step}
-        return dataclasses.replace(cursor, **counters)
+        if not counters.batches and run.stage is not Stage.RESTORED:  # the Tuner starts over for each trial
+            return Cursor(epoch=counters.epoch)
+        cursor = run.cursor
+        is_same_run = cursor.batches == counters.batches  # otherwise a new Trainer takes up a loaded state
+        if cursor.epoch < counters.epoch and (is_same_run or run.stage is Stage.UNDER_WAY):
+            cursor = cursor.next_epoch()  # the Trainer ended the epoch early, and each of its epochs is a new lap
+        step = cursor.step if is_same_run else counters.step  # after a resume, Lightning's can be one too high
+        return dataclasses.replace(cursor, step=step, batches=counters.batches, epoch=counters.epoch)
+
+    def _start_batch(self, batch: Any, index: int) -> None:
+        """`batch` has been fetched and is about to train. A callback may just have changed the accumulation."""
+        if (trainer := self._followed) is None:
+            return
+        self._batch_start, batching = _BatchStart(), self._feed.run.segments[-1].batching
+        if trainer.accumulate_grad_batches != batching.accumulate:
+            epoch = self.begin_loop(dataclasses.replace(batching, accumulate=trainer.accumulate_grad_batches)).epoch
+            internals.relabel_step(trainer, epoch.cursor.step)
+            for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
+                batch[key] = next(loss_divisors(epoch, 1))
+        self._batch_start = _BatchStart(internals.counters(trainer).batches, trainer.global_step)
+
+    def _note_update(self, *_: Any) -> None:
+        self._batch_start = self._batch_start._replace(has_updated=True)

@@ -1,0 +1,192 @@
+"""The core: open data, its loaders, and the run that says where training stands. It knows no Trainer."""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lm_datamodule import config
+from lm_datamodule.base.errors import ConfigError, ResumeError
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.loading.epoch import Epoch
+from lm_datamodule.loading.placement import Placement
+from lm_datamodule.options import Options
+from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.counter import BatchCounter
+from lm_datamodule.resume.identity import vocabulary_change
+from lm_datamodule.resume.restore import new_run, restored_run
+from lm_datamodule.resume.run import Run
+from lm_datamodule.resume.state import current_state
+from lm_datamodule.sources.backends import source_from
+from lm_datamodule.sources.checks import check_room
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.vocabulary import Vocabulary
+
+if TYPE_CHECKING:  # the loaders import torch, which only the commands that train should wait for
+    from lm_datamodule.loading.loader import EvalLoader, Loader, TrainLoader
+
+
+class Loop(NamedTuple):
+    """What a training loader needs for one loop over it."""
+
+    epoch: Epoch
+    counter: BatchCounter
+
+
+class Feed:
+    """A source and its options, opened on first use. The DataModule, `TransformersTrainer` and the commands use one."""
+
+    def __init__(self, source: Any, **options: Any) -> None:
+        self.options = Options(**options)
+        self.source = source_from(config.as_mapping(source, resolve=True) if isinstance(source, Mapping) else source)
+        self.source.check_options(self.options)
+        self.context = OpenContext(self.source, self.options)
+        self.batch_size = self.options.batch_size
+        self._run: Run | None = None
+        self._held_state: dict[str, Any] | None = None
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaders": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakSet())
+
+    # The data
+
+    @cached_property
+    def data(self) -> OpenData:
+        return OpenData(self.context)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """Known without encoding anything."""
+        return self.context.vocabulary
+
+    @property
+    def needs_isolation_check(self) -> bool:
+        """Whether batches leave it to a transformers model to keep their documents apart."""
+        return self.options.batch_format == "hf" and self.context.keeps_documents_apart
+
+    def prepare(self, ray_address: str | None = None) -> OpenData:
+        """Encode what the cache lacks: here, or on the Ray cluster at that address."""
+        if ray_address is None:
+            return self.data
+        from lm_datamodule.encoding.ray_runner import ray_runner
+
+        with ray_runner(ray_address) as runner, self.context.running_on(runner):
+            return self.data
+
+    def prompt(self, question: str | Mapping[str, Any], member: str | None) -> list[int]:
+        found = [own for name, own in self.source.members.items() if own.has_prompts and member in (None, name)]
+        if len(found) != 1:
+            raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
+        return found[0].prompt(question, self.context)
+
+    # The loaders
+
+    def train_loader(self) -> "TrainLoader":
+        from lm_datamodule.loading.loader import TrainLoader
+
+        self._loaders.add(loader := TrainLoader(self.data, self.batch_size))
+        return loader
+
+    def eval_loader(self, split: Split, predicting: bool = False) -> "EvalLoader":
+        from lm_datamodule.loading.loader import EvalLoader
+
+        if not self.data.has(split):
+            raise ConfigError(
+                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path."
+            )
+        self._loaders.add(loader := EvalLoader(self.data, split, self.batch_size, predicting))
+        return loader
+
+    def close_loaders(self, training_too: bool = True) -> None:
+        """End their worker processes."""
+        from lm_datamodule.loading.loader import EvalLoader
+
+        for loader in self._loaders:
+            if training_too or isinstance(loader, EvalLoader):
+                loader.close()
+
+    def batching(self, batch_size: int, placement: Placement) -> Batching:
+        return self.data.batching(batch_size, placement.ranks, placement.accumulate)
+
+    # The run
+
+    def open_run(self) -> Run:
+        """On first use, the run starts from the state that is held, or else anew."""
+        if self._run is None:
+            self._run, self._held_state = self._make_run(self._held_state), None
+        return self._run
+
+    @property
+    def run(self) -> Run:
+        return self.open_run()
+
+    @property
+    def has_run(self) -> bool:
+        return self._run is not None
+
+    @property
+    def has_state(self) -> bool:
+        return self._run is not None or self._held_state is not None
+
+    @property
+    def may_restart(self) -> bool:
+        return self.options.on_change == "restart"
+
+    def forget_run(self) -> None:
+        if self._run is not None:
+            self._run.end_loop()
+        self._run = None
+
+    def begin_loop(self, batching: Batching) -> Loop:
+        """A loop from where the run stands. Its optimizer steps count from the start of the step under way."""
+        cursor, accumulated = self.run.cursor, self.run.cursor.batches - self.run.step_start.batches
+        offset = (accumulated - batching.index(cursor.position)) % batching.accumulate
+        return self.begin_loop_at(cursor, dataclasses.replace(batching, step_offset=offset))
+
+    def begin_loop_at(self, cursor: Cursor, batching: Batching) -> Loop:
+        """A loop for a trainer that has its own say in where steps and epochs start."""
+        counter = self.run.begin_loop(cursor, batching)
+        accumulated_rows = cursor.consumed - self.run.step_start.consumed
+        return Loop(Epoch(self.data, self.run.schedule, cursor, batching, accumulated_rows), counter)
+
+    def look_ahead(self, batching: Batching) -> Loop:
+        """A loop that shows the coming batches and moves nothing."""
+        return Loop(Epoch(self.data, self.run.schedule, self.run.cursor, batching), BatchCounter())
+
+    # The state
+
+    def state_dict(self, cursor: Cursor | None = None) -> dict[str, Any]:
+        """At `cursor`, or else at the last whole optimizer step."""
+        if self._held_state is not None:
+            return copy.deepcopy(self._held_state)
+        return self.run.state(cursor or self.run.step_start, self.vocabulary)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Before there is a run, the state is only held: evaluation may follow, which allows other training data."""
+        state = copy.deepcopy(current_state(state))
+        if self._run is None:
+            self._held_state = state
+        else:
+            restored = self._make_run(state)
+            self._run.end_loop()
+            self._run = restored
+
+    def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
+        """A model can be evaluated on any data with its vocabulary. `state` is its own; by default, the held one."""
+        saved = self._held_state if state is None else current_state(state)
+        if saved is not None and not self.vocabulary.agrees_with(**saved["vocabulary"]):
+            change = vocabulary_change(saved["vocabulary"], self.vocabulary)
+            raise ResumeError(
+                f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
+            )
+
+    def _make_run(self, state: Mapping[str, Any] | None) -> Run:
+        check_room(self.data.splits("train"), self.context.cache, self.options.cache_bytes)
+        return new_run(self.data) if state is None else restored_run(state, self.data, self.may_restart)

@@ -1,0 +1,74 @@
+"""The iterables that the DataModule hands out.
+
+They are no torch DataLoaders, so Lightning adds no sampler to them. They look up the ranks each time that they are
+measured or iterated, so they may be made before there is a process group.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from lm_datamodule.base.errors import ResumeError
+from lm_datamodule.feed import Feed
+from lm_datamodule.integrations.lightning.tracker import Tracker
+from lm_datamodule.loading.loader import EvalLoader
+
+_NO_STATE_HERE = (
+    "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
+    "Pass the DataModule itself to Trainer.fit; in your own loop, use its state_dict and load_state_dict."
+)
+
+
+class TrainDataLoader:
+    """Each loop over it goes from where the run stands to the end of that epoch."""
+
+    def __init__(self, feed: Feed, tracker: Tracker) -> None:
+        self._feed, self._tracker, self._loader = feed, tracker, feed.train_loader()
+        self.batch_size = self._loader.batch_size
+        self.dataset = range(feed.data.epoch_rows)  # Lightning's Tuner reads its length
+
+    def __len__(self) -> int:
+        """The whole epoch, also after a resume."""
+        return self._feed.batching(self.batch_size, self._tracker.placement()).epoch_batches
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
+        first_epoch, is_finished = None, False
+        while not is_finished:  # more than once where something else moves the run, such as a loaded state
+            placement = self._tracker.placement()
+            epoch, counter = self._tracker.begin_loop(self._feed.batching(self.batch_size, placement))
+            first_epoch = epoch.cursor.epoch if first_epoch is None else first_epoch
+            is_finished = epoch.cursor.epoch > first_epoch or (
+                yield from self._loader.batches(epoch, placement, counter)
+            )
+
+    def close(self) -> None:
+        self._loader.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty: the state is the DataModule's. Lightning warns on resume unless a loader has both methods."""
+        if self._tracker.trainer is None:
+            warnings.warn(_NO_STATE_HERE, stacklevel=2)
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._tracker.trainer is None:
+            raise ResumeError(_NO_STATE_HERE)
+
+
+class EvalDataLoader:
+    """Each loop over it gives this rank's part of a held-out split."""
+
+    def __init__(self, loader: EvalLoader, tracker: Tracker) -> None:
+        self._loader, self._tracker = loader, tracker
+        self.batch_size = loader.batch_size
+        self.dataset = range(loader.order.count)  # Lightning's XLA strategy reads this of every loader
+
+    def __len__(self) -> int:
+        return self._loader.plan(self._tracker.placement().ranks).steps
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader.batches(self._tracker.placement())
+
+    def close(self) -> None:
+        self._loader.close()

@@ -1,0 +1,58 @@
+"""The targets of each optimizer step, which every rank counts alone from the order."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.loading.epoch import Epoch
+from lm_datamodule.rows.block import SourceRows
+
+
+def loss_divisors(epoch: Epoch, batches_at_once: int) -> Iterator[float]:
+    """For each batch of the epoch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
+    batching, accumulate = epoch.batching, epoch.batching.accumulate
+    span = max(1, batches_at_once // accumulate) * accumulate
+    # The first step may have begun before the cursor, and the last may be short.
+    for first in range(-batching.place_in_step(epoch.cursor.position), epoch.batches, span):
+        step_starts = np.arange(first, min(first + span, epoch.batches), accumulate)
+        batch_edges = np.append(step_starts, first + span).clip(0, epoch.batches)
+        row_edges = batch_edges * batching.global_batch
+        if first <= 0:
+            row_edges[0] -= epoch.accumulated_rows
+        divisors = np.maximum(1, _step_targets(epoch, row_edges)) / (batching.ranks * accumulate)
+        yield from divisors.repeat(np.diff(batch_edges)).tolist()
+
+
+def is_each_batch_a_step(epoch: Epoch) -> bool:
+    """Then a batch's own number of targets is its divisor, and nothing needs counting twice."""
+    batching = epoch.batching
+    is_exact = all(batching.batch_size <= member.train.rows.countable_rows for member in epoch.data.members.values())
+    return is_exact and batching.ranks == batching.accumulate == 1 and not epoch.accumulated_rows
+
+
+def _step_targets(epoch: Epoch, edges: Ints) -> Array:
+    """The targets of the steps that lie between these offsets."""
+    if not epoch.data.has_masks:
+        return np.diff(edges) * epoch.batching.seq_len
+    steps = np.arange(len(edges) - 1).repeat(np.diff(edges))
+    totals = np.zeros(len(edges) - 1)
+    for name, slots, rows in epoch.draws(np.arange(edges[0], edges[-1])):
+        assert rows is not None
+        totals += _targets_by_step(epoch.data.members[name].train.rows, rows, steps[slots], len(totals))
+    return totals
+
+
+def _targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: int) -> Array:
+    """The targets that one source's `rows` give to each step. `steps` says which step each row is in, and ascends.
+
+    A step with too many rows to count is estimated from evenly spaced ones. They depend on the step's rows alone, and
+    so not on how ranks and batches divide it.
+    """
+    sizes = np.bincount(steps, minlength=step_count)
+    if sizes.max() > source.countable_rows:
+        spacings = np.ceil(sizes / source.countable_rows).astype(np.int64)
+        is_counted = (np.arange(len(steps)) - edges_of(sizes)[steps]) % spacings[steps] == 0
+        rows, steps = rows[is_counted], steps[is_counted]
+    scales = sizes / np.maximum(1, np.bincount(steps, minlength=step_count))
+    return np.bincount(steps, source.count_targets(rows), step_count) * scales
