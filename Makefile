@@ -33,7 +33,7 @@ test: $(VENV)/dev-installed
 
 # The tests on the oldest releases that pyproject.toml allows users.
 test-floors: .venv-lock/torch.txt
-	$(COMPILE) --extra chat --extra s3 --extra ray --resolution lowest-direct > .venv-lock/oldest.txt
+	$(COMPILE) --extra chat --extra transformers --extra s3 --extra ray --resolution lowest-direct > .venv-lock/oldest.txt
 	$(COMPILE) --extra dev -c .venv-lock/oldest.txt > .venv-lock/floors.txt
 	$(MAKE) .venv-floors/dev-installed VENV=.venv-floors PINS=.venv-lock/floors.txt
 	.venv-floors/bin/pytest -q -n 2

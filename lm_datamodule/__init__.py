@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lm_datamodule.integrations.attention import cu_seqlens, flex_mask, sdpa_mask
     from lm_datamodule.integrations.isolation import check_isolation
     from lm_datamodule.integrations.lightning.datamodule import LMDataModule
+    from lm_datamodule.integrations.transformers import TransformersTrainer as TransformersTrainer
     from lm_datamodule.loading.batches import Batch
     from lm_datamodule.sources.chars import Chars
     from lm_datamodule.sources.chat import Chat
@@ -39,6 +40,7 @@ __all__ = [
 _MODULES = {
     "LMDataModule": "integrations.lightning.datamodule",
     "check_isolation": "integrations.isolation",
+    "TransformersTrainer": "integrations.transformers",  # not in __all__, since it needs an extra
     "Batch": "loading.batches",
     **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "integrations.attention"),
     **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Mix")},

@@ -13,7 +13,7 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.options import Options
-from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.resume.identity import vocabulary_change
 from lm_datamodule.resume.restore import new_run, restored_run
@@ -119,8 +119,11 @@ class Feed:
 
     def open_run(self) -> Run:
         """On first use, the run starts from the state that is held, or else anew."""
-        if self._run is None:
-            self._run, self._held_state = self._make_run(self._held_state), None
+        if self._held_state is not None:
+            self._restore(self._held_state)
+        elif self._run is None:
+            self.start_over()
+        assert self._run is not None
         return self._run
 
     @property
@@ -139,10 +142,9 @@ class Feed:
     def may_restart(self) -> bool:
         return self.options.on_change == "restart"
 
-    def forget_run(self) -> None:
-        if self._run is not None:
-            self._run.end_loop()
-        self._run = None
+    def start_over(self, start: Cursor = START) -> None:
+        """A new run from the first row, whatever state was held. `start` may carry a step and an epoch."""
+        self._replace_run(new_run(self._data_to_train_on(), start))
 
     def begin_loop(self, batching: Batching) -> Loop:
         """A loop from where the run stands. Its optimizer steps count from the start of the step under way."""
@@ -174,9 +176,7 @@ class Feed:
         if self._run is None:
             self._held_state = state
         else:
-            restored = self._make_run(state)
-            self._run.end_loop()
-            self._run = restored
+            self._restore(state)
 
     def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
         """A model can be evaluated on any data with its vocabulary. `state` is its own; by default, the held one."""
@@ -187,6 +187,14 @@ class Feed:
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
             )
 
-    def _make_run(self, state: Mapping[str, Any] | None) -> Run:
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._replace_run(restored_run(state, self._data_to_train_on(), self.may_restart))
+
+    def _replace_run(self, run: Run) -> None:
+        if self._run is not None:
+            self._run.end_loop()
+        self._run, self._held_state = run, None
+
+    def _data_to_train_on(self) -> OpenData:
         check_room(self.data.splits("train"), self.context.cache, self.options.cache_bytes)
-        return new_run(self.data) if state is None else restored_run(state, self.data, self.may_restart)
+        return self.data

@@ -49,3 +49,11 @@ def test_fine_tuning_lowers_the_validation_loss(monkeypatch, capsys):
     run_here(monkeypatch, "finetune_chat.py", "chat.jsonl", "2", "112")
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", capsys.readouterr().out).groups())
     assert after < before - 0.5 and os.path.exists("finetuned/config.json")
+
+
+def test_transformers_trainer_goes_on_from_its_checkpoint(monkeypatch, capsys):
+    jsonl("qa.jsonl", ({"question": f"{i}?", "answer": "Quite so, my friend."} for i in range(200)))
+    for steps in "12":
+        run_here(monkeypatch, "transformers_trainer.py", "qa.jsonl", steps)
+    first, second = re.findall(r"step (\d): validation loss (\S+)", capsys.readouterr().out)
+    assert (first[0], second[0]) == ("1", "2") and float(second[1]) < float(first[1])

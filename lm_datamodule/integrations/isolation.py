@@ -45,7 +45,8 @@ def _language_models(module: Any) -> Iterator[Any]:
     """The outermost transformers models that take token ids and have no separate encoder."""
     if "transformers.modeling_utils" not in sys.modules:
         return
-    if not isinstance(module, sys.modules["transformers.modeling_utils"].PreTrainedModel):
+    unwrapped = getattr(module, "_fsdp_wrapped_module", module)  # FSDP's wrapper must be the one that is called
+    if not isinstance(unwrapped, sys.modules["transformers.modeling_utils"].PreTrainedModel):
         for child in module.children():
             yield from _language_models(child)
     elif module.main_input_name == "input_ids" and not getattr(module.config, "is_encoder_decoder", False):

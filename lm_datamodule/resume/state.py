@@ -4,13 +4,17 @@ Its keys are the same for every run, and what varies in length is a tuple. torch
 loads into the keys of a fresh state, and looks inside lists and mappings but not tuples.
 """
 
+import json
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from lm_datamodule.base.errors import ResumeError
 
 VERSION = 2
+STATE_FILE = "data_state.json"
+"""What holds the state in the checkpoint folders of TransformersTrainer."""
 _KEYS = {"cursor", "changes", "sources", "vocabulary"}
 
 
@@ -56,18 +60,23 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 def state_in(checkpoint: Any) -> dict[str, Any]:
     """The data state in a checkpoint's file or folder, a loaded checkpoint or a state itself."""
     if isinstance(checkpoint, str | os.PathLike):
-        import torch
-
-        if os.path.isdir(checkpoint):  # a sharded checkpoint keeps all but the weights in this file
-            checkpoint = os.path.join(checkpoint, "meta.pt")
-        try:
-            checkpoint = torch.load(checkpoint, map_location="meta", weights_only=True, mmap=True)
-        except Exception as error:
-            raise ResumeError(
-                f"{checkpoint} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
-                "If it holds objects that you trust, load it yourself and pass the result."
-            ) from None
+        checkpoint = _load(Path(checkpoint))
     for state in [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []:
         if isinstance(state, Mapping) and state.keys() >= _KEYS:
             return current_state(state)
     raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")
+
+
+def _load(path: Path) -> Any:
+    try:
+        if (path / STATE_FILE).exists():
+            return json.loads((path / STATE_FILE).read_bytes())
+        import torch
+
+        file = path / "meta.pt" if path.is_dir() else path  # a sharded checkpoint keeps all but the weights there
+        return torch.load(file, map_location="meta", weights_only=True, mmap=True)
+    except Exception as error:
+        raise ResumeError(
+            f"{path} cannot be loaded as a plain checkpoint ({type(error).__name__}). Check the path. "
+            "If it holds objects that you trust, load it yourself and pass the result."
+        ) from None

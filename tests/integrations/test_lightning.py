@@ -290,3 +290,18 @@ def test_trace_does_not_guess_at_a_run_in_other_processes():
     trainer().validate(Recorder(), made := data(), verbose=False)
     with pytest.raises(ConfigError, match="Pass checkpoint="):
         made.trace(0)
+
+
+@pytest.mark.parametrize("argument", ["train_dataloaders", "datamodule"])
+def test_a_trainer_of_pytorch_lightning_is_told_which_import_to_change(argument):
+    import pytorch_lightning
+
+    class Model(pytorch_lightning.LightningModule):
+        training_step = Recorder.training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
+
+    fitter = pytorch_lightning.Trainer(max_steps=1, accelerator="cpu", logger=False, enable_checkpointing=False)
+    with pytest.raises(ConfigError, match='change that to "import lightning.pytorch as pl"'):
+        fitter.fit(Model(), **{argument: data()})

@@ -1,6 +1,7 @@
 """Runs that were stopped and resumed, against runs that were not."""
 
 import dataclasses
+import itertools
 import json
 import os
 import signal
@@ -262,6 +263,32 @@ def test_a_plain_loop_resumes_from_any_batch_on_any_ranks():
         assert loop(10 - stop, state)[0] == whole[stop:]
         halves = [loop(10 - stop, state, rank=rank, world_size=2)[0] for rank in (0, 1)]
         assert [left + right for left, right in zip(*halves)] == whole[stop:]
+
+
+def _through_distributed_checkpoint(names, batch_size, load, save):
+    import torch.distributed.checkpoint as dcp
+
+    torch.distributed.init_process_group("gloo")
+    sources = {name: counting(401, first=1000 * "abc".index(name)) for name in names}
+    made = LMDataModule(Mix(sources), seq_len=4, batch_size=batch_size, val_fraction=0)
+    if load:
+        dcp.load({"data": made}, checkpoint_id=load)
+    found = firsts(itertools.islice(made.train_dataloader(), 3))
+    dcp.save({"data": made}, checkpoint_id=save)
+    return found, made.state_dict()
+
+
+def test_the_state_goes_through_torch_distributed_checkpoint_with_other_ranks_and_sources():
+    orders = {
+        first: firsts(module(Mix({name: counting(401, first * 1000)}), shuffle=True).train_dataloader())
+        for first, name in enumerate("abc")
+    }
+    found, last = [], None
+    for ranks, names in [(2, "ab"), (1, "ac"), (2, "abc")]:
+        results = on_ranks(ranks, _through_distributed_checkpoint, names, 6 // ranks, last, last := f"saved-{names}")
+        found += [row for own, _ in results for row in own]
+    assert len(results[0][1]["segments"]) == 3 and results[0][1]["cursor"]["step"] == 9
+    assert sorted(found) == sorted(orders[0][:24] + orders[1][:15] + orders[2][:15])
 
 
 def test_resuming_at_step_one_billion_replays_nothing():

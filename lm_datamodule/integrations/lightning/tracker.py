@@ -90,7 +90,7 @@ class Tracker:
         """A new Trainer starts the data over, unless a state was loaded for it."""
         goes_on = self._followed is trainer and (trainer.ckpt_path is None or trainer.global_step > 0)
         if not goes_on and self._feed.has_run and self._feed.run.stage is not Stage.RESTORED:
-            self._feed.forget_run()
+            self._feed.start_over()
             self._followed = None
         internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
 

@@ -1,0 +1,223 @@
+"""transformers' Trainer, fed by an LMDataModule's `Feed`.
+
+The overrides whose names start with "_" are of private methods. The resume tests guard them.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lm_datamodule.base.errors import ConfigError, import_extra
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.feed import Feed
+from lm_datamodule.integrations.isolation import check_isolation
+from lm_datamodule.loading.placement import Placement
+from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.resume.agreement import check_agreement
+from lm_datamodule.resume.restore import refuse_or_warn
+from lm_datamodule.resume.state import STATE_FILE, state_in
+
+import_extra("accelerate", "transformers")
+transformers = import_extra("transformers", "transformers")
+
+_DEFAULT_BATCH_SIZE = transformers.TrainingArguments.per_device_train_batch_size
+
+
+@dataclass(frozen=True)
+class _Batches:
+    """What the Trainer asks of a DataLoader."""
+
+    length: int
+    dataset: range
+    begin: Callable[[], Iterator[Any]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.begin()
+
+
+class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defined]
+    """Saves the data state in each checkpoint, resumes with nothing replayed, and evaluates the true mean loss.
+
+    `data` is an LMDataModule with `batch_format="hf"`. The other arguments are those of transformers' Trainer.
+    """
+
+    def __init__(self, model: Any = None, args: Any = None, *, data: Any, **options: Any) -> None:
+        self.feed: Feed = data.feed
+        args = args or transformers.TrainingArguments()
+        _refuse_what_cannot_work(self.feed, args, options)
+        args.per_device_train_batch_size = args.per_device_eval_batch_size = self.feed.batch_size
+        super().__init__(model, args, eval_dataset="val", **options)
+        if self.get_cp_size() * self.get_sp_size() > 1:
+            raise ConfigError("TransformersTrainer does not divide rows. Turn off context and sequence parallelism.")
+        self.add_callback(_EpochLabel(self))
+        self._latest_step = (-1, Cursor())
+        """The Trainer's step as it last took batches, and the cursor before those."""
+        self._eval_totals = (0.0, 0.0)
+        """The summed loss and the targets of the evaluation under way."""
+        self._is_model_checked = False
+
+    @property
+    def placement(self) -> Placement:
+        args, replica = self.args, self.get_tp_size()
+        rank, ranks = args.process_index // replica, args.world_size // replica
+        return Placement(rank, ranks, args.gradient_accumulation_steps, args.device.type == "cuda")
+
+    @property
+    def batching(self) -> Batching:
+        return self.feed.batching(self.feed.batch_size, self.placement)
+
+    # Training and resume
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:  # with no checkpoint to find, the Trainer says so itself
+            checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
+        if self.args.world_size > 1:
+            check_agreement(self.feed.data, self.feed.batch_size, self.placement.accumulate, _gather)
+        self._start_run(checkpoint)
+        try:
+            return super().train(resume_from_checkpoint, *arguments, **options)
+        finally:
+            self.feed.close_loaders()
+
+    def get_train_dataloader(self) -> _Batches:
+        loader, placement, batching = self.feed.train_loader(), self.placement, self.batching
+
+        def begin() -> Iterator[Any]:
+            epoch, counter = self.feed.begin_loop(batching)
+            return loader.batches(epoch, placement, counter)
+
+        return _Batches(batching.epoch_batches, range(batching.epoch_rows), begin)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
+        """The Trainer would take every earlier epoch to have been as long as this one."""
+        epochs, epoch_steps, *others, max_steps = super().set_initial_training_values(args, dataloader)
+        cursor = self.feed.run.cursor
+        steps_at_epoch_end = cursor.step + self._rest_of_epoch()[1]
+        if args.max_steps > 0:
+            epochs = cursor.epoch + 1 + math.ceil(max(0, max_steps - steps_at_epoch_end) / epoch_steps)
+        else:
+            max_steps += steps_at_epoch_end - (cursor.epoch + 1) * epoch_steps
+        return (epochs if cursor.step < max_steps else cursor.epoch), epoch_steps, *others, max_steps
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
+        self._check_model()
+        self._latest_step = (self.state.global_step, self.feed.run.cursor)
+        batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        for batch in batches:  # unlike Lightning, the Trainer divides a short step's loss by the batches that it has
+            batch["num_items_in_batch"] *= self.placement.accumulate / len(batches)
+        return batches, None
+
+    def _get_num_items_in_batch(self, *_: Any) -> None:
+        """Each batch brings its own, so the ranks need not exchange counts."""
+
+    def _init_training_state(self, *arguments: Any) -> tuple[int, int]:
+        """The epoch to start in, and the batches to skip: none, since the loader starts where the run stands."""
+        super()._init_training_state(*arguments)
+        return self.feed.run.cursor.epoch, 0
+
+    def _run_epoch(self, **options: Any) -> None:
+        batches, steps = self._rest_of_epoch()
+        super()._run_epoch(**options | {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps})
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.should_save:
+            # A signal can have it save after a step's batches were taken and before they changed the weights.
+            step, before = self._latest_step
+            state = self.feed.state_dict(before if step == self.state.global_step else None)
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / STATE_FILE).write_text(json.dumps(state, indent=1), "utf-8")
+        super()._save_checkpoint(model, trial)
+
+    def _start_run(self, checkpoint: str | None) -> None:
+        self._latest_step = (-1, Cursor())
+        if not checkpoint:
+            self.feed.start_over()
+        elif os.path.exists(os.path.join(checkpoint, STATE_FILE)):
+            self.feed.load_state_dict(state_in(checkpoint))
+        else:
+            refuse_or_warn(f"{checkpoint} has no {STATE_FILE}: another Trainer wrote it.", self.feed.may_restart)
+            saved = transformers.TrainerState.load_from_json(os.path.join(checkpoint, "trainer_state.json"))
+            self.feed.start_over(Cursor(step=saved.global_step, epoch=int(saved.epoch)))
+
+    def _rest_of_epoch(self) -> tuple[int, int]:
+        """The batches, and the optimizer steps, that the next loop will give."""
+        batching = self.batching
+        batches = batching.epoch_batches - batching.index(self.feed.run.cursor.position)
+        return batches, math.ceil(batches / batching.accumulate)
+
+    # Evaluation
+
+    def get_eval_dataloader(self, eval_dataset: Split | None = None) -> _Batches:
+        """`evaluate()` reads the validation split, and `evaluate("test")` the test split."""
+        if not isinstance(split := eval_dataset or "val", str) or split not in ("val", "test"):
+            raise ConfigError('TransformersTrainer evaluates the splits of its data. Pass "val", "test" or nothing.')
+        loader, placement = self.feed.eval_loader(split), self.placement
+        return _Batches(
+            loader.plan(placement.ranks).steps, range(loader.order.count), lambda: loader.batches(placement)
+        )
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
+        """The Trainer's own loss is a mean of each batch's mean."""
+        self._eval_totals = (0.0, 0.0)
+        output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
+        if isinstance(dataloader, _Batches):
+            loss, targets = map(sum, zip(*_gather(self._eval_totals)))
+            output.metrics[f"{metric_key_prefix}_loss"] = loss / targets
+        return output
+
+    def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        self._check_model()
+        result = super().prediction_step(model, inputs, *arguments, **options)
+        if targets := inputs.get("num_items_in_batch"):
+            loss, count = self._eval_totals
+            self._eval_totals = (loss + result[0].item() * targets, count + targets)
+        return result
+
+    def _check_model(self) -> None:
+        if self.feed.needs_isolation_check and not self._is_model_checked:
+            check_isolation(self.model, self.feed.batch_size)
+            self._is_model_checked = True
+
+
+class _EpochLabel(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
+    """The Trainer would log a resumed epoch as if it had begun at the resume."""
+
+    def __init__(self, trainer: TransformersTrainer) -> None:
+        self._trainer = trainer
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        cursor, batching = self._trainer.feed.run.cursor, self._trainer.batching
+        state.epoch = cursor.epoch + batching.index(cursor.position) / batching.epoch_batches
+
+
+def _gather(value: Any) -> list[Any]:
+    """Every rank's value."""
+    return list(import_extra("accelerate.utils", "transformers").gather_object([value]))
+
+
+def _refuse_what_cannot_work(feed: Feed, args: Any, options: dict[str, Any]) -> None:
+    if feed.options.batch_format != "hf":
+        raise ConfigError('TransformersTrainer takes "hf" batches. Give the LMDataModule batch_format="hf".')
+    if args.per_device_train_batch_size not in (_DEFAULT_BATCH_SIZE, feed.batch_size):
+        raise ConfigError(
+            f"per_device_train_batch_size={args.per_device_train_batch_size}, but the LMDataModule has "
+            f"batch_size={feed.batch_size}. Set it there, and leave it out here."
+        )
+    if args.n_gpu > 1:
+        raise ConfigError("TransformersTrainer takes one process for each GPU. Launch it with torchrun or accelerate.")
+    reasons = {
+        "the batches come from data": ["train_dataset", "eval_dataset", "data_collator", "auto_find_batch_size"],
+        "its loss would leave out each row's last target": ["label_smoothing_factor", "compute_loss_func"],
+    }
+    for reason, names in reasons.items():
+        for name in (name for name in names if options.get(name) is not None or getattr(args, name, None)):
+            raise ConfigError(f"TransformersTrainer does not take {name}: {reason}. Leave it out.")

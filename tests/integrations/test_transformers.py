@@ -1,0 +1,148 @@
+"""TransformersTrainer, against unbroken runs and against one large batch."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from lm_datamodule import QA, ConfigError, LMDataModule, ResumeError, TransformersTrainer
+from tests.loading.test_loss_divisor import Tiny, data_of, files, large_batches  # noqa: F401
+from tests.support import byte_tokenizer, rows
+from tests.training import on_ranks
+
+SGD = {"optim": "sgd", "learning_rate": 0.2, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+
+
+class Watched(TransformersTrainer):
+    def training_step(self, model, inputs, *more):
+        self.seen = [*getattr(self, "seen", []), (self.state.global_step, inputs["input_ids"].tolist())]
+        return super().training_step(model, inputs, *more)
+
+
+def trainer_of(data, model=None, folder="out", callbacks=None, **options):
+    quiet = {"use_cpu": True, "disable_tqdm": True, "report_to": [], "save_strategy": "no"}
+    args = transformers.TrainingArguments(folder, **quiet | options)
+    return Watched(model or Tiny().model, args, data=data, callbacks=callbacks)
+
+
+def weights(trainer):
+    return torch.cat([parameter.detach().flatten() for parameter in trainer.model.parameters()]).numpy()
+
+
+def _large_steps(ranks):
+    found = []
+    for name in ("padded", "packed", "mix"):
+        trainer = trainer_of(data_of(name, 6 // ranks, "hf"), num_train_epochs=2, gradient_accumulation_steps=3, **SGD)
+        trainer.train()
+        found.append(weights(trainer))
+    return found
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_its_steps_are_those_of_one_large_batch(ranks):
+    for name, found in zip(("padded", "packed", "mix"), on_ranks(ranks, _large_steps, ranks)[0]):
+        assert np.abs(found - large_batches(name, 6, 3)[0]).max() < 2e-6, name
+
+
+def _runs(ranks, checkpoints, folder="out"):
+    """Three epochs of four steps, of which the last is short, with AdamW and a falling learning rate."""
+    found = []
+    for checkpoint in checkpoints:
+        options = {"num_train_epochs": 3, "gradient_accumulation_steps": 3, "learning_rate": 0.01, "logging_steps": 1}
+        saving = {} if checkpoint else {"save_strategy": "steps", "save_steps": 1}
+        trainer = trainer_of(data_of("padded", 6 // ranks, "hf"), folder=folder, **options | saving)
+        trainer.train(checkpoint)
+        epochs = [log["epoch"] for log in trainer.state.log_history if "loss" in log]
+        found.append((weights(trainer), getattr(trainer, "seen", []), epochs))
+    return found
+
+
+def global_batches(ranks, run):
+    return [(own[0][0], [row for _, rows in own for row in rows]) for own in zip(*(rank[run][1] for rank in ranks))]
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1), (2, 2), (2, 1)])
+def test_it_resumes_in_mid_epoch_and_at_an_epochs_edge_with_nothing_replayed(before, after):
+    unbroken, steps = on_ranks(before, _runs, before, [None]), [1, 3, 4, 6, 8, 12]
+    resumed = on_ranks(after, _runs, after, [f"out/checkpoint-{step}" for step in steps])
+    expected, _, epochs = unbroken[0][0]
+    assert len(global_batches(unbroken, 0)) == 33 and epochs[:5] == pytest.approx([3 / 11, 6 / 11, 9 / 11, 1, 14 / 11])
+    for run, step in enumerate(steps):
+        assert global_batches(resumed, run) == [batch for batch in global_batches(unbroken, 0) if batch[0] >= step]
+        assert np.abs(resumed[0][run][0] - expected).max() <= (0 if before == after else 1e-5)
+        assert resumed[0][run][2] == epochs
+    traced = data_of("padded", 1, "hf").trace(3, "out/checkpoint-12")
+    assert [row.input_ids for row in traced] == [
+        row for at, own in global_batches(unbroken, 0) if at == 3 for row in own
+    ]
+
+
+@pytest.mark.parametrize("limit", [{"num_train_epochs": 3}, {"max_steps": 20}])
+def test_another_batch_size_goes_on_from_the_same_row(limit):
+    data = data_of("padded", 1, "hf")
+    first, second, third = (rows(data.train_dataloader()) for _ in range(3))
+    trainer_of(data_of("padded", 33, "hf"), max_steps=3, save_strategy="steps").train()
+    trainer = trainer_of(data_of("padded", 3, "hf"), gradient_accumulation_steps=2, **limit)
+    trainer.train(resume_from_checkpoint=True)
+    assert [row for _, own in trainer.seen for row in own] == second[33:] + third and first != second
+    assert trainer.state.global_step == trainer.state.max_steps == 20
+
+
+def test_a_checkpoint_from_before_an_update_goes_back_to_that_step():
+    class OnASignal(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 2:
+                unbroken._save_checkpoint(unbroken.model, None)
+
+    (unbroken := trainer_of(data_of("packed", 2, "hf"), callbacks=[OnASignal()], max_steps=5)).train()
+    (resumed := trainer_of(data_of("packed", 2, "hf"), max_steps=5)).train("out/checkpoint-2")
+    assert resumed.seen == unbroken.seen[2:] and (weights(resumed) == weights(unbroken)).all()
+
+
+def test_other_data_or_no_data_state_is_refused_unless_it_may_restart():
+    def made(**options):
+        source = QA("a.jsonl")
+        return LMDataModule(source, seq_len=16, batch_size=6, tokenizer=byte_tokenizer(), batch_format="hf", **options)
+
+    (first := trainer_of(made(), max_steps=2, save_strategy="steps")).train()
+    with pytest.raises(ResumeError, match="seed was 0"):
+        trainer_of(made(seed=1), max_steps=4).train(True)
+    os.remove("out/checkpoint-2/data_state.json")
+    with pytest.raises(ResumeError, match="has no data_state.json"):
+        trainer_of(made(), max_steps=4).train(True)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        (restarted := trainer_of(made(on_change="restart"), max_steps=4)).train(True)
+    assert restarted.seen == [(step + 2, rows) for step, rows in first.seen]
+
+
+def held_out(batch_size):
+    options = {"tokenizer": byte_tokenizer(), "batch_format": "hf", "val_fraction": 0.3, "test_fraction": 0.2}
+    return LMDataModule(QA("a.jsonl"), seq_len=16, batch_size=batch_size, **options)
+
+
+def _evaluated():
+    trainer = trainer_of(held_out(4), eval_strategy="steps", eval_steps=1, max_steps=1, learning_rate=0)
+    trainer.train()
+    during = next(log["eval_loss"] for log in trainer.state.log_history if "eval_loss" in log)
+    return [during, trainer.evaluate()["eval_loss"], trainer.evaluate("test", metric_key_prefix="test")["test_loss"]]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_it_evaluates_the_true_mean(ranks):
+    data, model = held_out(99), Tiny().model
+    val, test = (model(**batch).loss.item() for batch in (*data.val_dataloader(), *data.test_dataloader()))
+    assert on_ranks(ranks, _evaluated) == [pytest.approx([val, val, test], rel=1e-6)] * ranks
+
+
+def test_what_cannot_work_is_refused_before_any_step():
+    with pytest.raises(ConfigError, match='batch_format="hf"'):
+        trainer_of(data_of("padded", 2))
+    with pytest.raises(ConfigError, match="per_device_train_batch_size=4"):
+        trainer_of(data_of("padded", 2, "hf"), per_device_train_batch_size=4)
+    with pytest.raises(ConfigError, match="label_smoothing_factor"):
+        trainer_of(data_of("padded", 2, "hf"), label_smoothing_factor=0.1)
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=260, hidden_size=8, n_head=1, n_layer=1))
+    with pytest.raises(ConfigError, match="BloomForCausalLM lets"):
+        trainer_of(data_of("packed", 2, "hf"), bloom).train()
