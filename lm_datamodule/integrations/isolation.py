@@ -100,7 +100,7 @@ def _difference(one: torch.Tensor, other: torch.Tensor) -> float:
 def _packed(documents: Array, rows: int) -> dict[str, Any]:
     """An "hf" batch without its targets, in which each row holds these two documents."""
     block = Block(np.tile(np.append(documents, 0), (rows, 1)))
-    block.segment(np.arange(rows) * documents.size + _DOCUMENT_TOKENS)
+    block.number_documents(np.arange(rows) * documents.size + _DOCUMENT_TOKENS)
     (batch,) = batches_of(
         BlockRequest(np.arange(rows)), block, rows, BatchSpec("hf", padded=False, trim=False, pin=False)
     )

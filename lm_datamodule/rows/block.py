@@ -49,7 +49,7 @@ class Block:
         targets = ceilings.repeat(edges[1:] - edges[:-1]).reshape(following.shape)
         self.targets = np.minimum(targets, following, out=targets, dtype=np.int32, casting="unsafe")
 
-    def segment(self, starts: Ints) -> None:
+    def number_documents(self, starts: Ints) -> None:
         """Number the documents. They start at each row, at its padding, and at these other flat positions."""
         rows, width = len(self.tokens), self.tokens.shape[1] - 1
         firsts = np.arange(rows) * width

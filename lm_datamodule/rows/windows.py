@@ -161,5 +161,5 @@ class Windows:
         if len(short):
             block.tokens[short, sizes[short] - 1] = self.pad_id  # the stream's last token is a target and no input
         if self.keeps_documents_apart:
-            block.segment(starts)
+            block.number_documents(starts)
         return block

@@ -16,7 +16,8 @@ from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_do
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.rows.examples import Examples, plan_examples
+from lm_datamodule.rows.example_plan import ExamplePlan, Fitting
+from lm_datamodule.rows.examples import Examples
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.files import TableSource
 
@@ -44,15 +45,17 @@ class ExampleSource(TableSource):
         context: OpenContext,
         pad_id: int,
         identity: dict[str, Any],
-        whole: bool = False,
+        trains_on_all: bool = False,
     ) -> OpenSource:
         fractions = self._fractions(context, encoded)
         splits = {}
         for split in SPLITS:
             if split in fractions.splits:
-                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, whole)
+                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, trains_on_all)
             elif split in encoded:
-                splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, pad_id, whole)
+                splits[split] = self._open_split(
+                    encoded[split], SplitFractions(), "train", context, pad_id, trains_on_all
+                )
         if any(found.truncated or found.dropped for found in splits.values()):
             counts = "; ".join(
                 f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
@@ -72,10 +75,16 @@ class ExampleSource(TableSource):
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
     def _open_split(
-        self, encoded: Encoded, fractions: SplitFractions, split: Split, context: OpenContext, pad_id: int, whole: bool
+        self,
+        encoded: Encoded,
+        fractions: SplitFractions,
+        split: Split,
+        context: OpenContext,
+        pad_id: int,
+        trains_on_all: bool,
     ) -> OpenSplit:
         seq_len, size = context.options.seq_len, encoded.corpus.size
-        fitting = (seq_len, self.overlong == "truncate", whole, self.pack)
+        fitting = Fitting(seq_len, self.overlong == "truncate", trains_on_all, self.pack)
 
         def compute() -> list[Arrays]:
             index = encoded.index
@@ -83,24 +92,25 @@ class ExampleSource(TableSource):
                 index["hashes"], fractions, split, lambda held: bool(index["span_counts"][held].any())
             )
             spans = spans_of_chosen(index["starts"], size, chosen)
-            plan = plan_examples(index, size, np.flatnonzero(chosen), *fitting)
-            return [{**plan, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
+            plan = ExamplePlan.make(index, size, np.flatnonzero(chosen), fitting)
+            return [{**plan.arrays, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
 
-        key = [encoded.key, fractions, split, fitting]
-        plan = context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large)
-        if self.overlong == "error" and len(plan["first_overlong"]):
-            document, length = plan["first_overlong"].tolist()
+        key = [encoded.key, fractions, split, list(fitting)]
+        plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
+        if self.overlong == "error" and plan.first_overlong:
+            document, length = plan.first_overlong
             raise DataError(
                 f"{encoded.place(document)}: this example has {length:,} tokens, and seq_len={seq_len} takes "
                 f'{seq_len + 1:,}. Raise seq_len, or set overlong to "truncate" or "drop".'
             )
         stream = Stream(
-            encoded.corpus, {"starts": np.array(plan["split_starts"]), "edges": np.array(plan["split_edges"])}
+            encoded.corpus,
+            {"starts": np.array(plan.arrays["split_starts"]), "edges": np.array(plan.arrays["split_edges"])},
         )
         rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.keeps_documents_apart)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
-        return OpenSplit(rows, encoded, stream, *plan["losses"].tolist())
+        return OpenSplit(rows, encoded, stream, *plan.flaws)
 
 
 def _laid_out(rows: Examples, cache: Cache, key: Any) -> Examples:

@@ -1,0 +1,155 @@
+"""Which examples go into which row, and where their targets are.
+
+An example of n tokens takes n - 1 columns: its last token is a target and never an input.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
+from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.rows.packing import pack
+
+
+class Fitting(NamedTuple):
+    """How examples are fitted to rows."""
+
+    seq_len: int
+    truncates: bool
+    """An example that is too long is cut. Otherwise it is dropped."""
+    trains_on_all: bool
+    """Every token is a target, and not only those of the answers."""
+    packs: bool
+
+
+class RowTotals(NamedTuple):
+    """How much of each thing the rows before a row hold. One more entry follows the last row."""
+
+    examples: Ints
+    runs: Ints
+    inputs: Ints
+    targets: Ints
+
+
+class PlacedExamples(NamedTuple):
+    """Examples in row order."""
+
+    starts: Ints
+    """In the corpus."""
+    widths: Ints
+    columns: Ints
+    """The first that each takes in its row."""
+    end_columns: Ints
+    """The column of each one's last target."""
+    end_ids: Ints
+    """That target. In a truncated example it is the end token, and not the corpus's next."""
+
+
+class Flaws(NamedTuple):
+    """The counts of examples that users are warned of."""
+
+    truncated: int
+    dropped: int
+    empty_answers: int
+
+
+class ExamplePlan:
+    """A plan, over the flat arrays that the cache keeps. A table's values for one row lie together, for one read."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.arrays = arrays
+
+    @classmethod
+    def make(cls, index: Arrays, corpus_size: int, documents: Ints, fitting: Fitting) -> Self:
+        """Of these documents of a corpus with this index."""
+        starts, lengths = index["starts"][documents], np.diff(index["starts"], append=corpus_size)[documents]
+        is_overlong = lengths > fitting.seq_len + 1
+        spans = _spans_that_fit(index, documents, is_overlong, fitting)
+
+        # An example with no span is dropped, and one that is too long ends with its last span that fits.
+        kept = np.flatnonzero(spans.counts)
+        last_spans = spans.counts.cumsum()[kept] - 1
+        widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - 1
+
+        one_each = np.arange(len(kept)), np.arange(len(kept) + 1)
+        order, row_edges = pack(widths, fitting.seq_len) if fitting.packs else one_each
+        kept, last_spans, widths = kept[order], last_spans[order], widths[order]
+        input_edges = edges_of(widths)
+        columns = input_edges[:-1] - input_edges[row_edges[:-1]].repeat(np.diff(row_edges))
+
+        runs = _runs_of_targets(spans, last_spans, spans.counts[kept], columns, fitting)
+        run_edges = edges_of(spans.counts[kept])[row_edges]
+        totals = RowTotals(row_edges, run_edges, input_edges[row_edges], edges_of(runs[:, 1] - runs[:, 0])[run_edges])
+        end_columns, end_ids = columns + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
+        placed = PlacedExamples(starts[kept], widths, columns, end_columns, end_ids)
+        flaws = Flaws(is_overlong[kept].sum(), len(documents) - len(kept), index["span_is_empty"][spans.numbers].sum())
+        return cls(
+            {
+                "rows": np.stack(totals, 1).ravel(),
+                "examples": np.stack(placed, 1, dtype=np.int64).ravel(),
+                "runs": runs.ravel(),
+                "flaws": np.array(flaws),
+                "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
+            }
+        )
+
+    @property
+    def row_count(self) -> int:
+        return len(self.arrays["rows"]) // len(RowTotals._fields) - 1
+
+    @property
+    def flaws(self) -> Flaws:
+        return Flaws(*self.arrays["flaws"].tolist())
+
+    @property
+    def first_overlong(self) -> list[int]:
+        """The document and the length of the first example that is too long. Empty if none is."""
+        return self.arrays["first_overlong"].tolist()  # type: ignore[no-any-return]
+
+    def before(self, rows: Ints) -> RowTotals:
+        return RowTotals(*self.arrays["rows"].reshape(-1, len(RowTotals._fields)).take(rows, 0).T)
+
+    def extents(self, rows: Ints) -> tuple[RowTotals, RowTotals]:
+        """What lies before each of these rows, and what lies within it."""
+        table = self.arrays["rows"].reshape(-1, len(RowTotals._fields))
+        before = table.take(rows, 0)
+        return RowTotals(*before.T), RowTotals(*(table.take(rows + 1, 0) - before).T)
+
+    def examples(self, firsts: Ints, counts: Ints) -> PlacedExamples:
+        table = self.arrays["examples"].reshape(-1, len(PlacedExamples._fields))
+        return PlacedExamples(*table.take(ragged(firsts, counts), 0).T)
+
+    def runs(self, firsts: Ints, counts: Ints) -> Ints:
+        """[runs, 2]: the first column of each run of targets, and the column after its last."""
+        return self.arrays["runs"].reshape(-1, 2).take(ragged(firsts, counts), 0)
+
+
+class _Spans(NamedTuple):
+    """The runs of target tokens that fit a row, in corpus order. Tokens count from their example's first."""
+
+    numbers: Ints
+    """In the index."""
+    firsts: Ints
+    stops: Ints
+    counts: Ints
+    """How many each document has."""
+
+
+def _spans_that_fit(index: Arrays, documents: Ints, is_overlong: Array, fitting: Fitting) -> _Spans:
+    room, counts = fitting.seq_len + 1, index["span_counts"][documents]
+    numbers = ragged(edges_of(index["span_counts"])[documents], counts)
+    owners = np.arange(len(documents)).repeat(counts)
+    firsts, stops = np.maximum(index["span_starts"][numbers], 1), index["span_stops"][numbers]  # token 0 is no target
+    has_room = (stops <= room) | (firsts + 2 <= room)  # a cut span keeps one token of its own, and its end token
+    fits = (firsts < stops) & has_room & (fitting.truncates | ~is_overlong[owners])
+    counts = np.bincount(owners[fits], minlength=len(documents))
+    return _Spans(numbers[fits], firsts[fits], np.minimum(stops[fits], room), counts)
+
+
+def _runs_of_targets(spans: _Spans, last_spans: Ints, counts: Ints, columns: Ints, fitting: Fitting) -> Ints:
+    """The spans of the placed examples, as columns of their rows. Token t is the target of column t - 1."""
+    own = ragged(last_spans + 1 - counts, counts)
+    runs = np.stack([np.zeros_like(own) if fitting.trains_on_all else spans.firsts[own] - 1, spans.stops[own] - 1], 1)
+    runs += columns.repeat(counts)[:, None]
+    return runs
