@@ -14,7 +14,10 @@ _UNITS, _UNIT_CHARS = 64, 1 << 20  # how much text may wait
 
 @contextmanager
 def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Iterator[Iterator[T]]:
-    """With `chars`, items wait until they add up to the limit. Without it, one waits."""
+    """The same items, made on a thread while the earlier ones are in use.
+
+    The thread stays one item ahead. With `chars`, which gives an item's size, it stays up to 64 MiB of text ahead.
+    """
     ready: queue.SimpleQueue[tuple[T, int] | BaseException | None] = queue.SimpleQueue()
     room, stop = threading.Semaphore(_UNITS if chars else 1), threading.Event()
 

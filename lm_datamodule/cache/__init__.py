@@ -1,1 +1,1 @@
-"""The cache folder: entries by content key, small notes, and local copies of remote shards."""
+"""The cache folder: entries by content key, a memo of small facts, and local copies of remote shards."""

@@ -42,6 +42,8 @@ def write_json(path: Path, value: Any, indent: bool = False) -> None:
 
 
 class Memo:
+    """A folder of small JSON values by key. One that is missing or damaged is worked out again."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -27,6 +27,8 @@ class CannotWrite(DataError):
 
 
 class Cache:
+    """The cache folder. Any number of processes may use one at once."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         chosen = folder or os.environ.get("LM_DATAMODULE_CACHE") or user_cache_dir("lm_datamodule")
         self.root = Path(chosen).expanduser().absolute()

@@ -1,3 +1,5 @@
+"""`lm-datamodule cache`: list or remove cache entries."""
+
 import argparse
 
 from lm_datamodule.base.errors import ConfigError, printable

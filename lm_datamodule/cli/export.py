@@ -1,3 +1,5 @@
+"""`lm-datamodule export`: write the encoded data as token shards."""
+
 import argparse
 
 from lm_datamodule.base.errors import printable

@@ -17,6 +17,8 @@ from lm_datamodule.integrations.attention import sdpa_mask
 
 @dataclass(frozen=True, kw_only=True)
 class Model(Checked):
+    """The options under `model` in the config."""
+
     width: int = 128
     layers: int = 2
     heads: int = 4
@@ -31,6 +33,8 @@ class Model(Checked):
 
 
 class _Layer(nn.Module):
+    """A transformer block: attention, then an MLP."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -48,6 +52,8 @@ class _Layer(nn.Module):
 
 
 class GPT(LightningModule):
+    """A decoder with learnt positions, whose output layer is its embedding."""
+
     def __init__(self, vocab_size: int, seq_len: int, metrics: Metric, **options: Any) -> None:
         super().__init__()
         self.options, self.metrics = Model(**options), metrics

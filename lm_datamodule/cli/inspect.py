@@ -1,3 +1,5 @@
+"""`lm-datamodule inspect`: the sizes of the data, and some rows."""
+
 import argparse
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""`lm-datamodule prepare`: encode the data into the cache."""
+
 import argparse
 
 from lm_datamodule.cli.compose import feed_of

@@ -1,3 +1,5 @@
+"""`lm-datamodule trace`: the rows of one training step."""
+
 import argparse
 
 from lm_datamodule.cli.compose import compose, wants_colour

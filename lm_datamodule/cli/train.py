@@ -1,3 +1,5 @@
+"""`lm-datamodule train`: fit the small GPT."""
+
 import argparse
 import dataclasses
 import inspect

@@ -32,6 +32,8 @@ class Evidence(NamedTuple):
 
 
 class Collection(Protocol):
+    """The files behind one path option: their tokens, their documents and where each came from."""
+
     @property
     def corpus(self) -> Corpus: ...
 

@@ -8,6 +8,8 @@ from lm_datamodule.base.arrays import Ints, ragged
 
 
 class Pieces(NamedTuple):
+    """Ranges of tokens to copy into a block, with an entry for each in all three arrays."""
+
     starts: Ints
     lengths: Ints
     destinations: Ints
@@ -17,7 +19,7 @@ class Pieces(NamedTuple):
 def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:
     """Cut the pieces at ascending `edges`, and say between which two edges each result lies.
 
-    The head of piece i is result i. The other results follow the heads.
+    Result i is the first part of piece i. Any further parts come after all those.
     """
     starts, lengths, destinations = pieces
     if len(edges) == 2:

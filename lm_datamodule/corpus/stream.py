@@ -18,6 +18,8 @@ def spans_of(starts: Ints | list[int], stops: Ints | list[int]) -> dict[str, Int
 
 @dataclass(frozen=True)
 class Stream:
+    """The tokens of one split, numbered from 0 as if the corpus held no others. See `spans_of` for `spans`."""
+
     corpus: Corpus
     spans: Arrays
 

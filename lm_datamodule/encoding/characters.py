@@ -26,6 +26,8 @@ class _Unknown(DataError):
 
 @dataclass(frozen=True)
 class Alphabet:
+    """What Chars has in place of a tokenizer. A character's id is its place in `characters`."""
+
     characters: str | None
     """None for UTF-8 bytes."""
 
@@ -104,6 +106,8 @@ def characters_in(inputs: Sequence[FileInput]) -> str:
 
 @dataclass(frozen=True)
 class CharacterEncoder:
+    """Encodes plain text files with an alphabet. Each file is a document."""
+
     alphabet: Alphabet
 
     @property

@@ -21,6 +21,8 @@ _MARKS = re.compile("(\ufdd0[0-9a-f]+\ufdd1)")
 
 
 class _Conversation(NamedTuple):
+    """A chat that has been rendered, and waits for the tokenizer."""
+
     line: int
     text: str
     """With marks for the template's special tokens."""
@@ -33,6 +35,8 @@ class _Conversation(NamedTuple):
 
 @dataclass(frozen=True)
 class ChatEncoder:
+    """Encodes rows of messages, and finds the tokens of each reply."""
+
     tokenizer: Tokenizer
     columns: Columns
     template: str

@@ -25,6 +25,8 @@ _TIKTOKEN_NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_
 
 @dataclass(frozen=True)
 class Definition:
+    """All that a tokenizer is made from, as plain values."""
+
     content: bytes
     """The JSON of a tokenizer.json, or of a tiktoken encoding's ranks, pattern and special tokens."""
     settings: dict[str, Any]

@@ -23,6 +23,8 @@ _BATCH_CHARS = 2 << 20
 
 @dataclass
 class _Batch:
+    """Texts for one call of the tokenizer, each with its line, its part of the job, and whether EOS follows it."""
+
     texts: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
@@ -34,6 +36,8 @@ class _Batch:
 
 @dataclass(frozen=True)
 class DocumentEncoder:
+    """Encodes the documents of Text, each between BOS and EOS."""
+
     tokenizer: Tokenizer
     column: str
     append_eos: bool

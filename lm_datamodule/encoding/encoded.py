@@ -22,6 +22,8 @@ _WORTH_KEEPING = 100_000  # below this many documents, what follows from an inde
 
 
 class Encoded:
+    """The `Collection` of inputs that need encoding. Making one encodes what the cache lacks."""
+
     def __init__(self, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> None:
         jobs = jobs_of(inputs)
         self.contents = [(input.name, input.digest) for input in inputs if input.size]

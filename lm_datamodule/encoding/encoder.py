@@ -15,6 +15,8 @@ _PER_SPAN = ("span_starts", "span_stops", "span_ends", "span_is_empty")  # the o
 
 
 class Encoder(Protocol):
+    """Turns a job into documents of tokens. A job is the inputs, or the part of one, that make one cache entry."""
+
     @property
     def options(self) -> dict[str, Any]:
         """Everything but the input that decides the tokens. It goes into the cache key and the manifest."""

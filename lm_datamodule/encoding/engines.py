@@ -21,6 +21,8 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 class Engine(Protocol):
+    """A tokenizer library with one tokenizer loaded."""
+
     def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
         """All ids, and the edges between the texts. Text that spells a special token stays text."""
 
@@ -116,6 +118,8 @@ def _without_special_pieces(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Fastokens:
+    """The fast engine. It hands the texts that it refuses to `_Tokenizers`."""
+
     def __init__(self, tokenizer: Any, spec: dict[str, Any] | None = None) -> None:
         self._tokenizer, self._spec = tokenizer, spec
         self._added: list[dict[str, Any]] = []

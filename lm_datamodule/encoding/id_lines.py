@@ -17,6 +17,8 @@ from lm_datamodule.reading.text import LineError, line_batches
 
 @dataclass(frozen=True)
 class IdLineEncoder:
+    """Parses the ids of text files, and checks them against the vocabulary."""
+
     vocab_size: int | None
 
     @property

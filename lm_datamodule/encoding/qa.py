@@ -42,6 +42,8 @@ def parse_template(template: str) -> tuple[list[str], list[str]]:
 
 @dataclass(frozen=True)
 class QAEncoder:
+    """Encodes each row as one example, with a span of targets for its answer."""
+
     tokenizer: Tokenizer
     question: str
     answer: str

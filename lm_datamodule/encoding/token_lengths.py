@@ -12,6 +12,8 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 class TokenLengths(NamedTuple):
+    """The length of each token, and whether those lengths can be taken for bytes of text."""
+
     by_id: Ints
     """UTF-8 bytes of the text as the tokenizer has normalised it. A special token has none."""
     are_bytes: bool

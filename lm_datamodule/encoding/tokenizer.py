@@ -29,6 +29,8 @@ _MARK = "\ufdd0c1b7e04d{:x}\ufdd1"
 
 
 class Tokenizer:
+    """The user's tokenizer, whichever way it was named and whichever library runs it."""
+
     def __init__(self, definition: Definition, eos_token: str | None, cache: Cache) -> None:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest

@@ -19,6 +19,8 @@ from lm_datamodule.rows.block import IGNORE, Block
 
 
 class Batch(NamedTuple):
+    """A batch in the "tuple" format. The targets are already shifted."""
+
     inputs: torch.Tensor
     targets: torch.Tensor
 
@@ -34,7 +36,10 @@ class BatchSpec:
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
-    """Each batch is widened only when it is asked for, so that it is still in the processor's cache when it is used."""
+    """The block's batches of `size` rows.
+
+    Each is widened to int64 only when it is asked for, so that it is still in the processor's cache when it is used.
+    """
     inputs = block.tokens[:, :-1]
     targets = block.tokens[:, 1:] if block.targets is None else block.targets
     rows, width = inputs.shape

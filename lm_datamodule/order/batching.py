@@ -1,10 +1,12 @@
-"""Where a run stands, and how batches move it on."""
+"""A point in a run, and the arithmetic of moving it on by batches."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Cursor:
+    """A point in a run, between two batches. Checkpoints store it as it is."""
+
     step: int = 0
     """Optimizer steps so far, as loggers number them."""
     batches: int = 0
@@ -12,11 +14,11 @@ class Cursor:
     epoch: int = 0
     """The Trainer's epoch."""
     lap: int = 0
-    """Which order the epoch takes. It falls behind `epoch` when the data restarts."""
+    """Which shuffle a single source's epoch takes. It equals `epoch`, unless the data has restarted."""
     position: int = 0
     """Rows consumed in this epoch, on all ranks."""
     consumed: int = 0
-    """Rows consumed in all epochs: the position in a mix's stream."""
+    """Rows consumed in all epochs: the position in a Mix's stream."""
     tokens: int = 0
     """The positions in those rows, padding included. Phases go by this, which holds through a change of `seq_len`."""
 
@@ -29,6 +31,8 @@ START = Cursor()
 
 @dataclass(frozen=True)
 class Batching:
+    """How rows become batches, optimizer steps and epochs. Checkpoints store it as it is."""
+
     batch_size: int
     ranks: int
     seq_len: int
@@ -39,14 +43,20 @@ class Batching:
     overfit: bool = False
     """Every epoch repeats the first."""
     step_offset: int = 0
-    """The batches that the epoch's first step lacks. A loop with no Trainer counts its steps from where it resumed."""
+    """Shifts the edges of steps: they are where `index + step_offset` is a multiple of `accumulate`.
+
+    It is 0 under Lightning. Other loops count their steps from where they resumed, which may be any batch.
+    """
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.ranks
 
     def index(self, position: int) -> int:
-        """The batch index at `position`. Counted back from the epoch's end, so it fits any earlier batch size."""
+        """The number within its epoch of the batch that starts at `position`.
+
+        It is counted back from the epoch's end, since the rows before it may have been taken in other batch sizes.
+        """
         left = max(0, self.epoch_rows - position) // self.global_batch
         return min(self.epoch_batches, self.epoch_rows // self.global_batch - left)
 

@@ -1,4 +1,4 @@
-"""Which source a position of a mix belongs to.
+"""Which source a position of a Mix belongs to.
 
 The sources are halved again and again. At each fork the first p positions send round(p * share) of themselves to the
 left, so a source is never further from its share than half a row per fork above it.

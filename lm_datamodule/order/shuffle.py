@@ -19,13 +19,17 @@ class Locality:
 
 @dataclass(frozen=True)
 class Shuffle:
-    """With no key, corpus order. With a locality, the shards are shuffled, then the rows within each group."""
+    """A permutation of a source's `size` rows for each lap. With no key, it is corpus order.
+
+    With a locality, the shards are shuffled first, and then the rows within each group of them.
+    """
 
     size: int
     key: int | None
     locality: Locality | None = None
 
     def rows(self, indices: Ints, laps: Ints | int) -> Ints:
+        """The rows that come at these places of these laps."""
         if self.key is None:
             return indices
         if self.locality is None:

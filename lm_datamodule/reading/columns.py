@@ -12,6 +12,8 @@ from lm_datamodule.reading.text import LineError
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns that an encoder wants of each row. A name with dots reaches into nested values."""
+
     names: Sequence[str]
     as_text: bool = True
     """False leaves lists and objects as they are."""

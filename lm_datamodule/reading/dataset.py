@@ -21,6 +21,8 @@ _VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
 @dataclass(frozen=True)
 class DatasetInput:
+    """One split of a data set, as an `Input`."""
+
     dataset: Any
     name: str
     digest: str = ""
@@ -44,6 +46,8 @@ class DatasetInput:
 
 
 class DatasetSplits:
+    """What the `dataset` option names, loaded."""
+
     def __init__(self, dataset: Any, subset: str | None, revision: str | None, split: str) -> None:
         import datasets
 

@@ -32,6 +32,8 @@ Boundary = Callable[[bytes], int | None]
 
 
 class Input(Protocol):
+    """A file, or a split of a data set, that holds text to encode."""
+
     @property
     def name(self) -> str: ...
 
@@ -70,7 +72,7 @@ class Part:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Give the faults found inside their file and their line in it."""
+        """Turn a `LineError` inside this block into a `DataError` that names the file and the line in the whole file."""
         try:
             yield
         except LineError as error:
@@ -87,6 +89,8 @@ class Part:
 
 @dataclass(frozen=True)
 class FileInput:
+    """A file as an `Input`, with the way to read it."""
+
     file: File
     digest: str
     format: Format

@@ -30,6 +30,8 @@ _HEAD_BYTES, _SAMPLE_BYTES = 8192, 4096
 
 @dataclass(frozen=True)
 class Layout:
+    """What a token file holds: `count` tokens of `dtype`, from byte `offset`."""
+
     dtype: str
     offset: int
     count: int

@@ -27,6 +27,8 @@ HEADINGS = (
 
 @dataclass(frozen=True)
 class SplitSummary:
+    """One line of the summary: one split of one source."""
+
     source: str
     split: Split
     files: int
@@ -57,6 +59,8 @@ class SplitSummary:
 
 @dataclass(frozen=True)
 class Summary:
+    """What `summary()` returns. As text, it is a table."""
+
     splits: list[SplitSummary]
     steps_per_epoch: int
     batch_size: int

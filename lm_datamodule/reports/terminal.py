@@ -22,7 +22,7 @@ def legend(colour: bool) -> str:
 
 def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
     if row.row is None:
-        return f"{printable(row.source)}: this source has since changed or left the mix"
+        return f"{printable(row.source)}: this source has since changed or left the Mix"
     places = [printable(str(place).removeprefix(os.getcwd() + os.sep)) for place in row.places[:most]]
     more = f"; and {len(row.places) - len(places)} more" if len(row.places) > len(places) else ""
     return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"

@@ -22,7 +22,7 @@ Kind = Literal["loss", "masked", "boundary", "padding"]
 
 @dataclass(frozen=True)
 class TracedRow:
-    """A row of a source that has since left the mix, or restarted on other data, has only its source's name."""
+    """A row of a source that has since left the Mix, or restarted on other data, has only its source's name."""
 
     step: int
     batch: int

@@ -12,6 +12,8 @@ IGNORE = -100
 
 @dataclass
 class Block:
+    """The rows of several batches. T is `seq_len`, and an array is None where it would say nothing."""
+
     tokens: Array
     """[rows, T + 1]. The inputs are all but the last column."""
     targets: Array | None = None
@@ -50,7 +52,10 @@ class Block:
         self.targets = np.minimum(targets, following, out=targets, dtype=np.int32, casting="unsafe")
 
     def number_documents(self, starts: Ints) -> None:
-        """Number the documents. They start at each row, at its padding, and at these other flat positions."""
+        """Fill in `document_ids` and `position_ids`.
+
+        A document starts at each row's first column, where its padding begins, and at these flat positions in [rows, T].
+        """
         rows, width = len(self.tokens), self.tokens.shape[1] - 1
         firsts = np.arange(rows) * width
         padding = firsts[:0] if self.lengths is None else (firsts + self.lengths)[self.lengths < width]
@@ -77,6 +82,8 @@ class Usage(NamedTuple):
 
 
 class Rows(Protocol):
+    """Numbered rows that can be read in any order."""
+
     @property
     def count(self) -> int: ...
 

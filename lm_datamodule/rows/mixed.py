@@ -9,6 +9,8 @@ from lm_datamodule.rows.block import Block, Rows, check_row_numbers
 
 
 class Mixed:
+    """The `Rows` of a Mix. Its blocks say which source each row is of."""
+
     def __init__(self, members: Sequence[Rows | None]) -> None:
         """A source that lacks this split is None."""
         self._members = members

@@ -112,9 +112,10 @@ class Windows:
 
     @cached_property
     def _kept(self) -> Ints | None:
-        """The windows that have a target, where isolation leaves some without: their mean loss would be NaN.
+        """The evaluation windows that have a target, or None if all have. The others' mean loss would be NaN.
 
-        That takes a run of one-token documents, so in a long stream only the short last window is looked at.
+        Only isolation can mask all of a window, and only where each of its targets starts a document. That is so rare
+        in a whole window that a long stream is searched at its short last window alone.
         """
         if not self.evaluating or self.boundaries is None or not self._windows:
             return None

@@ -41,7 +41,7 @@ def open_windows(
     identity: Mapping[str, Any],
     delimiters: Boundaries | None = None,
 ) -> OpenSource:
-    """`spans` are the splits of the training collection. The other collections are splits as they stand."""
+    """`spans` divide the training collection into splits. Any other collection is a whole split of its own."""
     options = context.options
     strides = {
         split: (options.stride if split == "train" else options.eval_stride) or options.seq_len for split in SPLITS
