@@ -72,7 +72,7 @@ class Part:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """Turn a `LineError` inside this block into a `DataError` that names the file and the line in the whole file."""
+        """Turn a `LineError` into a `DataError` that names the file, and the line in the whole file."""
         try:
             yield
         except LineError as error:

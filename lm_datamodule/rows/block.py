@@ -54,7 +54,7 @@ class Block:
     def number_documents(self, starts: Ints) -> None:
         """Fill in `document_ids` and `position_ids`.
 
-        A document starts at each row's first column, where its padding begins, and at these flat positions in [rows, T].
+        A document starts with each row, with each row's padding, and at these flat positions in [rows, T].
         """
         rows, width = len(self.tokens), self.tokens.shape[1] - 1
         firsts = np.arange(rows) * width
