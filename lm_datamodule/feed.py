@@ -18,7 +18,7 @@ from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.resume.identity import vocabulary_change
 from lm_datamodule.resume.restore import new_run, restored_run
 from lm_datamodule.resume.run import Run
-from lm_datamodule.resume.state import current_state
+from lm_datamodule.resume.state import current_state, vocabulary_in
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.checks import check_room
 from lm_datamodule.sources.context import OpenContext
@@ -128,6 +128,7 @@ class Feed:
 
     @property
     def run(self) -> Run:
+        """As `open_run`, so the first use opens the data, and can raise a ResumeError."""
         return self.open_run()
 
     @property
@@ -147,14 +148,14 @@ class Feed:
         self._replace_run(new_run(self._data_to_train_on(), start))
 
     def begin_loop(self, batching: Batching) -> Loop:
-        """A loop from where the run stands. Its optimizer steps count from the start of the step under way."""
+        """A loop from where the run stands. It first finishes any optimizer step that is partly accumulated."""
         cursor, accumulated = self.run.cursor, self.run.cursor.batches - self.run.step_start.batches
         offset = (accumulated - batching.index(cursor.position)) % batching.accumulate
         return self.begin_loop_at(cursor, dataclasses.replace(batching, step_offset=offset))
 
     def begin_loop_at(self, cursor: Cursor, batching: Batching) -> Loop:
         """A loop for a trainer that has its own say in where steps and epochs start."""
-        counter = self.run.begin_loop(cursor, batching)
+        counter = self.run.move_to(cursor, batching)
         accumulated_rows = cursor.consumed - self.run.step_start.consumed
         return Loop(Epoch(self.data, self.run.schedule, cursor, batching, accumulated_rows), counter)
 
@@ -179,9 +180,12 @@ class Feed:
             self._restore(state)
 
     def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
-        """A model can be evaluated on any data with its vocabulary. `state` is its own; by default, the held one."""
+        """A model can be evaluated on any data with its vocabulary.
+
+        `state` comes from the model's checkpoint. By default it is the one that is held.
+        """
         saved = self._held_state if state is None else current_state(state)
-        if saved is not None and not self.vocabulary.agrees_with(**saved["vocabulary"]):
+        if saved is not None and not self.vocabulary.agrees_with(*vocabulary_in(saved)):
             change = vocabulary_change(saved["vocabulary"], self.vocabulary)
             raise ResumeError(
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."

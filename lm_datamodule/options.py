@@ -17,7 +17,7 @@ class Options(Checked):
     """Every argument of LMDataModule but the source."""
 
     seq_len: int = 1024
-    """Tokens in a row."""
+    """Inputs in a row."""
     batch_size: int = 8
     """Rows per device."""
     tokenizer: Any = None

@@ -31,13 +31,15 @@ class Corpus:
     def __reduce__(self) -> tuple[Any, ...]:
         return Corpus, (self.files, self.id_limit, self._copies)
 
-    def read(self, pieces: Pieces, shape: tuple[int, int], fill: int | None = None, fetch: int = 0) -> Array:
+    def read(
+        self, pieces: Pieces, shape: tuple[int, int], fill: int | None = None, pieces_to_download: int = 0
+    ) -> Array:
         """A block with the pieces in it and `fill` elsewhere. With no `fill`, piece i starts row i and rows are full.
 
-        Remote shards that hold one of the first `fetch` pieces are downloaded whole; others are read by range.
+        The remote shards of the first `pieces_to_download` pieces are downloaded whole. Others are read by range.
         """
         owners, pieces = self._by_file(pieces)
-        block = self._mapped.read(owners, pieces, shape, fill, fetch)
+        block = self._mapped.read(owners, pieces, shape, fill, pieces_to_download)
         self._check_ids(block, owners, pieces)
         return block
 
@@ -45,10 +47,10 @@ class Corpus:
         """Start the disk reads that these pieces will need."""
         self._mapped.read_soon(*self._by_file(pieces))
 
-    def start_downloads(self, positions: Ints) -> None:
-        """Start to download the remote shards that hold these positions."""
+    def start_downloads(self, tokens: Ints) -> None:
+        """Start to download the remote shards that hold these tokens."""
         if self._copies is not None:
-            owners = self.edges.searchsorted(positions, "right") - 1
+            owners = self.edges.searchsorted(tokens, "right") - 1
             self._copies.want(self.files[owner].file for owner in owners[self.remote[owners]].tolist())
 
     def _by_file(self, pieces: Pieces) -> tuple[Ints, Pieces]:

@@ -61,7 +61,9 @@ class MappedFiles:
         self._is_large = sum(file.file.size for file in files) > _LARGE_BYTES
         self._start_afresh()
 
-    def read(self, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None, fetch: int) -> Array:
+    def read(
+        self, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None, pieces_to_download: int
+    ) -> Array:
         """See `Corpus.read`."""
         self._check_bounds(owners, pieces)
         used = np.flatnonzero(np.bincount(owners))
@@ -73,7 +75,7 @@ class MappedFiles:
             self._check_unchanged(used if len(used) <= _ALWAYS_CHECKED_FILES else due)
             self._map_local(used)
             if self._copies is not None:
-                self._map_copies(self._copies, used, owners[:fetch])
+                self._map_copies(self._copies, used, owners[:pieces_to_download])
             maps = self._maps  # this and `pages` keep the memory alive until the copy is made
             addresses = maps.addresses[owners] + offsets
             if not maps.addresses[used].all():

@@ -10,7 +10,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
 from lm_datamodule.reading.text import LineError, refuse_binary
 
@@ -36,12 +36,12 @@ class Alphabet:
         return 256 if self.characters is None else len(self.characters)
 
     @property
-    def name(self) -> str:
+    def id_hash(self) -> str:
         return content_key("alphabet", self.characters)
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"kind": "chars", "alphabet": self.name}
+        return {"kind": "chars", "alphabet": self.id_hash}
 
     def encode(self, text: str) -> list[int]:
         return self.ids(text).tolist()  # type: ignore[no-any-return]
@@ -118,7 +118,7 @@ class CharacterEncoder:
     def options(self) -> dict[str, Any]:
         return self.alphabet.options
 
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             with part.blamed():
                 done = 0

@@ -11,7 +11,7 @@ import numpy as np
 from lm_datamodule.base.hashing import content_key, text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.chat_template import ChatTemplate, Rendered, messages_of
-from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
@@ -52,7 +52,7 @@ class ChatEncoder:
         template = content_key(self.template, self.variables)
         return {"kind": "chat", **tokenizer, "column": self.columns.names, "template": template}
 
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         tokens = {key: value for key, value in self.tokenizer.settings.items() if key.endswith("_token")}
         if self.tokenizer.bos and "bos_token" not in tokens:
             tokens["bos_token"] = self.tokenizer.decode(self.tokenizer.bos)

@@ -10,7 +10,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns
@@ -22,7 +22,7 @@ _BATCH_CHARS = 2 << 20
 
 
 @dataclass
-class _Batch:
+class _Texts:
     """Texts for one call of the tokenizer, each with its line, its part of the job, and whether EOS follows it."""
 
     texts: list[str] = field(default_factory=list)
@@ -51,7 +51,7 @@ class DocumentEncoder:
         tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
         return {"kind": "text", **tokenizer, "column": self.column, "append_eos": self.append_eos}
 
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
         with prefetch(self._batches(job), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
@@ -60,7 +60,7 @@ class DocumentEncoder:
                 for batch, ids, edges in encoded:
                     self._write(batch, ids.astype(dtype), edges, bos, out)
 
-    def _write(self, batch: _Batch, ids: Array, edges: Ints, bos: list[int], out: Documents) -> None:
+    def _write(self, batch: _Texts, ids: Array, edges: Ints, bos: list[int], out: DocumentWriter) -> None:
         opens = np.diff(edges) > 0
         closes = opens & batch.eos
         if batch.continued:
@@ -75,14 +75,14 @@ class DocumentEncoder:
         lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
         out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.texts)[opens])
 
-    def _batches(self, job: Sequence[Part]) -> Iterator[_Batch]:
+    def _batches(self, job: Sequence[Part]) -> Iterator[_Texts]:
         """Small files share a batch, so that every core has work."""
-        batch = _Batch()
+        batch = _Texts()
         for origin, part in enumerate(job):
             for texts, lines, eos, continued in self._read(part):
                 if batch.texts and (continued or batch.size >= _BATCH_CHARS):
                     yield batch
-                    batch = _Batch()
+                    batch = _Texts()
                 batch.continued |= continued
                 batch.texts += texts
                 batch.lines += lines

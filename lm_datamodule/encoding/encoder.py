@@ -25,10 +25,10 @@ class Encoder(Protocol):
     def id_limit(self) -> int:
         """Every id that it gives is below this."""
 
-    def encode(self, job: Sequence[Part], out: "Documents") -> None: ...
+    def encode(self, job: Sequence[Part], out: "DocumentWriter") -> None: ...
 
 
-class Documents:
+class DocumentWriter:
     """Writes an entry's tokens and, for each document, where it starts and where it came from."""
 
     def __init__(self, writer: Writer, checks: bool) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import brief
 from lm_datamodule.corpus.corpus import MAX_IDS
-from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
 from lm_datamodule.reading.text import LineError, line_batches
 
@@ -29,7 +29,7 @@ class IdLineEncoder:
     def options(self) -> dict[str, Any]:
         return {"kind": "ids", "vocab_size": self.vocab_size}
 
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             assert isinstance(part.input, FileInput)
             opens = not part.index

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.encoding.encoder import Documents, Encoder
+from lm_datamodule.encoding.encoder import DocumentWriter, Encoder
 from lm_datamodule.reading.inputs import Part
 
 T = TypeVar("T")
@@ -29,15 +29,15 @@ class Runner(Protocol):
 
 def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
     options = encoder.options
-    keys = [cache.key(options, list(map(_identity, job))) for job in jobs]
+    keys = [cache.key(options, list(map(_part_key, job))) for job in jobs]
     entries = {key: cache.find(key) for key in keys}
     missing = {key: job for key, job in zip(keys, jobs) if entries[key] is None}
     if missing:
         bundles = [entry for key in cache.memo.get(cache.key("bundles", options)) or [] if (entry := cache.find(key))]
-        bundled = {member: (entry, i) for entry in bundles for i, member in enumerate(entry.manifest["members"])}
+        bundled = {part: (entry, i) for entry in bundles for i, part in enumerate(entry.manifest["parts"])}
         if added := [key for key, job in missing.items() if len(job) > 1]:
             cache.memo.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
-        work = [(key, job, [bundled.get(_identity(part)) for part in job]) for key, job in missing.items()]
+        work = [(key, job, [bundled.get(_part_key(part)) for part in job]) for key, job in missing.items()]
         sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
         is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
         # disable=None hides the bar where stderr is no terminal.
@@ -51,7 +51,7 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
     return found
 
 
-def _identity(part: Part) -> str:
+def _part_key(part: Part) -> str:
     return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count}"
 
 
@@ -60,7 +60,7 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
 
     def write(writer: Writer) -> dict[str, Any]:
         # Without a tokenizer, the files' hashes already say what the tokens are.
-        out = Documents(writer, checks="tokenizer" in encoder.options)
+        out = DocumentWriter(writer, checks="tokenizer" in encoder.options)
         for is_new, run in itertools.groupby(zip(job, found), lambda pair: pair[1] is None):
             parts, places = zip(*run)
             if is_new:
@@ -69,14 +69,14 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
             for entry, origin in filter(None, places):
                 out.copy(entry, origin)
                 out.first_origin += 1
-        about: dict[str, Any] = {"inputs": [part.input.name for part in job], "members": list(map(_identity, job))}
+        about: dict[str, Any] = {"inputs": [part.input.name for part in job], "parts": list(map(_part_key, job))}
         about["checksums"] = {name: list(checksum) for name, checksum in out.checksums.items()}
         return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
 
     cache.build(key, write)
 
 
-def _encode(encoder: Encoder, parts: Sequence[Part], out: Documents) -> None:
+def _encode(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:
     encoder.encode(parts, out)
     for part in parts:
         part.input.check_unchanged()  # or these tokens would be filed under the old content's hash

@@ -13,7 +13,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError, brief
 from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.encoder import Documents
+from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
@@ -87,7 +87,7 @@ class QAEncoder:
         tokens, _, loss_starts = self._examples([[value] for value in values], ["A"])
         return tokens[: loss_starts[0]].tolist()  # type: ignore[no-any-return]
 
-    def encode(self, job: Sequence[Part], out: Documents) -> None:
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         columns = Columns([*self.fields, self.answer])
         read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
         with prefetch(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:

@@ -44,7 +44,7 @@ class Tokenizer:
         return int(self._facts["size"])
 
     @property
-    def name(self) -> str:
+    def id_hash(self) -> str:
         """A hash of which token has which id."""
         return str(self._facts["vocabulary"])
 

@@ -3,9 +3,9 @@
 The overrides whose names start with "_" are of private methods. The resume tests guard them.
 """
 
+import copy
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,7 @@ class _Batches:
 
     length: int
     dataset: range
+    """The Trainer reports its length as the number of examples."""
     begin: Callable[[], Iterator[Any]]
 
     def __len__(self) -> int:
@@ -50,7 +51,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def __init__(self, model: Any = None, args: Any = None, *, data: Any, **options: Any) -> None:
         self.feed: Feed = data.feed
-        args = args or transformers.TrainingArguments()
+        args = copy.copy(args) or transformers.TrainingArguments()
         _refuse_what_cannot_work(self.feed, args, options)
         args.per_device_train_batch_size = args.per_device_eval_batch_size = self.feed.batch_size
         super().__init__(model, args, eval_dataset="val", **options)
@@ -65,8 +66,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     @property
     def placement(self) -> Placement:
-        args, replica = self.args, self.get_tp_size()
-        rank, ranks = args.process_index // replica, args.world_size // replica
+        args, replica_size = self.args, self.get_tp_size()
+        rank, ranks = args.process_index // replica_size, args.world_size // replica_size
         return Placement(rank, ranks, args.gradient_accumulation_steps, args.device.type == "cuda")
 
     @property
@@ -141,17 +142,17 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self._latest_step = (-1, Cursor())
         if not checkpoint:
             self.feed.start_over()
-        elif os.path.exists(os.path.join(checkpoint, STATE_FILE)):
-            self.feed.load_state_dict(state_in(checkpoint))
-        else:
+        elif (theirs := Path(checkpoint, "trainer_state.json")).exists() and not Path(checkpoint, STATE_FILE).exists():
             refuse_or_warn(f"{checkpoint} has no {STATE_FILE}: another Trainer wrote it.", self.feed.may_restart)
-            saved = transformers.TrainerState.load_from_json(os.path.join(checkpoint, "trainer_state.json"))
+            saved = transformers.TrainerState.load_from_json(str(theirs))
             self.feed.start_over(Cursor(step=saved.global_step, epoch=int(saved.epoch)))
+        else:
+            self.feed.load_state_dict(state_in(checkpoint))
 
     def _rest_of_epoch(self) -> tuple[int, int]:
         """The batches, and the optimizer steps, that the next loop will give."""
         batching = self.batching
-        batches = batching.epoch_batches - batching.index(self.feed.run.cursor.position)
+        batches = batching.batches_left(self.feed.run.cursor.position)
         return batches, math.ceil(batches / batching.accumulate)
 
     # Evaluation
@@ -162,7 +163,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             raise ConfigError('TransformersTrainer evaluates the splits of its data. Pass "val", "test" or nothing.')
         loader, placement = self.feed.eval_loader(split), self.placement
         return _Batches(
-            loader.plan(placement.ranks).steps, range(loader.order.count), lambda: loader.batches(placement)
+            loader.plan(placement.ranks).length, range(loader.order.count), lambda: loader.batches(placement)
         )
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
@@ -177,7 +178,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         self._check_model()
         result = super().prediction_step(model, inputs, *arguments, **options)
-        if targets := inputs.get("num_items_in_batch"):
+        if targets := inputs.get("num_items_in_batch"):  # in evaluation, the batch's own
             loss, count = self._eval_totals
             self._eval_totals = (loss + result[0].item() * targets, count + targets)
         return result
@@ -207,11 +208,12 @@ def _gather(value: Any) -> list[Any]:
 def _refuse_what_cannot_work(feed: Feed, args: Any, options: dict[str, Any]) -> None:
     if feed.options.batch_format != "hf":
         raise ConfigError('TransformersTrainer takes "hf" batches. Give the LMDataModule batch_format="hf".')
-    if args.per_device_train_batch_size not in (_DEFAULT_BATCH_SIZE, feed.batch_size):
-        raise ConfigError(
-            f"per_device_train_batch_size={args.per_device_train_batch_size}, but the LMDataModule has "
-            f"batch_size={feed.batch_size}. Set it there, and leave it out here."
-        )
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
+        if getattr(args, name) not in (_DEFAULT_BATCH_SIZE, feed.batch_size):
+            raise ConfigError(
+                f"{name}={getattr(args, name)}, but the LMDataModule has batch_size={feed.batch_size}. "
+                "Set it there, and leave it out here."
+            )
     if args.n_gpu > 1:
         raise ConfigError("TransformersTrainer takes one process for each GPU. Launch it with torchrun or accelerate.")
     reasons = {

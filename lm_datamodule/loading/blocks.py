@@ -40,7 +40,7 @@ class Gatherer:
         self._rows, self._is_cold, self._prefers_thread = rows, True, prefers_thread
 
     def block(self, request: BlockRequest) -> Block:
-        """While reads reach the disk, ask for all pages at once. That costs a call per row, so only then."""
+        """Gather one block. While reads reach the disk, first ask for all its pages, which costs a call per row."""
         reads = disk_reads()
         if self._is_cold:
             self._rows.read_soon(request.rows)

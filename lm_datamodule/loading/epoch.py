@@ -22,7 +22,7 @@ class Epoch:
 
     @property
     def batches(self) -> int:
-        return self.batching.epoch_batches - self.batching.index(self.cursor.position)
+        return self.batching.batches_left(self.cursor.position)
 
     def draws(self, offsets: Ints) -> Iterator[Draw]:
         return self.schedule.draws(self._cursor_in_order, offsets)

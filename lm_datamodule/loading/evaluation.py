@@ -28,7 +28,7 @@ class _Batches(NamedTuple):
 
 
 class EvalPlan:
-    """Batch j, counted over all ranks, goes to rank `j % ranks` at step `j // ranks`."""
+    """Batch j, counted over all ranks, is number `j // ranks` of rank `j % ranks`. Each rank has `length` batches."""
 
     def __init__(
         self, split: Split, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool
@@ -39,29 +39,29 @@ class EvalPlan:
                 f"Raise seq_len or {split}_fraction, or set it to 0 and name no {split}_path."
             )
         self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
-        self.steps = -(-order.count // (batch_size * ranks))
-        self._shared = _share_last_rows(split, order, rows, 0 if predicting else self.steps * ranks)
+        self.length = -(-order.count // (batch_size * ranks))
+        self._shared = _share_last_rows(split, order, rows, 0 if predicting else self.length * ranks)
 
     def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
         """Those of one rank, after its first `done` batches."""
         slots = np.arange(self._batch_size)
-        for steps in block_sizes(self.steps - done, block_batches):
-            batches = self._batches(np.arange(done, done + steps) * self._ranks + rank)
+        for count in block_sizes(self.length - done, block_batches):
+            batches = self._batches(np.arange(done, done + count) * self._ranks + rank)
             is_real = (slots < batches.sizes[:, None]).ravel()
             positions = (batches.positions[:, None] + slots % np.maximum(batches.sizes, 1)[:, None]).ravel()
             target_slices = batches.target_slices.repeat(self._batch_size, 0) * is_real[:, None]
             row_ids = np.where(is_real, positions, -1) if self._predicting else None
             yield BlockRequest(self._order.rows(positions), target_slices, row_ids)
-            done += steps
+            done += count
 
     def _batches(self, numbers: Ints) -> _Batches:
-        each, extra = divmod(self._order.count, self.steps * self._ranks)
+        each, extra = divmod(self._order.count, self.length * self._ranks)
         all_targets = np.tile([0, 1], (len(numbers), 1))
         if each or self._predicting:  # a row is predicted once and whole, so there a batch may be all filler
             positions = np.minimum(numbers * each + np.minimum(numbers, extra), self._order.count - 1)
             return _Batches(positions, each + (numbers < extra), all_targets)
         batches = _Batches(numbers.copy(), np.ones_like(numbers), all_targets)
-        place = numbers - (self.steps * self._ranks - len(self._shared.positions))
+        place = numbers - (self.length * self._ranks - len(self._shared.positions))
         batches.positions[place >= 0] = self._shared.positions[place[place >= 0]]
         batches.target_slices[place >= 0] = self._shared.target_slices[place[place >= 0]]
         return batches

@@ -126,7 +126,7 @@ class EvalLoader(Loader):
 
     def batches(self, placement: Placement) -> Iterator[Any]:
         plan, done = self.plan(placement.ranks), 0
-        while done < plan.steps:  # more than once only after a fork
+        while done < plan.length:  # more than once only after a fork
             counter = BatchCounter(done)
             yield from self._hand_out(plan.requests(placement.rank, self._block_batches, done), placement, counter)
             done = counter.batches

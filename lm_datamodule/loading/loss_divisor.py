@@ -12,11 +12,11 @@ from lm_datamodule.rows.block import SourceRows
 def loss_divisors(epoch: Epoch, batches_at_once: int) -> Iterator[float]:
     """For each batch of the epoch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
     batching, accumulate = epoch.batching, epoch.batching.accumulate
-    span = max(1, batches_at_once // accumulate) * accumulate
+    batches_per_call = max(1, batches_at_once // accumulate) * accumulate
     # The first step may have begun before the cursor, and the last may be short.
-    for first in range(-batching.place_in_step(epoch.cursor.position), epoch.batches, span):
-        step_starts = np.arange(first, min(first + span, epoch.batches), accumulate)
-        batch_edges = np.append(step_starts, first + span).clip(0, epoch.batches)
+    for first in range(-batching.place_in_step(epoch.cursor.position), epoch.batches, batches_per_call):
+        step_starts = np.arange(first, min(first + batches_per_call, epoch.batches), accumulate)
+        batch_edges = np.append(step_starts, first + batches_per_call).clip(0, epoch.batches)
         row_edges = batch_edges * batching.global_batch
         if first <= 0:
             row_edges[0] -= epoch.accumulated_rows

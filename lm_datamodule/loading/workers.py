@@ -18,7 +18,7 @@ from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.rows.block import Block, Rows
 
 BLOCKS_AHEAD = 2
-_SLOTS = BLOCKS_AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
+_BUFFERS = BLOCKS_AHEAD + 1  # the blocks that a worker may have under way, and the one that is being handed out
 _SHARED_MEMORY, _SPARE_BYTES = "/dev/shm", 32 << 20  # queues and NCCL need some of it too
 
 
@@ -27,7 +27,7 @@ class _Worker(Dataset[Any]):
 
     def __init__(self, rows: Rows) -> None:
         self._gatherer = Gatherer(rows)
-        self._slots = deque(torch.empty(0, dtype=torch.uint8) for _ in range(_SLOTS))
+        self._buffers = deque(torch.empty(0, dtype=torch.uint8) for _ in range(_BUFFERS))
 
     def __getitem__(self, request: BlockRequest) -> Any:
         try:
@@ -38,14 +38,14 @@ class _Worker(Dataset[Any]):
         for name, array in vars(block).items():
             if array is not None:
                 layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
-        self._slots.rotate(-1)
-        if len(slot := self._slots[-1]) < size:
+        self._buffers.rotate(-1)
+        if len(buffer := self._buffers[-1]) < size:
             if (larger := _shared_buffer(size)) is None:
                 return block  # through a pipe, which is slower
-            slot = self._slots[-1] = larger
-        for name, view in _views(slot, layout).items():
+            buffer = self._buffers[-1] = larger
+        for name, view in _views(buffer, layout).items():
             view[...] = getattr(block, name)
-        return slot, layout
+        return buffer, layout
 
 
 def _shared_buffer(size: int) -> torch.Tensor | None:
@@ -56,8 +56,8 @@ def _shared_buffer(size: int) -> torch.Tensor | None:
     return None
 
 
-def _views(slot: torch.Tensor, layout: dict[str, Any]) -> dict[str, Array]:
-    return {name: np.ndarray(shape, dtype, slot.numpy(), offset) for name, (shape, dtype, offset) in layout.items()}
+def _views(buffer: torch.Tensor, layout: dict[str, Any]) -> dict[str, Array]:
+    return {name: np.ndarray(shape, dtype, buffer.numpy(), offset) for name, (shape, dtype, offset) in layout.items()}
 
 
 class _Requests:
@@ -84,7 +84,7 @@ class Workers:
     def __init__(self, rows: Rows, count: int) -> None:
         _all_workers.add(self)
         self._requests = _Requests()
-        self._mapped: deque[torch.Tensor] = deque(maxlen=count * _SLOTS)  # torch maps a buffer once while it lives
+        self._mapped: deque[torch.Tensor] = deque(maxlen=count * _BUFFERS)  # torch maps a buffer once while it lives
         self._loader = DataLoader(
             _Worker(rows),
             batch_size=None,

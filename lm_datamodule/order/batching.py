@@ -18,9 +18,9 @@ class Cursor:
     position: int = 0
     """Rows consumed in this epoch, on all ranks."""
     consumed: int = 0
-    """Rows consumed in all epochs: the position in a Mix's stream."""
+    """Rows consumed in all epochs. A Mix's order goes by this, where a single source's goes by `lap` and `position`."""
     tokens: int = 0
-    """The positions in those rows, padding included. Phases go by this, which holds through a change of `seq_len`."""
+    """`seq_len` for each of those rows, padding included. Phases go by this, as a restart may change `seq_len`."""
 
     def next_epoch(self) -> "Cursor":
         return replace(self, epoch=self.epoch + 1, lap=self.lap + 1, position=0)
@@ -51,6 +51,13 @@ class Batching:
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.ranks
+
+    def with_epochs_of(self, batches: int, data_rows: int) -> "Batching":
+        """A Mix's epoch may be longer than its `data_rows`, so as to hold a whole step."""
+        return replace(self, epoch_batches=batches, epoch_rows=max(data_rows, batches * self.global_batch))
+
+    def batches_left(self, position: int) -> int:
+        return self.epoch_batches - self.index(position)
 
     def index(self, position: int) -> int:
         """The number within its epoch of the batch that starts at `position`.

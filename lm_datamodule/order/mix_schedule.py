@@ -47,10 +47,10 @@ class MixSchedule:
         given, change = self.rows_given(cursor.consumed + offset), self._change_at(cursor.consumed + offset)
         return {name: divmod(given[name], self._shuffles[name].size) for name in change["weights"]}
 
-    def rows_given(self, position: int) -> dict[str, int]:
+    def rows_given(self, consumed: int) -> dict[str, int]:
         """Sources that have left the Mix are counted too."""
-        change = self._change_at(position)
-        counts = counts_before(position - change["position"], list(change["weights"].values()))
+        change = self._change_at(consumed)
+        counts = counts_before(consumed - change["position"], list(change["weights"].values()))
         given = dict(change["rows_given"])
         for name, count in zip(change["weights"], counts):
             given[name] = given.get(name, 0) + count

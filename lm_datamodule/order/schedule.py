@@ -23,6 +23,7 @@ class Change(TypedDict):
     """From `position` on, a Mix has these `weights`. Checkpoints store this as it is."""
 
     position: int
+    """In rows consumed by the whole run."""
     weights: dict[str, int]
     rows_given: dict[str, int]
     """The rows that each source gave before `position`."""
@@ -42,7 +43,7 @@ class Schedule(Protocol):
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
         """For each source that is being read there: its lap, and how many rows of that lap it has given."""
 
-    def rows_given(self, position: int) -> dict[str, int]:
+    def rows_given(self, consumed: int) -> dict[str, int]:
         """How many of a run's first rows each source gives."""
 
 
@@ -60,5 +61,5 @@ class EpochSchedule:
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
         return {self.source: (cursor.lap, cursor.position + offset)}
 
-    def rows_given(self, position: int) -> dict[str, int]:
-        return {self.source: position}
+    def rows_given(self, consumed: int) -> dict[str, int]:
+        return {self.source: consumed}

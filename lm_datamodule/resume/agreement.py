@@ -26,9 +26,7 @@ def check_agreement(
         "the training data or its options": list(identities.values()),
         "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
         "the evaluation data or its options": [held_out, options.eval_stride, options.eval_tokens],
-        "the Mix's weights, phases or epoch_rows": [
-            vars(data.source).get(key) for key in ("weights", "phases", "epoch_rows")
-        ],
+        "the Mix's weights, phases or epoch_rows": [data.source.with_members({name: {} for name in data.members})],
         "batch_size": batch_size,
         "the number of accumulated batches": accumulate,
     }

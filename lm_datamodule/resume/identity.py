@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.resume.state import VERSION
+from lm_datamodule.resume.state import VERSION, is_of_a_mix, vocabulary_in
 from lm_datamodule.sources.context import OpenSource
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Vocabulary
@@ -63,9 +63,11 @@ def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
 def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
     """A Mix's sources may come and go."""
     saved, vocabulary = {identity["name"]: identity for identity in state["sources"]}, state["vocabulary"]
-    now, found, was_mix = identify(data), Comparison({}, {}), bool(state["changes"])
-    common = [] if data.vocabulary.agrees_with(**vocabulary) else [vocabulary_change(vocabulary, data.vocabulary)]
-    if was_mix != data.source.is_endless:
+    now, found, was_mix = identify(data), Comparison({}, {}), is_of_a_mix(state)
+    common = (
+        [] if data.vocabulary.agrees_with(*vocabulary_in(state)) else [vocabulary_change(vocabulary, data.vocabulary)]
+    )
+    if was_mix != data.source.is_mix:
         common.append("the source was a Mix and is now a single one" if was_mix else "the source is now a Mix")
     for name, new in now.items():
         old, member = saved.get(new["name"], new), data.members[name]

@@ -8,7 +8,8 @@ from typing import Any
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.resume.identity import compare, identify
-from lm_datamodule.resume.run import Run, RunSegment, Stage
+from lm_datamodule.resume.run import Run, RunSegment, Status
+from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
 
 RESTART_ADVICE = (
@@ -17,8 +18,8 @@ RESTART_ADVICE = (
 )
 
 
-def new_run(data: OpenData, start: Cursor = START, stage: Stage = Stage.NEW) -> Run:
-    return Run(list(identify(data).values()), data.schedule(start), start, [], stage)
+def new_run(data: OpenData, start: Cursor = START, status: Status = Status.NEW) -> Run:
+    return Run(list(identify(data).values()), data.schedule(start), start, [], status)
 
 
 def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE) -> Run:
@@ -30,13 +31,12 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)
     cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
-    was_and_is_a_mix = bool(state["changes"]) and data.source.is_endless
-    if restarted and not was_and_is_a_mix:  # then nothing is left that could go on
-        return new_run(data, dataclasses.replace(cursor, lap=0, position=0), Stage.RESTORED)
+    if restarted and not (is_of_a_mix(state) and data.source.is_mix):  # then nothing is left that could go on
+        return new_run(data, dataclasses.replace(cursor, lap=0, position=0), Status.RESTORED)
     identities = {identity["name"]: identity for identity in (*state["sources"], *identify(data).values())}
     schedule = data.schedule(cursor, state["changes"], restarted)
     segments = [RunSegment(Cursor(**own["start"]), Batching(**own["batching"])) for own in state["segments"]]
-    return Run(list(identities.values()), schedule, cursor, segments, Stage.RESTORED)
+    return Run(list(identities.values()), schedule, cursor, segments, Status.RESTORED)
 
 
 def refuse_or_warn(problem: str, may_restart: bool, advice: str = RESTART_ADVICE) -> None:

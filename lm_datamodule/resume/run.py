@@ -20,7 +20,7 @@ class RunSegment(NamedTuple):
     batching: Batching
 
 
-class Stage(enum.Enum):
+class Status(enum.Enum):
     """How far a run has come in this process."""
 
     NEW = "It has no state behind it, and no batch was asked for."
@@ -32,10 +32,10 @@ class Run:
     """The only holder of the position in the training data: where the latest loop began, and its batches since."""
 
     def __init__(
-        self, identities: list[Identity], schedule: Schedule, start: Cursor, segments: list[RunSegment], stage: Stage
+        self, identities: list[Identity], schedule: Schedule, start: Cursor, segments: list[RunSegment], status: Status
     ) -> None:
         """`identities` include those of sources that have left a Mix."""
-        self.identities, self.schedule, self.segments, self.stage = identities, schedule, segments, stage
+        self.identities, self.schedule, self.segments, self.status = identities, schedule, segments, status
         self._counter, self._is_cut_short = BatchCounter(), False
         self._loop_start = self._step_start = start
 
@@ -57,12 +57,12 @@ class Run:
         batching = self.segments[-1].batching
         return batching.advance(start, batching.batches_until(start, now.step))
 
-    def begin_loop(self, cursor: Cursor, batching: Batching) -> BatchCounter:
-        """Go on from `cursor`, which is `self.cursor` unless a trainer knows better. Any earlier loop becomes stale."""
+    def move_to(self, cursor: Cursor, batching: Batching) -> BatchCounter:
+        """Begin a loop at `cursor`, which is `self.cursor` unless a trainer knows better. Earlier loops go stale."""
         self._step_start = self.step_start if cursor == self.cursor else cursor
         self.end_loop()
         self._loop_start, self._counter, self._is_cut_short = cursor, BatchCounter(), False
-        self.stage = Stage.UNDER_WAY
+        self.status = Status.UNDER_WAY
         self.segments = [segment for segment in self.segments if segment.start.batches < cursor.batches]
         if not self._last_segment_leads_to(cursor, batching):
             self.segments.append(RunSegment(cursor, batching))
@@ -85,7 +85,7 @@ class Run:
                 "segments": tuple(segments),
                 "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
                 "sources": tuple(self.identities),
-                "vocabulary": {"size": vocabulary.size, "name": vocabulary.name},
+                "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
 

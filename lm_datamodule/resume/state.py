@@ -1,5 +1,12 @@
 """The data state as checkpoints store it, and the way from each earlier version to the current one.
 
+    version     2
+    cursor      where the run stands: the fields of `Cursor`
+    segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
+    changes     a Mix's weights so far, each a `Change`. Empty for a single source
+    sources     the identity of each source, as `identity.identify` gives it
+    vocabulary  its "size", and as "name" the hash of which token has which id
+
 Its keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs both: it
 loads into the keys of a fresh state, and looks inside lists and mappings but not tuples.
 """
@@ -55,6 +62,15 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "sources": tuple({"name": name, "version": 1, **identity} for name, identity in state["sources"].items()),
         "vocabulary": dict(state["vocabulary"]),
     }
+
+
+def vocabulary_in(state: Mapping[str, Any]) -> tuple[int | None, str | None]:
+    """Its size and its hash."""
+    return state["vocabulary"]["size"], state["vocabulary"]["name"]
+
+
+def is_of_a_mix(state: Mapping[str, Any]) -> bool:
+    return bool(state["changes"])
 
 
 def state_in(checkpoint: Any) -> dict[str, Any]:

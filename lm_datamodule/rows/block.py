@@ -42,10 +42,10 @@ class Block:
         counts -= np.bincount(rows[targets[rows, columns] != IGNORE], minlength=len(counts))
         targets[rows, columns] = IGNORE
 
-    def keep_targets(self, runs: Ints) -> None:
-        """Mask all targets but these runs: each one's start and stop, as ascending flat positions in [rows, T]."""
+    def keep_targets(self, ranges: Ints) -> None:
+        """Mask all targets but these ranges: each one's start and stop, as ascending flat positions in [rows, T]."""
         following = self.tokens[:, 1:]
-        edges = np.concatenate([[0], runs, [following.size]])
+        edges = np.concatenate([[0], ranges, [following.size]])
         ceilings = np.full(len(edges) - 1, IGNORE, np.int32)
         ceilings[1::2] = np.iinfo(np.int32).max
         targets = ceilings.repeat(edges[1:] - edges[:-1]).reshape(following.shape)

@@ -19,15 +19,15 @@ class Fitting(NamedTuple):
     truncates: bool
     """An example that is too long is cut. Otherwise it is dropped."""
     trains_on_all: bool
-    """Every token is a target, and not only those of the answers."""
+    """Every token is a target, and not only those of the answer. This needs examples of one span each."""
     packs: bool
 
 
 class RowTotals(NamedTuple):
-    """How much of each thing the rows before a row hold. One more entry follows the last row."""
+    """How much of each thing some rows hold. The plan stores running totals of these."""
 
     examples: Ints
-    runs: Ints
+    target_ranges: Ints
     inputs: Ints
     targets: Ints
 
@@ -55,14 +55,14 @@ class Flaws(NamedTuple):
 
 
 class ExamplePlan:
-    """A plan, over the flat arrays that the cache keeps. A table's values for one row lie together, for one read."""
+    """A plan, over the arrays that the cache keeps. They are flattened from 2-D, so one read gets a row's values."""
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
 
     @classmethod
     def make(cls, index: Arrays, corpus_size: int, documents: Ints, fitting: Fitting) -> Self:
-        """Of these documents of a corpus with this index."""
+        """Plan rows for `documents`, which are numbers in `index`."""
         starts, lengths = index["starts"][documents], np.diff(index["starts"], append=corpus_size)[documents]
         is_overlong = lengths > fitting.seq_len + 1
         spans = _spans_that_fit(index, documents, is_overlong, fitting)
@@ -78,9 +78,14 @@ class ExamplePlan:
         input_edges = edges_of(widths)
         columns = input_edges[:-1] - input_edges[row_edges[:-1]].repeat(np.diff(row_edges))
 
-        runs = _runs_of_targets(spans, last_spans, spans.counts[kept], columns, fitting)
-        run_edges = edges_of(spans.counts[kept])[row_edges]
-        totals = RowTotals(row_edges, run_edges, input_edges[row_edges], edges_of(runs[:, 1] - runs[:, 0])[run_edges])
+        target_ranges = _target_ranges(spans, last_spans, spans.counts[kept], columns, fitting)
+        range_edges = edges_of(spans.counts[kept])[row_edges]
+        totals = RowTotals(
+            row_edges,
+            range_edges,
+            input_edges[row_edges],
+            edges_of(target_ranges[:, 1] - target_ranges[:, 0])[range_edges],
+        )
         end_columns, end_ids = columns + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
         placed = PlacedExamples(starts[kept], widths, columns, end_columns, end_ids)
         flaws = Flaws(is_overlong[kept].sum(), len(documents) - len(kept), index["span_is_empty"][spans.numbers].sum())
@@ -88,7 +93,7 @@ class ExamplePlan:
             {
                 "rows": np.stack(totals, 1).ravel(),
                 "examples": np.stack(placed, 1, dtype=np.int64).ravel(),
-                "runs": runs.ravel(),
+                "target_ranges": target_ranges.ravel(),
                 "flaws": np.array(flaws),
                 "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
             }
@@ -120,13 +125,13 @@ class ExamplePlan:
         table = self.arrays["examples"].reshape(-1, len(PlacedExamples._fields))
         return PlacedExamples(*table.take(ragged(firsts, counts), 0).T)
 
-    def runs(self, firsts: Ints, counts: Ints) -> Ints:
-        """[runs, 2]: the first column of each run of targets, and the column after its last."""
-        return self.arrays["runs"].reshape(-1, 2).take(ragged(firsts, counts), 0)
+    def target_ranges(self, firsts: Ints, counts: Ints) -> Ints:
+        """[ranges, 2]: the first column of each range of targets, and the column after its last."""
+        return self.arrays["target_ranges"].reshape(-1, 2).take(ragged(firsts, counts), 0)
 
 
 class _Spans(NamedTuple):
-    """The runs of target tokens that fit a row, in corpus order. Tokens count from their example's first."""
+    """The spans of target tokens that fit a row, in corpus order. Tokens count from their example's first."""
 
     numbers: Ints
     """In the index."""
@@ -147,9 +152,11 @@ def _spans_that_fit(index: Arrays, documents: Ints, is_overlong: Array, fitting:
     return _Spans(numbers[fits], firsts[fits], np.minimum(stops[fits], room), counts)
 
 
-def _runs_of_targets(spans: _Spans, last_spans: Ints, counts: Ints, columns: Ints, fitting: Fitting) -> Ints:
+def _target_ranges(spans: _Spans, last_spans: Ints, counts: Ints, columns: Ints, fitting: Fitting) -> Ints:
     """The spans of the placed examples, as columns of their rows. Token t is the target of column t - 1."""
     own = ragged(last_spans + 1 - counts, counts)
-    runs = np.stack([np.zeros_like(own) if fitting.trains_on_all else spans.firsts[own] - 1, spans.stops[own] - 1], 1)
-    runs += columns.repeat(counts)[:, None]
-    return runs
+    target_ranges = np.stack(
+        [np.zeros_like(own) if fitting.trains_on_all else spans.firsts[own] - 1, spans.stops[own] - 1], 1
+    )
+    target_ranges += columns.repeat(counts)[:, None]
+    return target_ranges

@@ -41,7 +41,10 @@ class Examples:
         block = Block(self.tokens(rows), lengths=within.inputs, counts=within.targets)
         # Below, columns are made flat positions in the block by adding where their row starts.
         row_starts = np.arange(len(rows)) * self.seq_len
-        block.keep_targets(self.plan.runs(before.runs, within.runs).ravel() + row_starts.repeat(2 * within.runs))
+        block.keep_targets(
+            self.plan.target_ranges(before.target_ranges, within.target_ranges).ravel()
+            + row_starts.repeat(2 * within.target_ranges)
+        )
         examples, own_row_starts = (
             self.plan.examples(before.examples, within.examples),
             row_starts.repeat(within.examples),

@@ -141,7 +141,7 @@ class Windows:
     def _read(self, pieces: Pieces, sizes: Ints) -> Array:
         shape = (len(sizes), self.seq_len + 1)
         if not self.evaluating:
-            return self.stream.corpus.read(pieces, shape, fetch=len(sizes))
+            return self.stream.corpus.read(pieces, shape, pieces_to_download=len(sizes))
         return self.stream.corpus.read(pieces, shape, fill=self.pad_id if sizes.min() <= self.seq_len else None)
 
     def _gather(self, numbers: Ints) -> Block:

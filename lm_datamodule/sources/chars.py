@@ -7,13 +7,13 @@ from typing import Literal
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
 from lm_datamodule.sources.context import OpenContext, OpenSource
-from lm_datamodule.sources.files import TextSource, encode_splits
+from lm_datamodule.sources.files import TextFileSource, encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Chars(TextSource):
+class Chars(TextFileSource):
     """Plain text, one token per character. Files are joined with nothing between."""
 
     backend: Literal["chars"] = "chars"
@@ -33,13 +33,18 @@ class Chars(TextSource):
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         alphabet = self._alphabet(context)
-        return Vocabulary(alphabet.size, alphabet.name, pad_id=0, codec=alphabet)
+        return Vocabulary(alphabet.size, alphabet.id_hash, pad_id=0, codec=alphabet)
 
     def open(self, context: OpenContext) -> OpenSource:
         encoded = encode_splits(self._file_inputs(context), CharacterEncoder(self._alphabet(context)), context)
         fractions = self._fractions(context, encoded)
         return open_windows(
-            encoded, tail_splits(encoded["train"], fractions, by_documents=False), fractions, context, 0, {}
+            encoded,
+            tail_splits(encoded["train"], fractions, fraction_counts_documents=False),
+            fractions,
+            context,
+            0,
+            {},
         )
 
     def _alphabet(self, context: OpenContext) -> Alphabet:

@@ -79,7 +79,7 @@ class OpenContext:
     def tokenizer_vocabulary(self) -> Vocabulary:
         tokenizer = self.tokenizer
         pad_id = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
-        return Vocabulary(tokenizer.size, tokenizer.name, tokenizer.eos_id, pad_id, tokenizer)
+        return Vocabulary(tokenizer.size, tokenizer.id_hash, tokenizer.eos_id, pad_id, tokenizer)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class OpenSource:
     evidence: dict[str, Evidence] = field(default_factory=dict)
     """What a resume may compare beyond that, by kind."""
     correction: str | None = None
-    """Why its tokens or masks can differ from those that a version 1 state was saved with, if they can."""
+    """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
 
     @property
     def train(self) -> OpenSplit:

@@ -52,27 +52,37 @@ class ExampleSource(TableSource):
         for split in SPLITS:
             if split in fractions.splits:
                 splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, trains_on_all)
-            elif split in encoded:
+            elif split in encoded:  # with nothing held out, all its documents are in the "train" part of its own files
                 splits[split] = self._open_split(
                     encoded[split], SplitFractions(), "train", context, pad_id, trains_on_all
                 )
-        if any(found.truncated or found.dropped for found in splits.values()):
-            counts = "; ".join(
-                f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
-            )
-            warnings.warn(
-                f"{encoded['train'].contents[0][0]}: some examples do not fit seq_len={context.options.seq_len} "
-                f"or have no target ({counts}). A larger seq_len keeps more.",
-                stacklevel=2,
-            )
-        if empty := sum(found.empty_answers for found in splits.values()):
-            name = encoded["train"].contents[0][0]
-            warnings.warn(f"{name}: {empty:,} answers are empty, which teaches a model to end at once.", stacklevel=2)
+        self._warn_of_flaws(splits, context.options.seq_len)
         train = splits["train"]
         fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
         common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
         common["checksum"] = encoded["train"].checksum
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
+
+    def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:
+        """Each warning starts with the first file of the splits that it is about."""
+
+        def files(concerned: list[OpenSplit]) -> str:
+            return ", ".join(dict.fromkeys(opened.collection.contents[0][0] for opened in concerned))
+
+        if unfit := [opened for opened in splits.values() if opened.truncated or opened.dropped]:
+            counts = "; ".join(
+                f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
+            )
+            warnings.warn(
+                f"{files(unfit)}: some examples do not fit seq_len={seq_len} or have no target ({counts}). "
+                "A larger seq_len keeps more.",
+                stacklevel=2,
+            )
+        if empty := [opened for opened in splits.values() if opened.empty_answers]:
+            count = sum(opened.empty_answers for opened in empty)
+            warnings.warn(
+                f"{files(empty)}: {count:,} answers are empty, which teaches a model to end at once.", stacklevel=2
+            )
 
     def _open_split(
         self,

@@ -103,7 +103,7 @@ class FileSource(SingleSource):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class TextSource(FileSource):
+class TextFileSource(FileSource):
     """A source whose files hold text."""
 
     format: Format | None = None
@@ -117,7 +117,7 @@ class TextSource(FileSource):
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class TableSource(TextSource):
+class TableSource(TextFileSource):
     """A source that can also read the rows of tables and data sets."""
 
     dataset: Any = field(default=None, hash=False)

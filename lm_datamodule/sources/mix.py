@@ -34,7 +34,7 @@ class Phase(Checked):
 class Mix(Source):
     """One endless stream from sources that share a vocabulary."""
 
-    is_endless = True
+    is_mix = True
 
     sources: Mapping[str, Any] = field(default_factory=dict)
     """Sources, or mappings that describe them, by name. Checkpoints know a source by its name."""
@@ -100,9 +100,9 @@ class Mix(Source):
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         known: dict[str, Vocabulary] = {name: source.vocabulary(context) for name, source in self.sources.items()}
-        first = max(known, key=lambda name: (known[name].name is not None, known[name].size is not None))
+        first = max(known, key=lambda name: (known[name].id_hash is not None, known[name].size is not None))
         for name, other in known.items():
-            if not known[first].agrees_with(other.size, other.name):
+            if not known[first].agrees_with(other.size, other.id_hash):
                 raise ConfigError(
                     f'Mix sources "{first}" ({known[first].size} ids) and "{name}" ({other.size} ids) have different '
                     "vocabularies, so one id would mean two things. Give them one tokenizer, or the same characters."

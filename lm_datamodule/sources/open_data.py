@@ -43,7 +43,7 @@ class OpenData:
         return self.source.joined_rows([own.splits[split].rows if split in own.splits else None for own in members])
 
     def epoch_batches(self, global_batch: int, accumulate: int) -> int:
-        if self.source.is_endless:  # its epoch can end on a whole optimizer step, and leave no row out
+        if self.source.is_mix:  # its epoch can end on a whole optimizer step, and leave no row out
             return max(1, self.epoch_rows // (global_batch * accumulate)) * accumulate
         return self.epoch_rows // global_batch
 
@@ -53,12 +53,12 @@ class OpenData:
         if not batches:
             (member,) = self.members.values()
             raise ConfigError(shortage(member.train, self.options, batch_size, ranks))
-        rows = max(self.epoch_rows, batches * batch_size * ranks)
-        return Batching(batch_size, ranks, self.options.seq_len, rows, batches, accumulate)
+        batching = Batching(batch_size, ranks, self.options.seq_len, self.epoch_rows, batches, accumulate)
+        return batching.with_epochs_of(batches, self.epoch_rows)
 
     def schedule(self, cursor: Cursor = START, past: Sequence[Change] = (), restarted: Sequence[str] = ()) -> Schedule:
         """See `Source.schedule`."""
-        for name, member in self.members.items() if self.source.is_endless else ():
+        for name, member in self.members.items() if self.source.is_mix else ():
             if not self.sizes[name] and self.source.trains_on(name):
                 raise DataError(
                     f'Mix source "{name}": {shortage(member.train, self.options, 1, 1)} Or give it the weight 0.'

@@ -78,7 +78,7 @@ class Shards(FileSource):
         files = self._files(context, list if self.format else token_files)
         collections = {split: self._collect(split, found, size, context) for split, found in files.items()}
         fractions = self._fractions(context, collections)
-        spans = tail_splits(collections["train"], fractions, by_documents=True)
+        spans = tail_splits(collections["train"], fractions, fraction_counts_documents=True)
         delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
         options = context.options
         identity = {

@@ -21,8 +21,8 @@ class Source(Checked, ABC):
 
     backend: str
     """What a mapping calls this kind of source."""
-    is_endless: ClassVar[bool]
-    """Whether its order goes on through the ends of epochs."""
+    is_mix: ClassVar[bool]
+    """A Mix's order goes on through the ends of epochs, and through the restart of a member."""
 
     def as_mapping(self) -> dict[str, Any]:
         """Its options, and what it takes to make the same class of them again."""
@@ -112,13 +112,16 @@ class Source(Checked, ABC):
         past: Sequence[Change],
         restarted: Sequence[str],
     ) -> Schedule:
-        """The order of a run that stands at `cursor`, after the changes of `past`, where these members restart."""
+        """The order of a run that stands at `cursor`.
+
+        `past` has a Mix's earlier weights. Members in `restarted` begin again at their first row.
+        """
 
 
 class SingleSource(Source):
     """Any source but a Mix. A backend adds its options, `vocabulary` and `open`."""
 
-    is_endless = False
+    is_mix = False
     has_default_tokenizer: ClassVar[bool] = False
     """It encodes text, with GPT-2's tokenizer unless another is named."""
     is_encoded_already: ClassVar[bool] = False

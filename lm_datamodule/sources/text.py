@@ -44,7 +44,7 @@ class Text(TableSource):
             return context.cache.derive("split", [train.key, fractions, split], compute, keep=train.is_large)
 
         if train.documents < _FEW_DOCUMENTS:
-            spans = tail_splits(train, fractions, by_documents=True)
+            spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
         tokenizer = context.tokenizer

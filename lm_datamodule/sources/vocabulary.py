@@ -25,7 +25,7 @@ class Vocabulary:
     """What is known of a source's ids, with None for the rest. The `known_` methods raise in place of None."""
 
     size: int | None = None
-    name: str | None = None
+    id_hash: str | None = None
     """A hash of which token has which id."""
     eos_id: int | None = None
     pad_id: int | None = None
@@ -52,9 +52,9 @@ class Vocabulary:
             return None
         return np.pad(sizes, (0, self.size - len(sizes)))
 
-    def agrees_with(self, size: int | None, name: str | None) -> bool:
-        if self.name is not None and name is not None:
-            return self.name == name
+    def agrees_with(self, size: int | None, id_hash: str | None) -> bool:
+        if self.id_hash is not None and id_hash is not None:
+            return self.id_hash == id_hash
         return self.size is None or size is None or self.size == size
 
 

@@ -13,8 +13,10 @@ from lm_datamodule.rows.windows import Boundaries, Windows
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 
 
-def tail_splits(collection: Collection, fractions: SplitFractions, by_documents: bool) -> dict[Split, Arrays]:
-    """Hold out the tail. Without `by_documents`, `fraction` counts tokens even where documents are known."""
+def tail_splits(
+    collection: Collection, fractions: SplitFractions, fraction_counts_documents: bool
+) -> dict[Split, Arrays]:
+    """Hold out the tail. `fraction` counts tokens, unless documents are known and the last argument is true."""
     spans: dict[Split, Arrays] = {
         split: tail_spans(collection.corpus.size, fractions, split) for split in fractions.splits
     }
@@ -23,7 +25,7 @@ def tail_splits(collection: Collection, fractions: SplitFractions, by_documents:
     stop = int(spans["train"]["edges"][-1])
     if collection.index is None and fractions.max_documents is not None:
         raise ConfigError("max_documents needs token files with an index of their documents. Use fraction.")
-    if collection.index is None or not by_documents:
+    if collection.index is None or not fraction_counts_documents:
         stop, fractions = fractions.kept(stop, "tokens"), dataclasses.replace(fractions, fraction=1)
     if collection.index is not None:
         starts = collection.index["starts"]

@@ -122,9 +122,9 @@ def test_options_that_change_tokens_encode_again(corpus):
 
 
 def test_a_file_that_changes_while_it_is_encoded_is_not_cached(corpus, monkeypatch, cache_dir):
-    add = encoder.Documents.add
+    add = encoder.DocumentWriter.add
     monkeypatch.setattr(
-        encoder.Documents, "add", lambda *args, **more: (write("data/a.txt", "new"), add(*args, **more))
+        encoder.DocumentWriter, "add", lambda *args, **more: (write("data/a.txt", "new"), add(*args, **more))
     )
     with pytest.raises(DataError, match="a.txt changed while it was in use"):
         module(corpus)
@@ -199,14 +199,14 @@ def _on_a_full_disk():
 
 def _killed_while_writing(folder, cache):
     os.chdir(folder)
-    add = encoder.Documents.add
+    add = encoder.DocumentWriter.add
 
     def add_then_die(out, tokens, *args, **more):
         add(out, tokens, *args, **more)
         if len(tokens) > 1000:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    encoder.Documents.add = add_then_die
+    encoder.DocumentWriter.add = add_then_die
     module(Text("data"), cache_dir=cache)
 
 
@@ -226,8 +226,8 @@ def test_a_fault_leaves_nothing_that_looks_whole_and_keeps_what_was_finished(cor
 
 
 def _race(start):
-    written, add = [], encoder.Documents.__init__
-    encoder.Documents.__init__ = lambda *args, **options: (written.append(1), add(*args, **options))[1]
+    written, add = [], encoder.DocumentWriter.__init__
+    encoder.DocumentWriter.__init__ = lambda *args, **options: (written.append(1), add(*args, **options))[1]
     time.sleep(max(0, start - time.time()))
     return memo.content_key(text_of(Text("data"))), len(written)
 

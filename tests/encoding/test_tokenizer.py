@@ -82,7 +82,7 @@ def test_every_way_to_name_gpt2_gives_tiktokens_ids(gpt2_encoding):
         assert encode_each(tokenizer, [*samples(), "<|endoftext|>"]) == expected
         assert (tokenizer.size, tokenizer.eos_id, tokenizer.bos) == (50257, 50256, [])
         assert tokenizer.decode([*tokenizer.encode("naïve 😀"), 50256]) == "naïve 😀<|endoftext|>"
-    assert len({(tokenizer.name, tokenizer.behaviour) for tokenizer in found}) == 1
+    assert len({(tokenizer.id_hash, tokenizer.behaviour) for tokenizer in found}) == 1
 
 
 def test_a_tiktoken_name_is_asked_of_tiktoken_once(gpt2_encoding, monkeypatch):

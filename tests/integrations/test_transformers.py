@@ -109,6 +109,8 @@ def test_other_data_or_no_data_state_is_refused_unless_it_may_restart():
     (first := trainer_of(made(), max_steps=2, save_strategy="steps")).train()
     with pytest.raises(ResumeError, match="seed was 0"):
         trainer_of(made(seed=1), max_steps=4).train(True)
+    with pytest.raises(ResumeError, match="out/typo cannot be loaded.*Check the path"):
+        trainer_of(made(), max_steps=4).train("out/typo")
     os.remove("out/checkpoint-2/data_state.json")
     with pytest.raises(ResumeError, match="has no data_state.json"):
         trainer_of(made(), max_steps=4).train(True)

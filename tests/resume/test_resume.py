@@ -434,6 +434,12 @@ def test_load_from_checkpoint_goes_on_where_the_data_stood():
     assert trainer().validate(Recorder(), other, verbose=False)[0]["mean"] == 1004.5
 
 
+def test_a_state_that_one_trainer_restored_is_not_taken_up_by_the_next():
+    fit(data(), save="a.ckpt", max_steps=5)
+    assert not fit(made := data(), "a.ckpt", max_steps=5).seen
+    assert fit(made, max_steps=2).seen == fit(data(), max_steps=2).seen
+
+
 def test_an_object_must_be_passed_again(saved):
     with pytest.raises(ValueError, match="Pass tokenizer= again"):
         LMDataModule.load_from_checkpoint(saved)

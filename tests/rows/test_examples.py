@@ -109,6 +109,11 @@ def test_an_empty_answer_is_kept_as_typed_and_pointed_out():
         assert shown(module(QA(pairs(("a", "")), **TOKENS))) == [("a~__", ".$..")]
 
 
+def test_a_warning_names_the_file_that_it_is_about():
+    with pytest.warns(UserWarning, match=r"^\S*val.jsonl: 1 answers are empty"):
+        module(QA(pairs(("a", "b")), val_path=pairs(("c", ""), name="val.jsonl")))
+
+
 def test_a_tokenizer_that_drops_newlines_needs_a_separator():
     with pytest.raises(ConfigError, match="Set sep_token"):
         module(QA(pairs(("a", "b"))), tokenizer="google-t5/t5-small")

@@ -33,14 +33,16 @@ class TrainDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
-        first_epoch, is_finished = None, False
-        while not is_finished:  # more than once where something else moves the run, such as a loaded state
+        first_epoch = None
+        while True:  # more than once where something else moves the run, such as a loaded state
             placement = self._tracker.placement()
-            epoch, counter = self._tracker.begin_loop(self._feed.batching(self.batch_size, placement))
+            epoch, counter = self._tracker.next_loop(self._feed.batching(self.batch_size, placement))
             first_epoch = epoch.cursor.epoch if first_epoch is None else first_epoch
-            is_finished = epoch.cursor.epoch > first_epoch or (
-                yield from self._loader.batches(epoch, placement, counter)
-            )
+            if epoch.cursor.epoch > first_epoch:
+                return
+            reached_the_end = yield from self._loader.batches(epoch, placement, counter)
+            if reached_the_end:
+                return
 
     def close(self) -> None:
         self._loader.close()
@@ -65,7 +67,7 @@ class EvalDataLoader:
         self.dataset = range(loader.order.count)  # Lightning's XLA strategy reads this of every loader
 
     def __len__(self) -> int:
-        return self._loader.plan(self._tracker.placement().ranks).steps
+        return self._loader.plan(self._tracker.placement().ranks).length
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._loader.batches(self._tracker.placement())

@@ -1,7 +1,7 @@
 """The only module that touches Lightning's private loop state. The resume tests guard it for each allowed version.
 
-The cursor is the truth, and Lightning's counters are set from it: on its own, Lightning shortens, repeats or mislabels
-the epoch after several kinds of checkpoint.
+At a resume, the cursor sets Lightning's counters: on its own, Lightning shortens, repeats or mislabels the epoch after
+several kinds of checkpoint. From then on, those counters say how many batches have trained.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lm_datamodule.order.batching import Cursor
 
-_STAGES = ("ready", "started", "processed", "completed")
+_COUNTS = ("ready", "started", "processed", "completed")
 
 
 class Counters(NamedTuple):
@@ -60,7 +60,7 @@ def continue_at(trainer: Trainer, step: int, index: int) -> None:
     current = loop.epoch_loop.batch_progress.current
     if current.processed != index:
         loop._data_fetcher.fetched += index - current.ready
-        vars(current).update(dict.fromkeys(_STAGES, index))
+        vars(current).update(dict.fromkeys(_COUNTS, index))
     if current.ready == current.completed:  # between batches, and not in a hook that only looks at the loader
         loop.epoch_loop._batches_that_stepped = step
 
@@ -111,13 +111,12 @@ def call_like_a_step(trainer: Trainer, function: Callable[[], None]) -> None:
             del vars(module)["_lm_datamodule_step"]
 
 
-def missed_schedulers(trainer: Trainer, cursor: Cursor) -> dict[str, int]:
+def _missed_schedulers(loop: Any, cursor: Cursor) -> dict[str, int]:
     """If the checkpoint being restored was saved between an update and the end of its batch, its schedulers are due.
 
     Gives each interval that is due, with the count that a scheduler's frequency must divide.
     """
-    loop = _checkpoint_loop(trainer)
-    if loop is None or cursor.batches != (batches := loop["epoch_loop.batch_progress"])["total"]["processed"] + 1:
+    if cursor.batches != (batches := loop["epoch_loop.batch_progress"])["total"]["processed"] + 1:
         return {}
     has_ended_epoch = cursor.epoch > loop["epoch_progress"]["current"]["processed"]
     return {"step": batches["current"]["ready"]} | ({"epoch": cursor.epoch} if has_ended_epoch else {})
@@ -130,18 +129,16 @@ def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
 
 
-def _checkpoint_loop(trainer: Trainer) -> Any:
-    return trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
-
-
-def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
+def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> dict[str, int]:
     """Make the checkpoint that is being restored say "just before batch `index` of the cursor's epoch".
 
     This runs before Lightning reads the loop state, and so before it decides whether any epoch is left.
+    Returns what `step_schedulers` must make up for.
     """
-    if (loop := _checkpoint_loop(trainer)) is None:
-        return
-    is_updated = bool(missed_schedulers(trainer, cursor))
+    loop = trainer._checkpoint_connector._loaded_checkpoint.get("loops", {}).get("fit_loop")
+    if loop is None:
+        return {}
+    due = _missed_schedulers(loop, cursor)
     for steps in (
         loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"],
         loop["epoch_loop.manual_optimization.optim_step_progress"],
@@ -149,17 +146,18 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> None:
         # An optimizer step that was under way counts in global_step if it changed the weights.
         is_under_way = steps["current"]["ready"] > steps["current"]["completed"]
         for counts in steps.values():
-            counts.update(dict.fromkeys(counts, counts["completed"] + (is_updated and is_under_way)))
+            counts.update(dict.fromkeys(counts, counts["completed"] + (bool(due) and is_under_way)))
     has_begun = loop["epoch_progress"]["current"]["started"] > cursor.epoch  # on_train_epoch_start has run
-    epochs = dict(zip(_STAGES, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
+    epochs = dict(zip(_COUNTS, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
     loop["epoch_progress"] = {"total": epochs, "current": epochs}
     for key, total, current in (("epoch_loop", cursor.batches, index), ("epoch_loop.val_loop", 0, 0)):
         loop[f"{key}.batch_progress"] = {
-            "total": dict.fromkeys(_STAGES, total),
-            "current": dict.fromkeys(_STAGES, current),
+            "total": dict.fromkeys(_COUNTS, total),
+            "current": dict.fromkeys(_COUNTS, current),
             "is_last_batch": False,
         }
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step
+    return due
 
 
 def log_batch_size_as_float(trainer: Trainer) -> None:

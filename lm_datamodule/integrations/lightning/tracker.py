@@ -14,7 +14,7 @@ from lm_datamodule.loading.loss_divisor import loss_divisors
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.resume.restore import refuse_or_warn
-from lm_datamodule.resume.run import Stage
+from lm_datamodule.resume.run import Status
 
 
 class _BatchStart(NamedTuple):
@@ -33,6 +33,7 @@ class Tracker:
         self._trainers: list[Trainer | None] = [None]
         self._followed: Trainer | None = None
         """The one that began the latest loop. Its counters say how many batches have trained."""
+        self._restored_by: Trainer | None = None
         self._batch_start = _BatchStart()
         self._due_schedulers: dict[str, int] = {}
         self._given_ranks: tuple[int, int] | None = None
@@ -40,7 +41,7 @@ class Tracker:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows no Trainer. It stands still where this one was last brought up to date."""
-        return {**vars(self), "_followed": None}
+        return {**vars(self), "_followed": None, "_restored_by": None}
 
     @property
     def trainer(self) -> Trainer | None:
@@ -87,11 +88,17 @@ class Tracker:
             self._feed.run.recount(batches + is_updated, internals.has_ended_epoch(trainer))
 
     def start_fit(self, trainer: Trainer) -> None:
-        """A new Trainer starts the data over, unless a state was loaded for it."""
-        goes_on = self._followed is trainer and (trainer.ckpt_path is None or trainer.global_step > 0)
-        if not goes_on and self._feed.has_run and self._feed.run.stage is not Stage.RESTORED:
-            self._feed.start_over()
-            self._followed = None
+        """The data starts over, unless this Trainer has trained on it before or the user has just loaded a state."""
+        # A Trainer that is given a checkpoint at step 0 may have been reset, as the Tuner does.
+        goes_on = trainer in (self._followed, self._restored_by) and (
+            trainer.ckpt_path is None or trainer.global_step > 0
+        )
+        if self._feed.has_run and not goes_on:
+            is_loaded_by_hand = self._feed.run.status is Status.RESTORED and self._restored_by is None
+            if not is_loaded_by_hand:
+                self._feed.start_over()
+            self._followed = self._restored_by = None
+            self._due_schedulers = {}
         internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
 
     def start_training(self, trainer: Trainer) -> None:
@@ -103,13 +110,12 @@ class Tracker:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """While a Trainer restores a checkpoint, also make its counters say what the cursor does."""
         self._feed.load_state_dict(state)
-        self._followed = None
+        self._followed, self._restored_by = None, self.running
         if (trainer := self.running) is not None:
             cursor, batching = self._feed.run.cursor, self._feed.batching(self._feed.batch_size, self.placement())
-            self._due_schedulers = internals.missed_schedulers(trainer, cursor)
-            internals.rewrite_checkpoint(trainer, cursor, batching.index(cursor.position))
+            self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor, batching.index(cursor.position))
 
-    def begin_loop(self, batching: Batching) -> Loop:
+    def next_loop(self, batching: Batching) -> Loop:
         """The rest of the epoch. Under a Trainer, only its own loop moves the run: a hook merely looks ahead."""
         self.update_run()
         if (trainer := self.running) is None:
@@ -117,9 +123,8 @@ class Tracker:
             return self._feed.begin_loop(batching)
         if not internals.is_in_training_epoch(trainer) or self._is_after_last_batch(trainer):
             return self._feed.look_ahead(batching)
-        batches, overfit = int(trainer.num_training_batches), getattr(trainer, "overfit_batches", 0) > 0
-        rows = max(self._feed.data.epoch_rows, batches * batching.global_batch)
-        batching = dataclasses.replace(batching, epoch_rows=rows, epoch_batches=batches, overfit=overfit)
+        batching = batching.with_epochs_of(int(trainer.num_training_batches), self._feed.data.epoch_rows)
+        batching = dataclasses.replace(batching, overfit=getattr(trainer, "overfit_batches", 0) > 0)
         cursor = self._agreed_cursor(trainer)
         internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
         self._followed, self._batch_start = trainer, _BatchStart()
@@ -127,23 +132,27 @@ class Tracker:
 
     def _is_after_last_batch(self, trainer: Trainer) -> bool:
         run, counters = self._feed.run, internals.counters(trainer)
-        return run.stage is Stage.UNDER_WAY and run.cursor.epoch > counters.epoch and counters.batches > 0
+        return run.status is Status.UNDER_WAY and run.cursor.epoch > counters.epoch and counters.batches > 0
 
     def _agreed_cursor(self, trainer: Trainer) -> Cursor:
-        """The run's place in the data, with the Trainer's numbers for the step, batch and epoch."""
+        """Where the Trainer's loop begins: the run says which rows come next, and the Trainer numbers them.
+
+        Mostly the two agree. They differ where the checkpoint had no data state, where the Tuner has reset the
+        Trainer, where the Trainer ended an epoch early, and where a new Trainer takes up a state loaded by hand.
+        """
         run, counters = self._feed.run, internals.counters(trainer)
-        if run.stage is Stage.NEW and trainer.ckpt_path is not None and counters.batches:
+        if run.status is Status.NEW and trainer.ckpt_path is not None and counters.batches:
             name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
             refuse_or_warn(
                 f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
                 "or the class was renamed (then rename that key in the checkpoint).",
                 self._feed.may_restart,
             )
-        if not counters.batches and run.stage is not Stage.RESTORED:  # the Tuner starts over for each trial
+        if not counters.batches and run.status is not Status.RESTORED:  # the Tuner starts over for each trial
             return Cursor(epoch=counters.epoch)
         cursor = run.cursor
         is_same_run = cursor.batches == counters.batches  # otherwise a new Trainer takes up a loaded state
-        if cursor.epoch < counters.epoch and (is_same_run or run.stage is Stage.UNDER_WAY):
+        if cursor.epoch < counters.epoch and (is_same_run or run.status is Status.UNDER_WAY):
             cursor = cursor.next_epoch()  # the Trainer ended the epoch early, and each of its epochs is a new lap
         step = cursor.step if is_same_run else counters.step  # after a resume, Lightning's can be one too high
         return dataclasses.replace(cursor, step=step, batches=counters.batches, epoch=counters.epoch)
@@ -154,7 +163,7 @@ class Tracker:
             return
         self._batch_start, batching = _BatchStart(), self._feed.run.segments[-1].batching
         if trainer.accumulate_grad_batches != batching.accumulate:
-            epoch = self.begin_loop(dataclasses.replace(batching, accumulate=trainer.accumulate_grad_batches)).epoch
+            epoch = self.next_loop(dataclasses.replace(batching, accumulate=trainer.accumulate_grad_batches)).epoch
             internals.relabel_step(trainer, epoch.cursor.step)
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
                 batch[key] = next(loss_divisors(epoch, 1))
