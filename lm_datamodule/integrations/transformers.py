@@ -13,7 +13,7 @@ from typing import Any
 
 from lm_datamodule.base.errors import ConfigError, import_extra
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.feed import Feed
+from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.order.batching import Batching, Cursor
@@ -57,7 +57,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         super().__init__(model, args, eval_dataset="val", **options)
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ConfigError("TransformersTrainer does not divide rows. Turn off context and sequence parallelism.")
-        self.add_callback(_EpochLabel(self))
+        self.callback_handler.callbacks.insert(0, _EpochLabel(self))
         self._latest_step = (-1, Cursor())
         """The Trainer's step as it last took batches, and the cursor before those."""
         self._eval_totals = (0.0, 0.0)
@@ -82,6 +82,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
         if self.args.world_size > 1:
             check_agreement(self.feed.data, self.feed.batch_size, self.placement.accumulate, _gather)
+        if self.args.eval_strategy != "no" or self.args.eval_on_start:
+            self.get_eval_dataloader()  # or a missing split would show only after training
         self._start_run(checkpoint)
         try:
             return super().train(resume_from_checkpoint, *arguments, **options)
@@ -89,13 +91,9 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             self.feed.close_loaders()
 
     def get_train_dataloader(self) -> _Batches:
-        loader, placement, batching = self.feed.train_loader(), self.placement, self.batching
-
-        def begin() -> Iterator[Any]:
-            epoch, counter = self.feed.begin_loop(batching)
-            return loader.batches(epoch, placement, counter)
-
-        return _Batches(batching.epoch_batches, range(batching.epoch_rows), begin)
+        """Callbacks get this too, so a loop over it only looks ahead. `_run_epoch` has the loop that trains."""
+        self._loader = self.feed.train_loader()
+        return self._training_batches(self.feed.look_ahead)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         """The Trainer would take every earlier epoch to have been as long as this one."""
@@ -126,7 +124,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def _run_epoch(self, **options: Any) -> None:
         batches, steps = self._rest_of_epoch()
-        super()._run_epoch(**options | {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps})
+        own = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
+        super()._run_epoch(**options | own | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
@@ -148,6 +147,16 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             self.feed.start_over(Cursor(step=saved.global_step, epoch=int(saved.epoch)))
         else:
             self.feed.load_state_dict(state_in(checkpoint))
+        self.feed.begin_loop(self.batching)  # this moves on to the next epoch if not one batch is left of the last
+
+    def _training_batches(self, begin_loop: Callable[[Batching], Loop]) -> _Batches:
+        loader, placement, batching = self._loader, self.placement, self.batching
+
+        def begin() -> Iterator[Any]:
+            epoch, counter = begin_loop(batching)
+            return loader.batches(epoch, placement, counter)
+
+        return _Batches(batching.epoch_batches, range(batching.epoch_rows), begin)
 
     def _rest_of_epoch(self) -> tuple[int, int]:
         """The batches, and the optimizer steps, that the next loop will give."""
@@ -165,6 +174,13 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return _Batches(
             loader.plan(placement.ranks).length, range(loader.order.count), lambda: loader.batches(placement)
         )
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, str):
+            raise ConfigError(
+                f"predict() takes no split. Use evaluate({test_dataset!r}), or data.predict_dataloader()."
+            )
+        return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
         """The Trainer's own loss is a mean of each batch's mean."""

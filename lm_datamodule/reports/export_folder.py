@@ -12,11 +12,11 @@ import xxhash
 
 from lm_datamodule.base import remote, urls
 from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.storage import REQUEST_BYTES
 
 T = TypeVar("T")
 
 CONFIG = "data.yaml"
-_SAMPLE_BYTES = 1 << 16
 # The config ends with these comments, which show what the export wrote.
 _HEADING = "# An export with overwrite replaces these files, if they are still as they were written:\n"
 _ENTRY = re.compile(r"^# (\S+) ([0-9a-f]{16})$", re.MULTILINE)
@@ -32,7 +32,8 @@ class ExportFolder:
         self.name = urls.redact(self._location)
         self._filesystem, self._path = remote.open_filesystem(self._location, options)
         self._draft = f".export-{uuid.uuid4().hex}"
-        self._written: list[str] = []
+        self._written: dict[str, str] = {}
+        """The hash of each new file."""
 
     def replaceable(self, patterns: Sequence[str], overwrite: bool) -> list[str]:
         """The files of an earlier export. Raises if any other file is in the way, or would be read as ours."""
@@ -62,19 +63,21 @@ class ExportFolder:
                 self._filesystem.rmdir(draft)
 
     def write(self, name: str, content: Callable[[], Iterable[bytes]]) -> None:
-        def attempt() -> None:
+        def attempt() -> str:
+            digest = xxhash.xxh3_64()
             with self._filesystem.open(f"{self._path}/{self._draft}/{name}", "wb") as file:
                 for chunk in content():
                     file.write(chunk)
+                    digest.update(chunk)
+            return digest.hexdigest()
 
-        self._written.append(name)
-        self._call(attempt)
+        self._written[name] = ""  # so that it is cleared away even if it is never finished
+        self._written[name] = self._call(attempt)
 
     def publish(self, config: str, earlier: list[str]) -> list[str]:
         """Add the config, and put the new files in place of the earlier ones. Returns their paths."""
-        hashes = self._call(lambda: [self._sample(f"{self._draft}/{name}") for name in self._written])
-        config += _HEADING + "".join(f"# {name} {digest}\n" for name, digest in zip(self._written, hashes))
-        self.write(CONFIG, lambda: [f"{config}# {CONFIG} {_hash(config)}\n".encode()])
+        config += _HEADING + "".join(f"# {name} {digest}\n" for name, digest in self._written.items())
+        self.write(CONFIG, lambda: [f"{config}# {CONFIG} {_hash([config.encode()])}\n".encode()])
         # Only a config shows which shards are an export's, so it goes last and comes first.
         for name in sorted(earlier, key=CONFIG.__eq__):
             self._call(self._filesystem.rm_file, f"{self._path}/{name}")
@@ -96,19 +99,19 @@ class ExportFolder:
         return [
             name
             for name in names
-            if name in listed and listed[name] == (_hash(body) if name == CONFIG else self._sample(name))
+            if name in listed and listed[name] == (_hash([body.encode()]) if name == CONFIG else self._hash_of(name))
         ]
 
-    def _sample(self, name: str) -> str:
-        """A hash of the file's size and of both its ends."""
-        size = self._filesystem.size(path := f"{self._path}/{name}")
-        ranges = [(0, min(size, _SAMPLE_BYTES)), (max(0, size - _SAMPLE_BYTES), size)]
-        ends = (self._filesystem.cat_file(path, start=start, end=stop) for start, stop in ranges if size)
-        return xxhash.xxh3_64_hexdigest(b"".join(ends), seed=size)
+    def _hash_of(self, name: str) -> str:
+        with self._filesystem.open(f"{self._path}/{name}", "rb") as file:
+            return _hash(iter(lambda: file.read(REQUEST_BYTES), b""))
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         return remote.retried(lambda: function(*arguments), self._location, self._options, verb="written to")
 
 
-def _hash(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
+def _hash(chunks: Iterable[bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()

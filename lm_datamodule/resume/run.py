@@ -42,8 +42,12 @@ class Run:
     @property
     def cursor(self) -> Cursor:
         """Just before the next batch."""
-        start, batches = self._loop_start, self._counter.batches
-        now = self.segments[-1].batching.advance(start, batches) if batches else start
+        start = self._loop_start
+        if self.status is not Status.UNDER_WAY:
+            return start
+        now = self.segments[-1].batching.advance(
+            start, self._counter.batches
+        )  # even 0 leave an epoch that has none left
         return now.next_epoch() if self._is_cut_short and now.epoch == start.epoch else now
 
     @property

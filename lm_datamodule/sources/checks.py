@@ -1,6 +1,7 @@
 """What can be refused only once the data is open."""
 
 import shutil
+import warnings
 from collections.abc import Mapping
 
 from lm_datamodule.base.errors import ConfigError
@@ -27,6 +28,25 @@ def refuse_leaks(source: Source, members: Mapping[str, OpenSource]) -> None:
                     raise ConfigError(
                         f"Evaluation would see training data: {held_out}, but {trained[digest]}. Leave it out of one."
                     )
+
+
+def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) -> None:
+    """Members that share a file and hold out different fractions of it train on each other's held-out data.
+
+    It is no error, since every way out changes the training rows, and so would stop a run from resuming.
+    """
+    holders: dict[str, tuple[str, list[float | None]]] = {}
+    for name, member in members.items():
+        held = [member.identity.get(option) for option in ("val_fraction", "test_fraction")]
+        for file, digest in member.train.collection.contents if len(members) > 1 else ():
+            other, theirs = holders.setdefault(digest, (name, held))
+            if theirs != held and source.trains_on(name if any(theirs) else other):
+                warnings.warn(
+                    f'Sources "{other}" and "{name}" both read {file}, but hold out different parts of it, so '
+                    "evaluation sees training data. Give both a val_path, or neither, and likewise a test_path.",
+                    stacklevel=2,
+                )
+                return
 
 
 def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int) -> str:

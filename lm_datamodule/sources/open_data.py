@@ -9,7 +9,7 @@ from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.sources.checks import refuse_leaks, shortage
+from lm_datamodule.sources.checks import refuse_leaks, shortage, warn_of_unequal_splits
 from lm_datamodule.sources.context import OpenContext, OpenSplit
 
 
@@ -21,6 +21,7 @@ class OpenData:
         self.vocabulary = context.vocabulary  # first, since it refuses members that do not share one
         self.members = {name: member.open(context) for name, member in self.source.members.items()}
         refuse_leaks(self.source, self.members)
+        warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
         self.epoch_rows = self.source.rows_per_epoch(self.sizes)
         self.shuffles = {name: self._shuffle(name) for name in self.members}

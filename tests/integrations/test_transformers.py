@@ -90,6 +90,26 @@ def test_another_batch_size_goes_on_from_the_same_row(limit):
     assert trainer.state.global_step == trainer.state.max_steps == 20
 
 
+def test_a_resume_with_no_batch_left_in_its_epoch_goes_on_with_the_next():
+    data = data_of("padded", 1, "hf")
+    _, second = (rows(data.train_dataloader()) for _ in range(2))
+    trainer_of(data_of("padded", 6, "hf"), max_steps=10, save_strategy="steps").train()
+    (trainer := trainer_of(data_of("padded", 22, "hf"), max_steps=13)).train(True)
+    assert [row for _, own in trainer.seen for row in own] == second and trainer.state.global_step == 13
+
+
+def test_a_callback_may_look_at_the_loader():
+    class Looks(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, train_dataloader, **_):
+            next(iter(train_dataloader))
+
+        on_train_begin = on_step_end
+
+    plain, watched = (trainer_of(data_of("padded", 6, "hf"), callbacks=own, max_steps=14) for own in ([], [Looks()]))
+    plain.train(), watched.train()
+    assert watched.seen == plain.seen and len(plain.seen) == 14
+
+
 def test_a_checkpoint_from_before_an_update_goes_back_to_that_step():
     class OnASignal(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **_):
@@ -145,6 +165,9 @@ def test_what_cannot_work_is_refused_before_any_step():
         trainer_of(data_of("padded", 2, "hf"), per_device_train_batch_size=4)
     with pytest.raises(ConfigError, match="label_smoothing_factor"):
         trainer_of(data_of("padded", 2, "hf"), label_smoothing_factor=0.1)
+    with pytest.raises(ConfigError, match="no val split"):
+        (trainer := trainer_of(data_of("padded", 2, "hf"), eval_strategy="epoch")).train()
+    assert trainer.state.global_step == 0
     bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=260, hidden_size=8, n_head=1, n_layer=1))
     with pytest.raises(ConfigError, match="BloomForCausalLM lets"):
         trainer_of(data_of("packed", 2, "hf"), bloom).train()

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.nn.functional import cross_entropy
 
 from lm_datamodule import QA, Chat, ConfigError, LMDataModule, Mix, Shards, Text
@@ -220,3 +221,21 @@ def test_a_callback_may_change_the_accumulation_in_mid_epoch(hook, workers):
     for number, step in enumerate(steps):
         assert_steps_of(len(step), step)
         assert [row.input_ids for row in data.trace(number, "a.ckpt")] == rows(step)
+
+
+class Raises(Callback):
+    def on_train_epoch_start(self, runner, _):
+        runner.accumulate_grad_batches = 4 if runner.current_epoch else 1
+
+
+@pytest.mark.parametrize(("callback", "batches"), [(GradientAccumulationScheduler({1: 4}), 8), (Raises(), 10)])
+def test_a_mixs_epoch_keeps_its_length_and_its_validation_when_the_accumulation_changes(callback, batches):
+    data = module(Mix({"a": counting(101, val_path=counting(5, 500).path)}, epoch_rows=10))
+    model = fit(data, max_epochs=3, callbacks=[callback], num_sanity_val_steps=0)
+    assert len(model.seen) == 3 * batches and len(model.evaluated) == 3
+
+
+def test_a_trainer_that_accumulates_must_be_given_the_module():
+    with pytest.raises(ConfigError, match="Pass the DataModule itself"):
+        fit(data_of("padded", 2).train_dataloader(), max_steps=1, accumulate_grad_batches=2)
+    assert fit(data_of("padded", 2).train_dataloader(), max_steps=1).seen

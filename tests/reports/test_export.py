@@ -54,6 +54,13 @@ def test_a_users_file_in_the_way_is_never_replaced(name, after_an_export):
     assert {file: file.read_bytes() for file in Path("out").iterdir()} == before
 
 
+def test_a_shard_that_was_edited_in_its_middle_is_never_replaced():
+    module(Shards(llmc("a.bin", [1] * 500_000))).export("out")
+    llmc("out/train_000000.bin", [i != 250_000 for i in range(500_000)])
+    with pytest.raises(ConfigError, match="train_000000.bin exists"):
+        module(counting(30)).export("out", overwrite=True)
+
+
 def test_a_users_file_that_only_looks_like_a_shard_stays():
     write("out/test_202401.txt", "mine")
     for format in ("lines", "llmc"):

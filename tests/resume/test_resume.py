@@ -265,6 +265,12 @@ def test_a_plain_loop_resumes_from_any_batch_on_any_ranks():
         assert [left + right for left, right in zip(*halves)] == whole[stop:]
 
 
+def test_a_plain_loop_that_has_no_batch_left_in_its_epoch_goes_on_to_the_next():
+    list(itertools.islice((made := data()).train_dataloader(), 6))
+    (resumed := data(batch_size=4)).load_state_dict(made.state_dict())
+    assert [(len(list(resumed.train_dataloader())), resumed.epoch) for _ in range(2)] == [(0, 1), (3, 2)]
+
+
 def _through_distributed_checkpoint(names, batch_size, load, save):
     import torch.distributed.checkpoint as dcp
 

@@ -191,3 +191,9 @@ def test_no_file_that_is_named_for_evaluation_may_train_under_any_name():
     with pytest.raises(ConfigError, match='in source "a", .* is val data, but in source "b", the same content'):
         module(Mix(sources))
     assert module(Mix(sources, weights={"a": 1, "b": 0}), seq_len=2).val_dataloader()
+
+
+def test_sources_that_hold_out_different_parts_of_one_file_are_pointed_out():
+    sources = {"a": counting(401), "b": counting(401, val_path=counting(9, 500).path)}
+    with pytest.warns(UserWarning, match='"a" and "b" both read .*ids_0_401.bin, but hold out different parts'):
+        module(Mix(sources), val_fraction=0.1)

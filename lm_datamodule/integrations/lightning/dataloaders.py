@@ -26,10 +26,16 @@ class TrainDataLoader:
         self._feed, self._tracker, self._loader = feed, tracker, feed.train_loader()
         self.batch_size = self._loader.batch_size
         self.dataset = range(feed.data.epoch_rows)  # Lightning's Tuner reads its length
+        self._length = 0
+        self._measured_by: object = None
 
     def __len__(self) -> int:
-        """The whole epoch, also after a resume."""
-        return self._feed.batching(self.batch_size, self._tracker.placement()).epoch_batches
+        """The whole epoch, also after a resume. A Trainer plans by the first answer, so it keeps getting that one."""
+        trainer = self._tracker.running
+        if trainer is None or trainer is not self._measured_by:
+            self._length = self._feed.batching(self.batch_size, self._tracker.epoch_placement()).epoch_batches
+            self._measured_by = trainer
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.

@@ -5,12 +5,14 @@ several kinds of checkpoint. From then on, those counters say how many batches h
 """
 
 import functools
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
@@ -34,6 +36,12 @@ def is_running(trainer: Trainer | None) -> bool:
 
 def is_fitting(trainer: Trainer | None) -> bool:
     return trainer is not None and is_running(trainer) and trainer.state.fn == TrainerFn.FITTING
+
+
+def calling_trainer() -> Trainer | None:
+    """The Trainer whose training loop is further up the stack. It does not tell a loader that it is the caller."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _TrainingEpochLoop.advance.__code__)
+    return next((frame.f_locals["self"].trainer for frame in frames), None)
 
 
 def is_in_training_epoch(trainer: Trainer) -> bool:

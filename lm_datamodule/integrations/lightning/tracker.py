@@ -1,11 +1,13 @@
 """Keeps a feed's run and a Trainer's counters in step. With no Trainer running, it leaves the feed to count."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.feed import Feed, Loop
@@ -79,6 +81,14 @@ class Tracker:
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return Placement(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
 
+    def epoch_placement(self) -> Placement:
+        """The placement that decides a Mix's epoch, which is whole steps of every accumulation that is planned."""
+        placement, callbacks = self.placement(), getattr(self.running, "callbacks", [])
+        planned = [
+            n for own in callbacks if isinstance(own, GradientAccumulationScheduler) for n in own.scheduling.values()
+        ]
+        return placement._replace(accumulate=math.lcm(placement.accumulate, *planned))
+
     def update_run(self) -> None:
         """Call this before the run is read."""
         if (trainer := self._followed) is not None:
@@ -112,7 +122,7 @@ class Tracker:
         self._feed.load_state_dict(state)
         self._followed, self._restored_by = None, self.running
         if (trainer := self.running) is not None:
-            cursor, batching = self._feed.run.cursor, self._feed.batching(self._feed.batch_size, self.placement())
+            cursor, batching = self._feed.run.cursor, self._feed.batching(self._feed.batch_size, self.epoch_placement())
             self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor, batching.index(cursor.position))
 
     def next_loop(self, batching: Batching) -> Loop:
@@ -120,6 +130,7 @@ class Tracker:
         self.update_run()
         if (trainer := self.running) is None:
             self._followed = None
+            self._refuse_unseen_accumulation(batching)
             return self._feed.begin_loop(batching)
         if not internals.is_in_training_epoch(trainer) or self._is_after_last_batch(trainer):
             return self._feed.look_ahead(batching)
@@ -129,6 +140,14 @@ class Tracker:
         internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
         self._followed, self._batch_start = trainer, _BatchStart()
         return self._feed.begin_loop_at(cursor, batching)
+
+    def _refuse_unseen_accumulation(self, batching: Batching) -> None:
+        caller = internals.calling_trainer() if self._feed.data.has_masks else None
+        if caller is not None and caller.accumulate_grad_batches != batching.accumulate:
+            raise ConfigError(
+                "A Trainer that accumulates gradients was given this loader and not its DataModule, so loss_divisor "
+                "would be wrong. Pass the DataModule itself to Trainer.fit."
+            )
 
     def _is_after_last_batch(self, trainer: Trainer) -> bool:
         run, counters = self._feed.run, internals.counters(trainer)
