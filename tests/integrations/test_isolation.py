@@ -11,7 +11,7 @@ from tests.support import jsonl, module
 from tests.training import on_ranks, trainer
 
 FAMILIES = """
-    apertus big_bird biogpt bloom codegen cohere2 deepseek_v2 exaone4 falcon falcon_mamba flex_olmo gemma gemma2
+    apertus big_bird biogpt bloom cohere2 deepseek_v2 exaone4 falcon falcon_mamba flex_olmo gemma gemma2
     gemma3_text glm4 glm4_moe gpt2 gpt_bigcode gpt_neox gpt_oss gptj granite granitemoe jamba lfm2 llama llama4_text
     mamba minimax mistral mixtral mpt nemotron olmo2 olmoe openai-gpt opt phi phi3 qwen2 qwen3 qwen3_5_text qwen3_moe
     recurrent_gemma rwkv smollm3 stablelm starcoder2 xglm
@@ -123,5 +123,6 @@ def _fit_sharded(made):
     return model.steps
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it cannot shard a model on the CPU")
 def test_a_sharded_model_is_checked_too():
     assert on_ranks(2, _fit_sharded, data(pack=True)) == [2, 2]

@@ -48,6 +48,8 @@ def test_its_steps_are_those_of_one_large_batch(ranks):
 
 def _runs(ranks, checkpoints, folder="out"):
     """Three epochs of four steps, of which the last is short, with AdamW and a falling learning rate."""
+    # On several CPU ranks, transformers 5.16 loads its optimizer onto "cpu:0", which torch does not know.
+    torch.serialization.register_package(0, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     found = []
     for checkpoint in checkpoints:
         options = {"num_train_epochs": 3, "gradient_accumulation_steps": 3, "learning_rate": 0.01, "logging_steps": 1}
