@@ -186,7 +186,9 @@ def test_a_copy_that_cannot_be_mapped_is_an_error(shards, monkeypatch):
 
 def test_only_our_own_copies_are_evicted_or_cleared(shards):
     mine = Path(write(Cache().copies / ("0" * 32), "x" * 99_999))
-    list(shards().train_dataloader())
+    list((data := shards()).train_dataloader())
+    for download in data.feed.context.copies._threads.values():  # of the next epoch's first shards
+        download.join()
     assert Cache().copied_bytes()
     main(["cache", "--clear"])
     assert mine.exists() and not list(Cache().copies.glob("*.shard*"))
