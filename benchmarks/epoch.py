@@ -13,7 +13,8 @@ from lm_datamodule.cli.gpt import GPT
 def one_epoch(path, pack=False, **options):
     data = LMDataModule(QA(path, pack=pack), seq_len=1024, batch_size=4, val_fraction=0, **options)
     data.prepare_data()
-    return timed(quiet_trainer(max_epochs=1, accelerator="auto").fit, GPT(data.vocab_size, data.seq_len), data)
+    model = GPT(data.vocab_size, data.seq_len, data.metrics())
+    return timed(quiet_trainer(max_epochs=1, accelerator="auto").fit, model, data)
 
 
 def run(corpora, runs):

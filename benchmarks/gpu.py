@@ -43,12 +43,13 @@ def run(corpora, runs):
     for isolate in (False, True):
         torch._dynamo.reset()
         torch._dynamo.utils.counters.clear()
-        model, clock = GPT(50304, 1024, width=768, layers=12, heads=12, learning_rate=3e-4), Clock()
+        data = Watched(source, batch_size=32, isolate_documents=isolate)
+        model, clock = GPT(50304, 1024, data.metrics(), width=768, layers=12, heads=12, learning_rate=3e-4), Clock()
         model.forward = torch.compile(model.forward)
         options = {"accelerator": "cuda", "precision": "bf16-mixed", "profiler": SimpleProfiler()}
         trainer = quiet_trainer(max_steps=STEPS, callbacks=[clock], **options)
         trainer.profiler.describe = lambda: None
-        trainer.fit(model, Watched(source, batch_size=32, isolate_documents=isolate))
+        trainer.fit(model, data)
         gaps = [start - end for start, end in zip(clock.starts[WARM_UP + 1 :], clock.ends[WARM_UP:])]
         step = (clock.ends[-1] - clock.ends[WARM_UP]) / len(gaps)
         waits = trainer.profiler.recorded_durations["[_TrainingEpochLoop].train_dataloader_next"][WARM_UP:]
