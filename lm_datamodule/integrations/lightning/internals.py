@@ -55,6 +55,12 @@ def counters(trainer: Trainer) -> Counters:
     return Counters(loop.epoch_loop._batches_that_stepped, batches, loop.epoch_progress.current.processed)
 
 
+def batch_under_way(trainer: Trainer) -> int | None:
+    """The number in the whole run of the batch that is training. None between batches, as in their hooks."""
+    batches: Any = trainer.fit_loop.epoch_loop.batch_progress.total
+    return batches.processed if batches.started > batches.processed else None
+
+
 def has_ended_epoch(trainer: Trainer) -> bool:
     """True once an epoch's last batch has trained, also where a hook ended the epoch early."""
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress

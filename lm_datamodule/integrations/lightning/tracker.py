@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -19,14 +19,6 @@ from lm_datamodule.resume.restore import refuse_or_warn
 from lm_datamodule.resume.run import Status
 
 
-class _BatchStart(NamedTuple):
-    """A Trainer's counts as its latest batch began, and whether an optimizer has updated the weights since."""
-
-    batches: int = -1
-    global_step: int = 0
-    has_updated: bool = False
-
-
 class Tracker:
     """Knows which Trainer is running, and which one the run is following."""
 
@@ -36,7 +28,8 @@ class Tracker:
         self._followed: Trainer | None = None
         """The one that began the latest loop. Its counters say how many batches have trained."""
         self._restored_by: Trainer | None = None
-        self._batch_start = _BatchStart()
+        self._updated_batch: int | None = None
+        """The number of the latest batch in which an optimizer changed the weights."""
         self._due_schedulers: dict[str, int] = {}
         self._given_ranks: tuple[int, int] | None = None
         self._given_accumulate = 1
@@ -92,10 +85,9 @@ class Tracker:
     def update_run(self) -> None:
         """Call this before the run is read."""
         if (trainer := self._followed) is not None:
-            batches, start = internals.counters(trainer).batches, self._batch_start
+            batches = internals.counters(trainer).batches
             # A batch counts once it has changed the weights, which is a little before Lightning counts it.
-            is_updated = batches == start.batches and (start.has_updated or trainer.global_step > start.global_step)
-            self._feed.run.recount(batches + is_updated, internals.has_ended_epoch(trainer))
+            self._feed.run.recount(batches + (batches == self._updated_batch), internals.has_ended_epoch(trainer))
 
     def start_fit(self, trainer: Trainer) -> None:
         """The data starts over, unless this Trainer has trained on it before or the user has just loaded a state."""
@@ -138,7 +130,7 @@ class Tracker:
         batching = dataclasses.replace(batching, overfit=getattr(trainer, "overfit_batches", 0) > 0)
         cursor = self._agreed_cursor(trainer)
         internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
-        self._followed, self._batch_start = trainer, _BatchStart()
+        self._followed, self._updated_batch = trainer, None
         return self._feed.begin_loop_at(cursor, batching)
 
     def _refuse_unseen_accumulation(self, batching: Batching) -> None:
@@ -180,13 +172,13 @@ class Tracker:
         """`batch` has been fetched and is about to train. A callback may just have changed the accumulation."""
         if (trainer := self._followed) is None:
             return
-        self._batch_start, batching = _BatchStart(), self._feed.run.segments[-1].batching
+        batching = self._feed.run.segments[-1].batching
         if trainer.accumulate_grad_batches != batching.accumulate:
             epoch = self.next_loop(dataclasses.replace(batching, accumulate=trainer.accumulate_grad_batches)).epoch
             internals.relabel_step(trainer, epoch.cursor.step)
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
                 batch[key] = next(loss_divisors(epoch, 1))
-        self._batch_start = _BatchStart(internals.counters(trainer).batches, trainer.global_step)
 
     def _note_update(self, *_: Any) -> None:
-        self._batch_start = self._batch_start._replace(has_updated=True)
+        if self._followed is not None:
+            self._updated_batch = internals.batch_under_way(self._followed)
