@@ -11,6 +11,7 @@ from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.sources.checks import refuse_leaks, shortage, warn_of_unequal_splits
 from lm_datamodule.sources.context import OpenContext, OpenSplit
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 class OpenData:
@@ -18,13 +19,18 @@ class OpenData:
 
     def __init__(self, context: OpenContext) -> None:
         self.context, self.source, self.options = context, context.source, context.options
-        self.vocabulary = context.vocabulary  # first, since it refuses members that do not share one
+        if len(self.source.members) > 1:  # otherwise the tokenizer loads later, while the files are being read
+            _ = self.vocabulary  # this refuses members that do not share one, before anything is encoded
         self.members = {name: member.open(context) for name, member in self.source.members.items()}
         refuse_leaks(self.source, self.members)
         warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
         self.epoch_rows = self.source.rows_per_epoch(self.sizes)
         self.shuffles = {name: self._shuffle(name) for name in self.members}
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.context.vocabulary
 
     @property
     def has_masks(self) -> bool:
