@@ -68,7 +68,7 @@ def test_a_new_stamp_on_the_same_bytes_is_no_change(is_hashed, monkeypatch):
 
 def test_many_files_are_checked_too(monkeypatch):
     monkeypatch.setattr(mapped_files, "_ALWAYS_CHECKED_FILES", 1)
-    monkeypatch.setattr(mapped_files, "_CHECKING_SHARE", 1)
+    monkeypatch.setattr(mapped_files, "_CHECKING_SHARE", float("inf"))
     loader = module(shards(), seq_len=50).train_dataloader()
     list(loader)
     rewrite("2.bin")
