@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lm_datamodule.base import remote, storage
-from lm_datamodule.base.arrays import Array, Ints, ragged
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.corpus.token_file import TokenFile
 
 _PAGE_BYTES, _KEPT_PAGES = 1 << 16, 1024
@@ -19,7 +19,7 @@ class RemotePages:
     def __init__(self, files: Sequence[TokenFile]) -> None:
         self._files = files
         # Pages are numbered through all files, with a gap after each file so that no request spans two.
-        self._first_pages = np.cumsum([0, *(file.file.size // _PAGE_BYTES + 1 + _GAP_PAGES for file in files)])
+        self._first_pages = edges_of([file.file.size // _PAGE_BYTES + 1 + _GAP_PAGES for file in files])
         self._pages: OrderedDict[int, bytes] = OrderedDict()
 
     def read(self, owners: Ints, offsets: Ints, sizes: Ints) -> tuple[Array, Ints]:
