@@ -100,12 +100,15 @@ class MappedFiles:
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()  # each loader reads on a thread of its own
-        self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
+        self._unmap()
         self._pages = RemotePages(self._files)
         self._on_disk = [file.file for file in self._files]
         """What each map is of: the local file, or the copy of a remote one."""
         self._next_check = np.zeros(len(self._files))
         self._process = os.getpid()
+
+    def _unmap(self) -> None:
+        self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
 
     def _own_lock(self) -> threading.Lock:
         if self._process != os.getpid():  # the fork may have caught another thread holding the lock, in mid-change
@@ -130,7 +133,7 @@ class MappedFiles:
 
     def _unmap_if_many(self, reads: int) -> None:
         if len(self._maps.arrays) > _MAX_MAPS or (self._is_large and self._reads > _READS_PER_MAPPING):
-            self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
+            self._unmap()
         self._reads += reads
 
     def _map_local(self, used: Ints) -> None:
