@@ -20,8 +20,8 @@ class TokenLengths(NamedTuple):
     """The tokens spell all of the text. False where they leave the spaces out, as WordPiece's do."""
 
 
-def token_lengths(vocabulary: TokenizerSpec) -> TokenLengths:
-    spec, ids = vocabulary.json, vocabulary.ids
+def token_lengths(tokenizer: TokenizerSpec) -> TokenLengths:
+    spec, ids = tokenizer.json, tokenizer.ids
     model = spec.get("model", {})
     prefix, suffix = model.get("continuing_subword_prefix") or "", model.get("end_of_word_suffix") or ""
     steps = [step for stage in ("normalizer", "pre_tokenizer", "decoder") for step in _steps(spec.get(stage))]
@@ -36,7 +36,7 @@ def token_lengths(vocabulary: TokenizerSpec) -> TokenLengths:
 
     lengths = np.zeros(max(ids.values()) + 1, np.int64)
     lengths[list(ids.values())] = list(map(len if is_byte_level and not prefix + suffix else length, ids))
-    for token in vocabulary.added:
+    for token in tokenizer.added:
         lengths[token["id"]] = 0 if token["special"] else len(token["content"].encode())
     return TokenLengths(lengths, (is_byte_level or marks_spaces) and not prefix + suffix)
 
