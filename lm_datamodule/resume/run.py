@@ -45,9 +45,8 @@ class Run:
         start = self._loop_start
         if self.status is not Status.UNDER_WAY:
             return start
-        now = self.segments[-1].batching.advance(
-            start, self._counter.batches
-        )  # even 0 leave an epoch that has none left
+        # Advancing by 0 batches also moves on from an epoch that has none left.
+        now = self.segments[-1].batching.advance(start, self._counter.batches)
         return now.next_epoch() if self._is_cut_short and now.epoch == start.epoch else now
 
     @property
