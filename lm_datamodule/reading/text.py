@@ -6,15 +6,21 @@ import contextlib
 import gzip
 import io
 import lzma
+import sys
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK_BYTES = 1 << 20
 ROW_BYTES = 64 << 20
@@ -24,7 +30,8 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    **dict.fromkeys((".zst", ".zstd"), lambda stream: pa.input_stream(stream, compression="zstd")),
+    # `zstd --long=31` needs a window of 2 GiB, which a reader has to allow.
+    **dict.fromkeys((".zst", ".zstd"), partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})),
 }
 
 
@@ -60,7 +67,7 @@ def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None =
             stream = cleanup.enter_context(DECOMPRESSORS[compression](raw))
             while chunk := stream.read(CHUNK_BYTES):
                 yield chunk
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise DataError(
                 f"{file.name} is not a whole {compression} file ({error}). Fetch or write it again."
             ) from None

@@ -50,6 +50,15 @@ FILES = {
 }
 
 
+def with_a_long_window(content):
+    """As `zstd --long=31` writes a stream of unknown size."""
+    compressor = text.zstd.ZstdCompressor(options={text.zstd.CompressionParameter.window_log: 31})
+    return compressor.compress(content.encode()) + compressor.flush()
+
+
+FILES["long.jsonl.zst"] = with_a_long_window(JSONL)
+
+
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_of_a_table_gives_the_same_tokens(name, chunk, monkeypatch):
