@@ -12,7 +12,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
-from lm_datamodule.reading.text import LineError, refuse_binary
+from lm_datamodule.reading.text import LineError
 
 ASCII = "".join(map(chr, range(128)))
 
@@ -128,8 +128,6 @@ class CharacterEncoder:
                         ids = self.alphabet.ids(text)
                     except _Unknown as error:
                         raise _located(part, done + error.args[1], str(error)) from None
-                    if opens:
-                        refuse_binary(text)
                     out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
                     done += len(text)
 

@@ -106,7 +106,6 @@ class DocumentEncoder:
         continued = None
         for chunk in input.text(part, self._boundary):
             if continued is None:
-                reading.refuse_binary(chunk if not part.index else "")
                 continued = part.start > 0 and input.file.read(part.start - len(_MARKER), part.start) != _MARKER
             *ended, held = (held + chunk).split(END_OF_TEXT)
             for text in ended:

@@ -18,7 +18,6 @@ def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator
     batches = text.line_batches(chunk.encode() for chunk in chunks)
     lines = (line.decode() for _, batch in batches for line in batch)
     top = list(itertools.islice(lines, _HEADER_LINES))
-    text.refuse_binary("".join(top[:4]))
     if not "".join(top).strip(" \n" + _DELIMITERS[format]):
         return
     skipped, delimiter, header = _find_header(top, columns, _DELIMITERS[format])

@@ -2,11 +2,10 @@
 
 import contextlib
 import dataclasses
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
@@ -14,18 +13,15 @@ from lm_datamodule.reading import text
 from lm_datamodule.reading.arrow_rows import parquet_tables
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.csv_rows import csv_tables
+from lm_datamodule.reading.file_names import NOT_TEXT, TABLE_FORMATS, Format, extensions
+from lm_datamodule.reading.first_bytes import refuse_lfs_pointer, refuse_what_is_no_text
 from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
-from lm_datamodule.reading.text import LineError
-
-Format = Literal["text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet"]
+from lm_datamodule.reading.text import FileError, LineError
 
 PART_BYTES = 128 << 20
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
 BUNDLE_ABOVE, _SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
-
-_FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "tsv"}
-_FORMATS |= {".parquet": "parquet", ".pq": "parquet"}
-_NOT_TEXT = (".7z", ".arrow", ".bin", ".doc", ".docx", ".npy", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip")
+_POINTER_BYTES = 1024  # Git LFS's limit
 
 Boundary = Callable[[bytes], int | None]
 """Given the bytes from some offset on: where in them a part may start, if anywhere."""
@@ -75,6 +71,8 @@ class Part:
         """Turn a `LineError` into a `DataError` that names the file, and the line in the whole file."""
         try:
             yield
+        except FileError as error:
+            raise DataError(f"{self.input.name} {error.problem}") from None
         except LineError as error:
             line = error.line
             if self.start and isinstance(self.input, FileInput):
@@ -127,6 +125,7 @@ class FileInput:
         if self.format == "text":
             raise DataError(f'{self.name} is read as plain text, which has no columns. Set format, such as "jsonl".')
         if self.format == "parquet":
+            self._refuse_pointer()
             return parquet_tables(self.file, columns, part.index, part.count)
         if self.format == "jsonl" and text.is_utf8(self.encoding):
             return jsonl_tables(self._bytes(part, after_line_end), columns)
@@ -135,7 +134,19 @@ class FileInput:
             return jsonl_tables((chunk.encode() for chunk in chunks), columns)
         return json_tables(chunks, columns) if self.format == "json" else csv_tables(chunks, columns, self.format)
 
+    def _refuse_pointer(self) -> None:
+        if self.size < _POINTER_BYTES:
+            refuse_lfs_pointer(self.file.read(0, self.size))
+
     def _bytes(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+        if self.compression:
+            self._refuse_pointer()
+        for number, chunk in enumerate(self._chunks(part, boundary)):
+            if not number and not part.index:
+                refuse_what_is_no_text(chunk, self.encoding)
+            yield chunk
+
+    def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         part.start, part.stop, part.lines = 0, self.size, 0
         if part.count == 1:
             yield from text.byte_chunks(self.file, self.compression)
@@ -161,30 +172,26 @@ def after_line_end(data: bytes) -> int | None:
     return data.find(b"\n") + 1 or None
 
 
-def extensions(name: str) -> tuple[str, str]:
-    """The extension that gives the format, and the one that gives the compression, if any."""
-    stem, last = os.path.splitext(name.lower())
-    return (os.path.splitext(stem)[1], last) if last in text.DECOMPRESSORS else (last, "")
-
-
 def formats_of(files: Sequence[File], format: Format | None) -> list[Format]:
     if format is not None:
         return [format] * len(files)
     found = [extensions(file.name)[0] for file in files]
     for file, extension in zip(files, found):
-        if extension in _NOT_TEXT:
+        if extension in NOT_TEXT:
             raise DataError(
                 f"{file.name} is not text, JSON, CSV or Parquet. Convert it, or leave it out with a glob. "
                 "Token files are for Shards. If only the name is wrong, set format."
             )
-    odd = [file.name for file, extension in zip(files, found) if extension not in (*_FORMATS, ".txt") and file.size]
-    if odd and any(extension in _FORMATS for extension in found):
+    odd = [
+        file.name for file, extension in zip(files, found) if extension not in (*TABLE_FORMATS, ".txt") and file.size
+    ]
+    if odd and any(extension in TABLE_FORMATS for extension in found):
         warnings.warn(
             f"{len(odd)} file(s) beside the tables are read as plain text, such as {odd[0]}. "
             "If they are not data, leave them out with a glob.",
             stacklevel=2,
         )
-    return [_FORMATS.get(extension, "text") for extension in found]
+    return [TABLE_FORMATS.get(extension, "text") for extension in found]
 
 
 def jobs_of(inputs: Sequence[Input]) -> list[list[Part]]:

@@ -41,8 +41,6 @@ def _parse(row: str, number: int) -> Any:
     try:
         return _AS_TYPED.decode(row)
     except (json.JSONDecodeError, RecursionError) as error:
-        if number == 1:
-            text.refuse_binary(row)
         raise LineError(
             number, f'{_broken(error)} Fix or remove the line. If rows span several lines, set format="json".'
         ) from None
@@ -112,8 +110,6 @@ class _Scanner:
         held = [self._text[self._at :]]
         size = len(held[0])
         for chunk in self._chunks:
-            if not self.read:
-                text.refuse_binary(chunk)
             held.append(chunk)
             self.read += len(chunk)
             if (size := size + len(chunk)) > 2 * len(held[0]):

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
-from lm_datamodule.reading.inputs import extensions
+from lm_datamodule.reading.file_names import TABLE_FORMATS, TOKEN_EXTENSIONS, extensions
+from lm_datamodule.reading.first_bytes import HEAD_BYTES, is_plain_text, refuse_lfs_pointer
+from lm_datamodule.reading.text import FileError
 
 LLMC_HEADER_BYTES = 1024
 LLMC_FORMATS = {"<u2": (20240520, 1), "<u4": (20240801, 7)}
@@ -24,8 +26,8 @@ _LLMC_OTHERS = {20240522: "evaluation", 20240326: "model", 20240803: "model", 20
 _LLMC_OTHERS |= {20240327: "state", 20240527: "state"}
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_TOKEN_EXTENSIONS = (".bin", ".npy", ".ds", ".txt")
-_HEAD_BYTES, _SAMPLE_BYTES = 8192, 4096
+_SAMPLE_BYTES = 4096
+_LARGEST_ID = 1 << 20  # of any vocabulary in use
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,13 @@ def loss_mask_location(location: str) -> str | None:
 
 def token_files(files: list[File]) -> list[File]:
     """The token files among those in a folder. An index goes with its token file."""
-    kept = [file for file in files if extensions(file.name)[0] in _TOKEN_EXTENSIONS]
+    kept = [file for file in files if extensions(file.name)[0] in TOKEN_EXTENSIONS]
     known = {place(file.name) for file in kept for place in (str, index_location, loss_mask_location)}
     known |= {file.name + ".metadata" for file in kept}
     others = [file.name for file in files if file.name not in known]
     if others and kept:
         warnings.warn(
-            f"{len(others)} file(s) are not named as token files ({', '.join(_TOKEN_EXTENSIONS)}) and are left out, "
+            f"{len(others)} file(s) are not named as token files ({', '.join(TOKEN_EXTENSIONS)}) and are left out, "
             f"such as {others[0]}. To use them, give them in a list; to silence this, use a glob.",
             stacklevel=2,
         )
@@ -67,9 +69,11 @@ def token_files(files: list[File]) -> list[File]:
 
 def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
     """Raises if the file is no token file, is cut short, or is not of `dtype`."""
+    head = _head(file)
+    if extensions(file.name)[0] in TABLE_FORMATS and not (dtype or "").endswith("int8"):
+        raise DataError(f"{file.name} is a table, and not a token file. Read it with Text.")
     if extensions(file.name)[1]:
         raise DataError(f"{file.name} is compressed, and token files are read in place. Decompress it first.")
-    head = file.read(0, _HEAD_BYTES)
     if index is not None:
         layout = _megatron(file, index) if index.name.lower().endswith(".idx") else _datatrove(file, index)
     else:
@@ -108,6 +112,15 @@ def document_starts(index: File, layout: Layout) -> Ints:
     return np.union1d([0], starts[starts < layout.count])
 
 
+def _head(file: File) -> bytes:
+    head = file.read(0, HEAD_BYTES)
+    try:
+        refuse_lfs_pointer(head)
+    except FileError as error:
+        raise DataError(f"{file.name} {error.problem}") from None
+    return head
+
+
 def _llmc(file: File, head: bytes) -> Layout | None:
     magic, version, count = struct.unpack_from("<iii", head.ljust(12, b"\0"))
     if magic in _LLMC_OTHERS:
@@ -121,15 +134,42 @@ def _llmc(file: File, head: bytes) -> Layout | None:
 
 
 def _headerless(file: File, head: bytes, dtype: str | None) -> Layout:
-    if head.startswith((b"MMIDIDX", b"PK\x03\x04", b"version https://git-lfs")):
-        raise DataError(f"{file.name} is an index, an archive or a Git LFS pointer. Name the token file itself.")
+    if head.startswith((b"MMIDIDX", b"PK\x03\x04")):
+        raise DataError(f"{file.name} is an index or an archive. Name the token file itself.")
+    if dtype is None and len(head) >= 64 and is_plain_text(head):
+        raise DataError(f'{file.name} is text. Read it with Text, or set format="lines" if each line is an id.')
     if dtype is None and file.size:
         raise DataError(
             f"{file.name} has no known header (its magic number would be {int.from_bytes(head[:4], 'little')}). "
             'If it holds bare token ids, set dtype, such as "uint16" for nanoGPT files. Otherwise it is damaged.'
         )
     kind = np.dtype(dtype or "uint16").newbyteorder("<")
+    if (size := _apparent_id_size(head, kind.itemsize)) != kind.itemsize:
+        first = np.frombuffer(head, kind, 6).tolist()
+        raise DataError(
+            f"{file.name} seems to hold ids of {8 * size} bits: as {dtype} it starts {first}. "
+            f'Set dtype="uint{8 * size}". If those ids are right, save them with numpy.save, whose header says so.'
+        )
     return Layout(kind.str, 0, -(-file.size // kind.itemsize))
+
+
+def _apparent_id_size(head: bytes, given: int) -> int:
+    """The bytes of an id, going by the first ids. That is `given`, unless they plainly have another size."""
+
+    def values(size: int) -> Array:
+        return np.frombuffer(head, f"<u{size}", len(head) // size)
+
+    # Cut into halves, wide ids give varied values with zeros, or nearly zeros, between them.
+    for size in (8, 4):
+        ids = values(size)
+        is_plausible = size > given > 1 and len(ids) >= 8 and ids.max() < _LARGEST_ID
+        if is_plausible and len(np.unique(ids & 0xFFFF)) > 4 * len(np.unique(ids >> 16)):
+            return size
+    # Joined in pairs, narrow ids give huge values whose upper halves vary too.
+    ids = values(given)
+    if len(ids) >= 8 and np.median(ids) >= _LARGEST_ID and len(np.unique(ids >> 4 * given)) > 4:
+        return _apparent_id_size(head, given // 2)
+    return given
 
 
 def _numpy(file: File, head: BytesIO) -> Layout:
@@ -147,8 +187,8 @@ def _numpy(file: File, head: BytesIO) -> Layout:
 
 
 def _megatron(file: File, index: File) -> Layout:
-    head = index.read(0, _MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size)
-    magic, version, code, sequences, marks = _MEGATRON_HEADER.unpack(head)
+    head = _head(index).ljust(_MEGATRON_HEADER.size)
+    magic, version, code, sequences, marks = _MEGATRON_HEADER.unpack_from(head)
     is_whole = index.size >= _MEGATRON_HEADER.size + 12 * sequences + 8 * marks
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_DTYPES or not is_whole:
         raise DataError(f"{index.name} is not a whole Megatron index of token ids. Fetch or write it again.")
@@ -160,6 +200,8 @@ def _megatron(file: File, index: File) -> Layout:
 
 
 def _datatrove(file: File, index: File) -> Layout:
+    if index.size < HEAD_BYTES:
+        _head(index)  # it may be a pointer
     if index.size % 8:
         raise DataError(f"{index.name} is not a whole datatrove index. Fetch or write it again.")
     (count,) = _integers(index, [index.size], [8]) if index.size else [0]

@@ -14,7 +14,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
 
 if sys.version_info >= (3, 14):
@@ -40,6 +39,13 @@ class LineError(Exception):
 
     def __init__(self, line: int, problem: str, column: int | None = None) -> None:
         self.line, self.problem, self.column = line, problem, column
+
+
+class FileError(LineError):
+    """A fault of a whole file. Its problem is a sentence that goes on from the file's name."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(0, problem)
 
 
 def too_long(line: int) -> LineError:
@@ -68,9 +74,7 @@ def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None =
             while chunk := stream.read(CHUNK_BYTES):
                 yield chunk
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise DataError(
-                f"{file.name} is not a whole {compression} file ({error}). Fetch or write it again."
-            ) from None
+            raise FileError(f"is not a whole {compression} file ({error}). Fetch or write it again.") from None
 
 
 def decoded(chunks: Iterator[bytes], encoding: str, at_start: bool = True) -> Iterator[str]:
@@ -92,17 +96,8 @@ def decoded(chunks: Iterator[bytes], encoding: str, at_start: bool = True) -> It
 
 def undecodable(line: int, error: UnicodeError, encoding: str) -> LineError:
     what = f"byte 0x{error.object[error.start]:02x}" if isinstance(error, UnicodeDecodeError) else "this"
-    return LineError(
-        line,
-        f'{what} is not valid {encoding}. Set encoding to what the file was saved in (such as "cp1252" or "utf-16"), '
-        "or leave the file out if it is not text.",
-    )
-
-
-def refuse_binary(text: str) -> None:
-    """NULs are valid UTF-8, so UTF-16 with no BOM and archives would otherwise pass for text."""
-    if text.count("\0", 0, 1024) > max(1, min(len(text), 1024) // 4):
-        raise LineError(1, 'this is full of NUL bytes. Set encoding="utf-16-le" if it is text, or leave the file out.')
+    fix = 'Set encoding to what the file was saved in, such as "cp1252" or "utf-16".'
+    return LineError(line, f"{what} is not valid {encoding}. {fix}")
 
 
 def line_batches(chunks: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:

@@ -16,7 +16,8 @@ from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.dataset import DatasetSplits
-from lm_datamodule.reading.inputs import FileInput, Format, Input, extensions, formats_of
+from lm_datamodule.reading.file_names import Format, extensions
+from lm_datamodule.reading.inputs import FileInput, Input, formats_of
 from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.source import SingleSource

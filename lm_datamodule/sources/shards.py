@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.base import urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.collection import Collection
@@ -16,7 +15,7 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.id_lines import IdLineEncoder
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
-from lm_datamodule.reading.inputs import extensions
+from lm_datamodule.reading.file_names import extensions
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.windows import Boundaries
@@ -113,8 +112,8 @@ class Shards(FileSource):
         stem, extension = os.path.splitext(paths)
         if extension == ".idx":
             return stem + ".bin"
-        is_stem = not extension and "*" not in paths and not paths.endswith("/") and not os.path.exists(paths)
-        return paths + ".bin" if is_stem and not urls.is_url(paths) and os.path.exists(paths + ".idx") else paths
+        local = os.path.expanduser(paths)
+        return paths + ".bin" if not os.path.exists(local) and os.path.exists(local + ".idx") else paths
 
     def _collect(self, split: Split, files: list[File], size: int | None, context: OpenContext) -> Collection:
         as_lines = {self.format == "lines" if self.format else extensions(file.name)[0] == ".txt" for file in files}

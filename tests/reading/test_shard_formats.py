@@ -129,3 +129,34 @@ def test_a_datatrove_loss_mask_is_refused_unless_it_keeps_every_token():
     for path in ("shards", ["shards/a.ds"]):
         with pytest.raises(DataError, match="a.ds.loss is a loss mask"):
             stream(Shards(path))
+
+
+def test_a_megatron_stem_may_have_a_dot():
+    megatron("pile_0.87_deduped_text_document", [[IDS]])
+    assert stream(Shards("pile_0.87_deduped_text_document")) == IDS
+
+
+@pytest.mark.parametrize("given", ["uint16", "uint32", "int32", "uint64"])
+@pytest.mark.parametrize(
+    ("stored", "limit"), [("uint16", 50_257), ("uint32", 50_257), ("uint32", 262_144), ("uint64", 50_257)]
+)
+def test_ids_of_another_width_are_refused_with_the_right_one(stored, limit, given):
+    ids = np.random.default_rng(0).zipf(1.1, 4000) % limit
+    write("a.bin", ids.astype(stored).tobytes())
+    if np.dtype(given).itemsize != np.dtype(stored).itemsize:
+        with pytest.raises(DataError, match=f'a.bin seems to hold .*dtype="{stored}"'):
+            module(Shards("a.bin", dtype=given))
+    else:
+        assert stream(Shards("a.bin", dtype=given)) == ids.tolist()
+
+
+@pytest.mark.parametrize("ids", [[0] * 99, [1, 0] * 50, [n % 4 for n in range(99)], [n * n % 13 for n in range(999)]])
+def test_small_ids_are_not_taken_for_halves(ids):
+    assert stream(Shards(write("a.bin", np.array(ids, "<u2").tobytes()), dtype="uint16")) == ids
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.jsonl", None), ("a.jsonl", "uint16"), ("a", None)])
+def test_text_is_sent_to_the_source_that_reads_it(name, dtype):
+    with pytest.raises(DataError, match="Read it with Text") as caught:
+        module(Shards(write(name, '{"text": "hi!"}\n' * 8), dtype=dtype))
+    assert "dtype" not in str(caught.value)

@@ -75,8 +75,8 @@ def test_parquet_gives_them_too():
 @pytest.mark.parametrize("name", ["clean.jsonl", "clean.csv", "lines.json"])
 def test_another_encoding_is_never_guessed(name, encoding):
     write(name, FILES[name].encode(encoding))
-    line = 1 if encoding == "utf-16" else 3 if name == "clean.csv" else 2
-    with pytest.raises(DataError, match=f"{name}, line {line}: byte 0x.. is not valid utf-8. Set encoding"):
+    place = "" if encoding == "utf-16" else f", line {3 if name == 'clean.csv' else 2}: byte 0xe9"
+    with pytest.raises(DataError, match=f"{name}{place} is not valid utf-8. Set encoding"):
         module(QA(name))
     assert text_of(QA(name, encoding=encoding), seq_len=50) == EXPECTED
 

@@ -25,7 +25,7 @@ def test_the_marker_ends_a_document_in_plain_text_only():
 def test_undecodable_bytes_name_the_line_and_the_option():
     with pytest.raises(DataError, match="a.txt, line 300001: byte 0xe9 is not valid utf-8. Set encoding"):
         module(Text(write("a.txt", b"line\n" * 300_000 + b"caf\xe9 x")))
-    with pytest.raises(DataError, match="b.txt, line 1: this is full of NUL bytes"):
+    with pytest.raises(DataError, match='b.txt is not valid utf-8. Set encoding="utf-16-le"'):
         module(Text(write("b.txt", "hello".encode("utf-16-le"))))
 
 

@@ -1,0 +1,68 @@
+"""What the first bytes of a file show about it, where its name may mislead."""
+
+import codecs
+import re
+
+from lm_datamodule.reading.text import FileError, is_utf8
+
+HEAD_BYTES = 8192
+
+_IN_TEXT = bytes([*b"\a\b\t\n\v\f\r\x1b", *range(32, 256)])
+_FIXES = {
+    b"PAR1": 'It is Parquet: set format="parquet".',
+    b"\x1f\x8b": "It is compressed: add .gz to its name.",
+    b"\x28\xb5\x2f\xfd": "It is compressed: add .zst to its name.",
+    b"BZh": "It is compressed: add .bz2 to its name.",
+    b"\xfd7zXZ": "It is compressed: add .xz to its name.",
+}
+_JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
+
+
+def refuse_lfs_pointer(head: bytes) -> None:
+    if head.startswith(b"version https://git-lfs.github.com/spec/") and b"\noid sha256:" in head[:1024]:
+        raise FileError("is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull` to fetch that.")
+
+
+def refuse_what_is_no_text(head: bytes, encoding: str) -> None:
+    head = head[:HEAD_BYTES]
+    refuse_lfs_pointer(head)
+    if not head.translate(None, _IN_TEXT):
+        return
+    if is_utf8(encoding) and (wide := _wide_encoding(head)):
+        raise FileError(f'is not valid {encoding}. Set encoding="{wide}".')
+    if is_binary(head, encoding):
+        fix = next((fix for magic, fix in _FIXES.items() if head.startswith(magic)), None)
+        raise FileError(f"is binary, and not text. {fix or 'Convert it to text, or use Shards if it holds token ids.'}")
+
+
+def is_binary(head: bytes, encoding: str, by_any_nul: bool = False) -> bool:
+    """Text in the wrong encoding is not binary. With `by_any_nul`, one NUL byte decides, as it does for Git."""
+    controls = len(head.translate(None, _IN_TEXT))
+    if not controls or _wide_encoding(head):
+        return False
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeError:
+        return controls > len(head) // 32 or (by_any_nul and 0 in head)
+    if by_any_nul:
+        return "\0" in text
+    return text.count("\0", 0, 1024) > max(1, min(len(text), 1024) // 4)
+
+
+def is_plain_text(head: bytes) -> bool:
+    return bool(head) and not head.translate(None, _IN_TEXT)
+
+
+def is_json_lines(head: bytes) -> bool:
+    """Whether the first line is an object that another follows, or that is alone, or that goes on past the head."""
+    return _JSON_ROWS.match(head) is not None
+
+
+def _wide_encoding(head: bytes) -> str | None:
+    """Which form of UTF-16 or UTF-32 this is. With no BOM, its NULs would pass for UTF-8."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"
+    for name, letters, zeros in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
+        if zeros.count(0) > max(1, len(zeros) // 2) and len(letters.translate(None, _IN_TEXT)) <= len(letters) // 32:
+            return name
+    return None
