@@ -131,6 +131,15 @@ def run(corpora, runs):
         }
         compare(f"{megabytes:.0f} MB of prose as {path.suffix} to a first batch", "seconds", contenders, runs)
 
+    # Four copies, so that loading the tokenizer does not decide. Its word cache then flatters the run with no filter.
+    scored = corpora.rows(
+        "scored.jsonl", lambda: ({"text": text, "score": i % 10} for i, text in enumerate(corpora.documents() * 4))
+    )
+    corpora.warm(scored)
+    sources = {"a filter that keeps a tenth": Text(scored, filters=[["score", "==", 0]]), "no filter": Text(scored)}
+    contenders = {name: partial(fresh, first_batch, source, cache, True) for name, source in sources.items()}
+    compare(f"{4 * megabytes:.0f} MB of JSONL to a first batch", "seconds", contenders, runs)
+
     plain = corpora.made(
         "ascii.txt",
         lambda path: path.write_bytes(text.read_bytes().decode("ascii", "ignore").replace("\0", "").encode()),

@@ -76,7 +76,7 @@ class File:
 
     @property
     def name(self) -> str:
-        return redact(self.location) if self.remote else self.location
+        return self.location if self.options is None else redact(self.location)
 
     @property
     def key(self) -> str:
@@ -94,7 +94,9 @@ class File:
         if self.remote:
             return io.BufferedReader(_RangeReader(self), REQUEST_BYTES if read_ahead else 1)
         try:
-            return open(self.location, "rb")
+            return open(
+                self.location, "rb", buffering=io.DEFAULT_BUFFER_SIZE
+            )  # with a size, it makes fewer system calls
         except OSError as error:
             raise DataError(f"{self.name} cannot be read: {error.strerror}.") from None
 
@@ -119,11 +121,11 @@ class File:
     def now(self) -> "File":
         return stat(self.location, self.options, patient=True)
 
-    def checked(self) -> "File":
+    def checked(self, digest: str = "") -> "File":
         """This file with the stamp that it has now. Raises unless it still holds the same bytes.
 
-        A local file may have another stamp after `chmod`, or as another node's copy. Its digest settles that. With no
-        digest, it passes if only its ctime moved.
+        A local file may have another stamp after `chmod`, or as another node's copy. Its own digest or this one settles
+        that. With no digest, it passes if only its ctime moved.
         """
         with contextlib.suppress(OSError):  # the usual case, without the cost of a new File
             if (
@@ -137,9 +139,8 @@ class File:
             return self
         if self.remote or now.size != self.size:
             raise self.changed()
-        is_same = (
-            _hash_once(now) == self.digest if self.digest else now.stamp.split(":")[1:] == self.stamp.split(":")[1:]
-        )
+        digest = digest or self.digest
+        is_same = _hash_once(now) == digest if digest else now.stamp.split(":")[1:] == self.stamp.split(":")[1:]
         if not is_same:
             raise self.changed()
         return dataclasses.replace(self, stamp=now.stamp)

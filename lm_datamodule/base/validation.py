@@ -1,6 +1,7 @@
 """Checks of a config dataclass against its own annotations."""
 
 import dataclasses
+import datetime
 import math
 import numbers
 import os
@@ -23,7 +24,7 @@ def check_names(given: Iterable[Any], valid: Iterable[str], owner: str) -> None:
 
 
 def plain(value: Any) -> Any:
-    """Paths, NumPy numbers and OmegaConf containers as the built-in values that a checkpoint can hold."""
+    """Paths, dates, sets, NumPy numbers and OmegaConf containers as the built-in values that a checkpoint can hold."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -32,6 +33,10 @@ def plain(value: Any) -> Any:
         return str.__str__(value)
     if isinstance(value, Mapping) and not type(value).__module__.startswith("datasets"):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, set | frozenset):
+        return sorted(map(plain, value), key=repr)
     if isinstance(value, Sequence) and not isinstance(value, bytes):
         return [plain(item) for item in value]
     return value
@@ -108,12 +113,13 @@ def _mismatch(name: str, value: Any, annotation: Any) -> str:
     members = _members(annotation)
     choices = [choice for m in members if typing.get_origin(m) is Literal for choice in typing.get_args(m)]
     if choices:
-        return f"{name} cannot be {brief(value)}. {suggest(value, choices)}"
+        or_a_list = " Or give a list." * any(typing.get_origin(member) is Sequence for member in members)
+        return f"{name} cannot be {brief(value)}. {suggest(value, choices)}{or_a_list}"
     words = {**_WORDS, Sequence: "a list", Mapping: "a mapping", os.PathLike: "a path"}
     wanted = " or ".join(words.get(typing.get_origin(m) or m, "a source") for m in members)
     if name == "storage_options":  # the value may be a secret
         return f"{name} must be {wanted}."
-    if typing.get_origin(members[0]) in (Mapping, Sequence):
+    if typing.get_origin(members[0]) in (Mapping, Sequence) and name != "filters":
         wanted += f" of {_WORDS.get(typing.get_args(members[0])[-1], 'mappings')} each"
     hint = f""" In an override, quote text twice: "{name}='[SEP]'".""" if str in members else ""
     return f"{name} must be {wanted}, not {brief(value)}.{hint}"

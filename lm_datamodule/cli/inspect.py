@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cli.compose import feed_of, wants_colour
+from lm_datamodule.reading.tally import LISTED
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise
 from lm_datamodule.reports.terminal import legend, origin, row_text
@@ -20,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
             Path(arguments.html).write_text(page(data, summary, rows), "utf-8")
         except OSError as error:
             raise ConfigError(f"--html {arguments.html} cannot be written: {error.strerror}.") from None
-    print(summary)
+    print(summary.text(LISTED))
     if rows:
         print(f"\n{legend(colour)}")
     for row in rows:

@@ -1,5 +1,6 @@
 """One token per character or per byte."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,8 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
+from lm_datamodule.reading.file_input import FileInput, after_line_end
+from lm_datamodule.reading.inputs import Part, StartAgain
 from lm_datamodule.reading.text import LineError
 
 ASCII = "".join(map(chr, range(128)))
@@ -96,8 +98,8 @@ def characters_in(inputs: Sequence[FileInput]) -> str:
     seen = np.zeros(0x110000, bool)
     known = b""
     for part in map(Part, inputs):
-        with part.blamed():
-            for text in _text(part):
+        with contextlib.suppress(StartAgain):
+            for text in part.guarded(_text(part)):
                 # Dropping the known ASCII characters is far quicker than looking each one up.
                 seen[code_points(text.encode().translate(None, known).decode())] = True
                 known = np.flatnonzero(seen[:128]).astype(np.uint8).tobytes()
@@ -120,16 +122,18 @@ class CharacterEncoder:
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
-            with part.blamed():
-                done = 0
-                for text in filter(None, _text(part)):
-                    opens = not done and not part.index
-                    try:
-                        ids = self.alphabet.ids(text)
-                    except _Unknown as error:
-                        raise _located(part, done + error.args[1], str(error)) from None
-                    out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
-                    done += len(text)
+            for number, ids in enumerate(part.guarded(self._ids(part))):
+                opens = not number and not part.index
+                out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
+
+    def _ids(self, part: Part) -> Iterator[Array]:
+        done = 0
+        for text in filter(None, _text(part)):
+            try:
+                yield self.alphabet.ids(text)
+            except _Unknown as error:
+                raise _located(part, done + error.args[1], str(error)) from None
+            done += len(text)
 
 
 def _located(part: Part, index: int, problem: str) -> LineError:

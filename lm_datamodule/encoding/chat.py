@@ -108,13 +108,15 @@ class ChatEncoder:
     def _read(self, job: Sequence[Part], template: ChatTemplate) -> Iterator[tuple[int, list[_Conversation]]]:
         split = functools.cache(lambda literal: _MARKS.split(self.tokenizer.mark(literal)))
         for origin, part in enumerate(job):
-            for lines, (rows,) in part.tables(self.columns):
+            for lines, columns in part.tables(self.columns):
                 batch = []
-                with part.blamed():
-                    for line, row in zip(lines, rows):
-                        if messages := messages_of(row, line):
+                for line, *values in zip(lines, *columns):
+                    try:
+                        if messages := messages_of(next((v for v in values if v is not None), None), line):
                             plain = "\0".join(f"{message['role']}\0{message['content']}" for message in messages)
                             batch.append(_conversation(template.render(messages, line), line, plain, split))
+                    except LineError as error:
+                        part.reject(error)
                 if batch:
                     yield origin, batch
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import orjson
 
 from lm_datamodule.base.errors import ConfigError, brief, import_extra
-from lm_datamodule.reading.columns import as_text, match
+from lm_datamodule.reading.columns import match
 from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.values import as_text
 
 Message = dict[str, Any]
 

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,29 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.encoding.tokenizer import END_OF_TEXT, Tokenizer
+from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.inputs import FileInput, Part
-from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.file_input import FileInput
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.template import Template
+from lm_datamodule.reading.text import END_OF_TEXT, LineError
 
 _MARKER = END_OF_TEXT.encode()
 _BATCH_CHARS = 2 << 20
+
+
+class _Read(NamedTuple):
+    """Texts of one part."""
+
+    texts: list[str]
+    lines: Sequence[int]
+    eos: bool
+    """Whether EOS follows each."""
+    continued: bool = False
+    """The first text goes on with a document that began earlier."""
+    unmarked: list[str] | None = None
+    """What the splits hash, where the texts have marks for a template's special tokens."""
 
 
 @dataclass
@@ -26,11 +42,12 @@ class _Texts:
     """Texts for one call of the tokenizer, each with its line, its part of the job, and whether EOS follows it."""
 
     texts: list[str] = field(default_factory=list)
+    unmarked: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
     eos: list[bool] = field(default_factory=list)
     continued: bool = False
-    """The first text goes on with a document that began earlier."""
+    marked: bool = False
     size: int = 0
 
 
@@ -40,7 +57,9 @@ class DocumentEncoder:
 
     tokenizer: Tokenizer
     column: str
+    template: str | None
     append_eos: bool
+    allowed: Allowed
 
     @property
     def id_limit(self) -> int:
@@ -48,14 +67,19 @@ class DocumentEncoder:
 
     @property
     def options(self) -> dict[str, Any]:
-        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
-        return {"kind": "text", **tokenizer, "column": self.column, "append_eos": self.append_eos}
+        options = {name: getattr(self, name) for name in ("column", "template", "append_eos", "allowed")}
+        return {"kind": "text", "tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, **options}
+
+    @property
+    def columns(self) -> Columns:
+        return Columns([self.column]) if self.template is None else Columns(fields=Template.parse(self.template).fields)
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
         with prefetch(self._batches(job), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
-            encoding = ((batch, *self.tokenizer.encode_all(batch.texts, batch.continued)) for batch in batches)
+            encode = partial(self.tokenizer.encode_all, allowed=self.allowed)
+            encoding = ((batch, *encode(batch.texts, batch.continued, batch.marked)) for batch in batches)
             with prefetch(encoding, lambda item: 4 * item[0].size) as encoded:
                 for batch, ids, edges in encoded:
                     self._write(batch, ids.astype(dtype), edges, bos, out)
@@ -68,23 +92,28 @@ class DocumentEncoder:
         eos = self.tokenizer.require_eos() if closes.any() else 0
         # Each text has a slot per BOS id and one for EOS, in order; np.insert keeps that order.
         places = np.stack([*[edges[:-1]] * len(bos), edges[1:]], 1)
-        used = np.stack([*[opens] * len(bos), closes], 1)
+        lacks_bos = opens.copy()
+        if bos and (batch.marked or self.allowed):  # text that is already rendered may spell its own
+            lacks_bos[opens] = ids[edges[:-1][opens]] != bos[0]
+        used = np.stack([*[lacks_bos] * len(bos), closes], 1)
         tokens = np.insert(ids, places[used], np.broadcast_to([*bos, eos], used.shape)[used])
         added = used.sum(1)
         starts = edges[:-1] + np.cumsum(added) - added
         lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
-        out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.texts)[opens])
+        out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.unmarked)[opens])
 
     def _batches(self, job: Sequence[Part]) -> Iterator[_Texts]:
         """Small files share a batch, so that every core has work."""
         batch = _Texts()
         for origin, part in enumerate(job):
-            for texts, lines, eos, continued in self._read(part):
+            for texts, lines, eos, continued, unmarked in self._read(part):
                 if batch.texts and (continued or batch.size >= _BATCH_CHARS):
                     yield batch
                     batch = _Texts()
                 batch.continued |= continued
+                batch.marked |= unmarked is not None
                 batch.texts += texts
+                batch.unmarked += unmarked or texts
                 batch.lines += lines
                 batch.origins += [origin] * len(texts)
                 batch.eos += [eos] * len(texts)
@@ -92,16 +121,33 @@ class DocumentEncoder:
         if batch.texts:
             yield batch
 
-    def _read(self, part: Part) -> Iterator[tuple[list[str], Sequence[int], bool, bool]]:
-        """Texts, their lines, whether each ends with EOS, and whether the first continues a document."""
-        if isinstance(part.input, FileInput) and part.input.format == "text":
-            with part.blamed():
-                yield from self._read_plain(part, part.input)
-        else:
-            for table in part.tables(Columns([self.column])):
-                yield table.values[0], table.lines, self.append_eos, False
+    def _read(self, part: Part) -> Iterator[_Read]:
+        if isinstance(part.input, FileInput) and not part.input.has_rows and part.input.rules.filters is None:
+            return part.guarded(self._read_plain(part, part.input))
+        return self._read_rows(part)
 
-    def _read_plain(self, part: Part, input: FileInput) -> Iterator[tuple[list[str], Sequence[int], bool, bool]]:
+    def _read_rows(self, part: Part) -> Iterator[_Read]:
+        is_plain = isinstance(part.input, FileInput) and part.input.format == "text"
+        template = None if self.template is None or is_plain else Template.parse(self.template)
+        marked = template and template.with_literals(self.tokenizer.mark)
+        spellings = self.tokenizer.spellings(self.allowed)
+        for lines, values in part.tables(Columns(["text"]) if is_plain else self.columns):
+            spellings.tally(values, part.tally)
+            if template is None or marked is None:
+                part.tally.counts["empty"] += values[0].count("")
+                yield _Read(values[0], lines, self.append_eos)
+            else:
+                unmarked = None if marked == template else template.fill(values)
+                yield _Read(marked.fill(values), lines, self.append_eos, unmarked=unmarked)
+
+    def _read_plain(self, part: Part, input: FileInput) -> Iterator[_Read]:
+        spellings, is_counted = self.tokenizer.spellings(self.allowed), False
+        for text, line, eos, continued in self._pieces(part, input):
+            is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
+            yield _Read([text], [line], eos, continued)
+
+    def _pieces(self, part: Part, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
+        """Of plain text: each one's line, whether EOS follows it, and whether it goes on with a document."""
         held, line = "", 1
         continued = None
         for chunk in input.text(part, self._boundary):
@@ -110,16 +156,16 @@ class DocumentEncoder:
             *ended, held = (held + chunk).split(END_OF_TEXT)
             for text in ended:
                 if continued or text.strip("\n"):
-                    yield [text], [line], True, continued
+                    yield text, line, True, continued
                 line, continued = line + text.count("\n"), False
             if len(held) > reading.CHUNK_BYTES // 2 + 2 * HASHED_CHARS:
-                if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS)) is not None:
-                    yield [held[:at]], [line], False, continued
+                if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS, allowed=self.allowed)) is not None:
+                    yield held[:at], line, False, continued
                     line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True
                 elif len(held) > reading.ROW_BYTES:
                     raise LineError(line, f"there is no gap between words in {reading.ROW_BYTES >> 20} MiB. Add some.")
         if continued or held.strip("\n"):
-            yield [held], [line], self.append_eos and part.stop == input.size, bool(continued)
+            yield held, line, self.append_eos and part.stop == input.size, bool(continued)
 
     def _boundary(self, data: bytes) -> int | None:
         """After a marker, or else so deep inside a document that its hash is already decided."""
@@ -130,7 +176,7 @@ class DocumentEncoder:
             return None
         start = len(text) - HASHED_CHARS
         window = text[start:].encode(errors="replace").decode()  # it may end inside a character
-        at = self.tokenizer.cut(window.replace("\r\n", "\n").replace("\r", "\n"), 1024)
+        at = self.tokenizer.cut(window.replace("\r\n", "\n").replace("\r", "\n"), 1024, allowed=self.allowed)
         if at is None:
             return None
         for pair in re.finditer("\r\n", window):  # back from the text as it is read to the text as it is stored

@@ -15,6 +15,7 @@ from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder
+from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.encoding.jobs import Runner, encode_missing
 from lm_datamodule.reading.inputs import Input, jobs_of
 
@@ -26,14 +27,19 @@ class Encoded:
 
     def __init__(self, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> None:
         jobs = jobs_of(inputs)
-        self.contents = [(input.name, input.digest) for input in inputs if input.size]
+        entries = encode_missing(jobs, encoder, cache, runner)
+        self.findings = Findings(jobs, entries)
+        bad = self.findings.bad_files
+        kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
+        jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
+        self.contents = [(input.name, input.digest) for input in inputs if input.size and input.name not in bad]
         self._cache = cache
-        self._entries = encode_missing(jobs, encoder, cache, runner)
         self._names = [[part.input.name for part in job] for job in jobs]
         self._parts = [job[0].index for job in jobs]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
         self._document_edges = edges_of([entry.count("starts") for entry in self._entries])
         self.documents = int(self._document_edges[-1])
+        self.findings.refuse_mostly_bad(len(self.contents) + len(bad), self.documents)
         self.is_large = self.documents >= _WORTH_KEEPING
         self.key = cache.key([entry.path.stem for entry in self._entries])
         filled = ((names[0], entry) for entry, names in zip(self._entries, self._names) if entry.count("tokens"))

@@ -11,7 +11,8 @@ from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import brief
 from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.reading.inputs import FileInput, Part, after_line_end
+from lm_datamodule.reading.file_input import FileInput, after_line_end
+from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError, line_batches
 
 
@@ -34,7 +35,9 @@ class IdLineEncoder:
             assert isinstance(part.input, FileInput)
             opens = not part.index
             with part.blamed():
-                for first, lines in line_batches(text.encode() for text in part.input.text(part, after_line_end)):
+                for first, lines in line_batches(
+                    (t.encode() for t in part.input.text(part, after_line_end)), part.reject
+                ):
                     if len(ids := self._parse(lines, first)):
                         out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
                         opens = False

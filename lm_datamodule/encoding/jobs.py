@@ -1,5 +1,6 @@
 """Inputs to cache entries: only those that are missing, here or on Ray."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -12,7 +13,8 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import DocumentWriter, Encoder
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import Part, StartAgain
+from lm_datamodule.reading.tally import Tally
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -66,14 +68,22 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
             if is_new:
                 _encode(encoder, parts, out)
                 out.first_origin += len(parts)
-            for entry, origin in filter(None, places):
+                continue
+            for part, (entry, origin) in zip(parts, filter(None, places)):
                 out.copy(entry, origin)
                 out.first_origin += 1
+                part.tally = Tally.from_stored(entry.manifest["tallies"].get(str(origin), {}))
         about: dict[str, Any] = {"inputs": [part.input.name for part in job], "parts": list(map(_part_key, job))}
+        about["tallies"] = {str(origin): own for origin, part in enumerate(job) if (own := part.tally.stored())}
         about["checksums"] = {name: list(checksum) for name, checksum in out.checksums.items()}
         return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
 
-    cache.build(key, write)
+    while True:
+        try:
+            cache.build(key, write)
+            return
+        except StartAgain:
+            job = [dataclasses.replace(part, tally=Tally(bad_file=part.tally.bad_file)) for part in job]
 
 
 def _encode(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:

@@ -1,43 +1,22 @@
 """Questions and answers to examples: documents with spans of targets."""
 
 import operator
-import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
-from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.encoding.tokenizer import Tokenizer
-from lm_datamodule.reading.columns import Columns
+from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
-
-
-def parse_template(template: str) -> tuple[list[str], list[str]]:
-    """The literal texts, and the column names that stand between them."""
-    literals, names = [""], []
-    try:
-        for literal, name, spec, conversion in string.Formatter().parse(template):
-            literals[-1] += literal
-            if name is not None:
-                if not name or spec or conversion:
-                    raise ValueError("a field is a column name and nothing more")
-                names.append(name)
-                literals.append("")
-        if not names:
-            raise ValueError("it names no column")
-    except ValueError as error:
-        raise ConfigError(
-            f'template={brief(template)} cannot be used: {error}. Write it like "Q: {{question}} A:", '
-            "and double any other braces."
-        ) from None
-    return literals, names
+from lm_datamodule.reading.template import Template
 
 
 @dataclass(frozen=True)
@@ -50,6 +29,7 @@ class QAEncoder:
     template: str | None
     sep_token: str | None
     end_token: str | None
+    allowed: Allowed
 
     @property
     def id_limit(self) -> int:
@@ -57,13 +37,20 @@ class QAEncoder:
 
     @property
     def options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("question", "answer", "template", "sep_token", "end_token")}
+        options = {
+            name: getattr(self, name)
+            for name in ("question", "answer", "template", "sep_token", "end_token", "allowed")
+        }
         return {"kind": "qa", "tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, **options}
 
     @cached_property
     def fields(self) -> list[str]:
         """The columns of the prompt, in the order they appear in it."""
-        return [self.question] if self.template is None else parse_template(self.template)[1]
+        return [self.question] if self.template is None else Template.parse(self.template).fields
+
+    @property
+    def columns(self) -> Columns:
+        return Columns([self.question, self.answer]) if self.template is None else Columns([self.answer], self.fields)
 
     @property
     def end_id(self) -> int:
@@ -88,13 +75,8 @@ class QAEncoder:
         return tokens[: loss_starts[0]].tolist()  # type: ignore[no-any-return]
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        columns = Columns([*self.fields, self.answer])
-        read = ((origin, table) for origin, part in enumerate(job) for table in part.tables(columns))
-        with prefetch(read, lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
+        with prefetch(self._read(job), lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
             for origin, (lines, values) in tables:
-                if not all(values[-1]):
-                    filled = [i for i, row in enumerate(zip(*values)) if any(row)]
-                    lines, values = [lines[i] for i in filled], [[column[i] for i in filled] for column in values]
                 *fields, answers = values
                 tokens, edges, loss_starts = self._examples(fields, answers)
                 out.add(
@@ -110,21 +92,33 @@ class QAEncoder:
                     span_is_empty=np.fromiter(map(operator.not_, answers), bool, len(answers)),
                 )
 
+    def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table]]:
+        spellings = self.tokenizer.spellings(self.allowed)
+        for origin, part in enumerate(job):
+            for table in part.tables(self.columns):
+                spellings.tally(table.values, part.tally)
+                if not all(table.values[-1]):
+                    filled = [i for i, row in enumerate(zip(*table.values)) if any(row)]
+                    part.tally.counts["empty"] += len(table.lines) - len(filled)
+                    table = table.take(filled)
+                yield origin, table
+
     def _examples(self, fields: Sequence[list[str]], answers: list[str]) -> tuple[Array, Ints, Ints]:
         """The tokens of all examples, the edges between them, and the token of each at which its loss starts."""
         tokenizer, (prompts, marked) = self.tokenizer, self._prompts(fields)
+        encode = partial(tokenizer.encode_all, allowed=self.allowed)
         if self.sep_token:
-            ids, edges = tokenizer.encode_all(prompts, marked=marked)
-            answer_ids, answer_edges = tokenizer.encode_all(answers)
+            ids, edges = encode(prompts, marked=marked)
+            answer_ids, answer_edges = encode(answers)
             loss_starts = np.diff(edges) + 1
             ids, edges = _between([], ids, edges, self.separator)
             ids = np.insert(answer_ids, answer_edges[:-1].repeat(loss_starts), ids)
             edges += answer_edges
         else:
-            ids, edges = tokenizer.encode_all(list(map(operator.add, prompts, answers)), marked=marked)
+            ids, edges = encode(list(map(operator.add, prompts, answers)), marked=marked)
             # A trailing space is the model's to write: most tokenizers join it to the word that follows.
             heads = [prompt.removesuffix(" ") for prompt in prompts]
-            loss_starts = tokenizer.tokens_within(heads, ids, edges, marked)
+            loss_starts = tokenizer.tokens_within(heads, ids, edges, marked, self.allowed)
         tokens, edges = _between(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
         return tokens, edges, loss_starts + len(tokenizer.bos)
 
@@ -133,10 +127,9 @@ class QAEncoder:
         if self.template is None:
             ending = "\n" if self.sep_token is None and self.separator else ""
             return [question + ending for question in fields[0]], False
-        literals = parse_template(self.template)[0]
-        marked = [self.tokenizer.mark(literal) for literal in literals]
-        form = "%s".join(literal.replace("%", "%%") for literal in marked)
-        return [form % row for row in zip(*fields)], marked != literals
+        template = Template.parse(self.template)
+        marked = template.with_literals(self.tokenizer.mark)
+        return marked.fill(fields), marked != template
 
 
 def _between(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:

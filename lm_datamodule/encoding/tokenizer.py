@@ -3,19 +3,20 @@
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.definition import Definition
 from lm_datamodule.encoding.engines import Engine, TokenizerSpec, load_engine
+from lm_datamodule.encoding.spellings import Spellings, spellings_of
 from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
+from lm_datamodule.reading.text import END_OF_TEXT
 
-END_OF_TEXT = "<|endoftext|>"
 PIECE_CHARS = 1 << 17
 """Longer texts are cut into pieces, which bounds a tokenizer's memory and spreads one document over the cores."""
 
@@ -26,6 +27,9 @@ _ANCHOR = "a"
 _CUTS = (re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), re.compile(r"(?<=\w)\W"), re.compile(r"(?<=\S)\s"))
 _CONTEXT, _TRIES = 256, 8
 _MARK = "\ufdd0c1b7e04d{:x}\ufdd1"
+
+Allowed = tuple[str, ...]
+"""The special tokens whose spelling in the data becomes the token."""
 
 
 class Tokenizer:
@@ -100,19 +104,19 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return self._decoder.decode(ids)
 
-    def encode_all(self, texts: Sequence[str], continued: bool = False, marked: bool = False) -> tuple[Array, Ints]:
+    def encode_all(
+        self, texts: Sequence[str], continued: bool = False, marked: bool = False, allowed: Allowed = ()
+    ) -> tuple[Array, Ints]:
         """The ids of all texts, and the edges between them.
 
         With `continued`, the first text is what follows a `cut`. With `marked`, the texts may come from `mark`.
+        The spelling of a special token stays text, unless it is `allowed`.
         """
-        engine = self._marking[0] if marked else self._engine
         if not continued and max(map(len, texts), default=0) <= PIECE_CHARS:
-            ids, edges = engine.encode(texts)
-        else:
-            ids, edges = self._encode_in_pieces(engine, texts, continued)
-        return (self._marking[1][ids] if marked else ids), edges
+            return self._encode(texts, marked, allowed)
+        return self._encode_in_pieces(texts, continued, marked, allowed)
 
-    def tokens_within(self, heads: Sequence[str], ids: Array, edges: Ints, marked: bool = False) -> Ints:
+    def tokens_within(self, heads: Sequence[str], ids: Array, edges: Ints, marked: bool, allowed: Allowed) -> Ints:
         """How many of each encoded text's tokens lie wholly within its head, which is how that text starts.
 
         A head alone may be cut into other tokens, but they spell as much. So this measures both in the tokenizer's own
@@ -120,7 +124,7 @@ class Tokenizer:
         """
         # A special token's length is unknown, since it may stand for an unknown word. Any large number will do.
         lengths = np.where(self._lengths.by_id > 0, self._lengths.by_id, 1 << 16)
-        head_ids, head_edges = self.encode_all(heads, marked=marked)
+        head_ids, head_edges = self.encode_all(heads, marked=marked, allowed=allowed)
         head_lengths = np.diff(edges_of(lengths.take(head_ids))[head_edges])
         ends = edges_of(lengths.take(ids))
         stops = ends.searchsorted(ends[edges[:-1]] + head_lengths, "right") - 1
@@ -130,7 +134,7 @@ class Tokenizer:
         """The bytes of text that each id stands for, with 0 for special tokens. None if the vocabulary does not say."""
         return self._lengths.by_id if self._lengths.are_bytes else None
 
-    def cut(self, text: str, start: int) -> int | None:
+    def cut(self, text: str, start: int, marked: bool = False, allowed: Allowed = ()) -> int | None:
         """A place from `start` on where the text can be cut without changing its ids."""
         for pattern in _CUTS:
             at = start
@@ -139,10 +143,10 @@ class Tokenizer:
                     break
                 at = found.start()
                 left, right = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
-                ids, edges = self._engine.encode([left + right, left, _ANCHOR + right])
+                ids, edges = self._encode([left + right, left, _ANCHOR + right], marked, allowed)
                 whole, before, after = np.split(ids, edges[1:-1])
                 rejoined = np.concatenate([before, after[self._anchor_ids :]])
-                if np.array_equal(whole, rejoined) and "\ufdd0" not in left + right:
+                if np.array_equal(whole, rejoined):
                     return at
                 at += 1
         return None
@@ -153,8 +157,23 @@ class Tokenizer:
         Marks are ordinary added tokens with their special token's flags. So a whole rendered text is encoded in one go,
         exactly as its tokenizer would, while whatever spells a special token between the marks stays text.
         """
-        marks = self._marks
-        return self._special_pattern.sub(lambda found: marks[found[0]], literal) if marks else literal
+        return self._marked([literal], self.specials)[0]
+
+    def allowed(self, option: Literal["all"] | Sequence[str] | None) -> Allowed:
+        """The special tokens that the option `allowed_special` names."""
+        for token in option if option and option != "all" else ():
+            if token not in self.specials:
+                fix = suggest(token, self.specials[:30])
+                raise ConfigError(f"allowed_special: {brief(token)} is no special token of this tokenizer. {fix}")
+        return self.specials if option == "all" else tuple(sorted(set(option or ())))
+
+    def spellings(self, allowed: Allowed = ()) -> "Spellings":
+        """Those of the special tokens that stay text."""
+        return spellings_of(tuple(token for token in self.specials if token not in allowed))
+
+    @cached_property
+    def specials(self) -> tuple[str, ...]:
+        return tuple(sorted(self._spec.specials))
 
     @cached_property
     def special_ids(self) -> list[int]:
@@ -183,10 +202,6 @@ class Tokenizer:
     @cached_property
     def _marks(self) -> dict[str, str]:
         return {content: _MARK.format(token["id"]) for content, token in self._spec.specials.items()}
-
-    @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self._marks, key=len, reverse=True))))
 
     @cached_property
     def _marking(self) -> tuple[Engine, Array]:
@@ -227,14 +242,27 @@ class Tokenizer:
 
         return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
 
-    def _encode_in_pieces(self, engine: Engine, texts: Sequence[str], continued: bool) -> tuple[Array, Ints]:
+    def _marked(self, texts: Sequence[str], tokens: Allowed) -> list[str]:
+        marks, replace = self._marks, spellings_of(tokens).pattern.sub
+        return [replace(lambda found: marks[found[0]], text) for text in texts]
+
+    def _encode(self, texts: Sequence[str], marked: bool, allowed: Allowed) -> tuple[Array, Ints]:
+        if not (marked or allowed):
+            return self._engine.encode(texts)
+        engine, real_ids = self._marking
+        ids, edges = engine.encode(self._marked(texts, allowed) if allowed else texts)
+        return real_ids[ids], edges
+
+    def _encode_in_pieces(
+        self, texts: Sequence[str], continued: bool, marked: bool, allowed: Allowed
+    ) -> tuple[Array, Ints]:
         pieces: list[str] = []
         firsts, anchored = [], []
         for number, text in enumerate(texts):
             firsts.append(len(pieces))
             cuts = [0]
             for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 4, PIECE_CHARS):
-                if (at := self.cut(text, near)) is not None:
+                if (at := self.cut(text, near, marked, allowed)) is not None:
                     cuts.append(at)
             for start, stop in zip(cuts, [*cuts[1:], len(text)]):
                 if start or (continued and not number):
@@ -242,7 +270,7 @@ class Tokenizer:
                     pieces.append(_ANCHOR + text[start:stop])
                 else:
                     pieces.append(text[start:stop])
-        ids, edges = engine.encode(pieces)
+        ids, edges = self._encode(pieces, marked, allowed)
         lengths = np.diff(edges)
         lengths[anchored] -= self._anchor_ids
         runs = zip([0, *(edges[anchored] + self._anchor_ids)], [*edges[anchored], len(ids)])

@@ -1,36 +1,79 @@
-"""Rows of Parquet files and of `datasets` objects."""
+"""Rows of Parquet and Arrow files, and of `datasets` objects."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import REQUEST_BYTES, File
 from lm_datamodule.reading import text
-from lm_datamodule.reading.columns import Columns, Table, plain_table, table_of, top_level
+from lm_datamodule.reading.columns import Table, path_to, reach
+from lm_datamodule.reading.features import decoder_for, features_in
+from lm_datamodule.reading.picker import Picker
+from lm_datamodule.reading.text import FileError
+from lm_datamodule.reading.values import ABSENT
 
 _BATCH_ROWS = 1024
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _INDEX_BYTES = 4  # the most that a value takes in a column that is wholly dictionary-encoded
 
 
-def needed_fields(names: list[str], columns: Columns) -> list[str]:
-    return list(dict.fromkeys(top_level(name, names, 1) for name in columns.among(names).names))
+def stored_values(batch: Any, key: str) -> list[Any]:
+    array = batch.column(key)
+    array = array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array
+    is_text = array.type in (pa.string(), pa.large_string())
+    return array.to_numpy(zero_copy_only=False).tolist() if is_text else array.to_pylist()  # type: ignore[no-any-return]
 
 
-def arrow_tables(batches: Iterable[Any], columns: Columns, line: int) -> Iterator[Table]:
+@dataclass
+class _Batch:
+    """An Arrow batch as `Records`. A column becomes Python values only when it is asked for."""
+
+    batch: Any
+    features: Mapping[str, Any]
+    picker: Picker
+
+    def values(self, name: str) -> list[Any]:
+        if (path := path_to(name, self.batch.schema.names)) is None:
+            return [ABSENT] * len(self.batch)
+        key, *steps = path
+        values = stored_values(self.batch, key)
+        if decode := decoder_for(
+            self.batch.schema.field(key).type, self.features.get(key), self.picker.columns.as_text
+        ):
+            values = list(map(decode, values))
+            self.picker.tally.counts["decoded"] += len(values)
+        return reach(values, steps)
+
+    def keys(self, number: int) -> list[str]:
+        return list(self.batch.schema.names)
+
+    def take(self, numbers: list[int]) -> "_Batch":
+        return replace(self, batch=self.batch.take(pa.array(numbers, pa.int32())))
+
+
+def needed_keys(keys: list[str], picker: Picker) -> list[str]:
+    """Those of a file's columns that are to be read. Raises if it lacks one."""
+    picker.check_columns(keys, 1)
+    return list(dict.fromkeys(path[0] for name in picker.all_names if (path := path_to(name, keys))))
+
+
+def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Picker, line: int) -> Iterator[Table]:
     """`line` is the number of the first row."""
     for batch in batches:
         size = sum(map(_decoded_bytes, batch.columns))
         if size > 4 * text.CHUNK_BYTES and len(batch) > 1:
-            yield from arrow_tables([batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)], columns, line)
+            halves = [batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)]
+            yield from arrow_tables(halves, features, picker, line)
         elif size > text.ROW_BYTES:
-            raise text.too_long(line)
+            picker.reject(text.too_long(line))
         else:
-            yield _table(batch, range(line, line + len(batch)), columns)
+            has_json = "arrow.json" in str(batch.schema.types)  # whose escapes may spell a lone surrogate
+            yield picker.table(_Batch(batch, features, picker), range(line, line + len(batch)), has_json)
         line += len(batch)
 
 
@@ -48,39 +91,48 @@ def _decoded_bytes(array: Any) -> int:
     return int(array.nbytes)
 
 
-def _table(batch: Any, lines: range, columns: Columns) -> Table:
-    arrays = [batch.column(name) for name in columns.names if name in batch.schema.names]
-    arrays = [array.cast(array.type.value_type) if pa.types.is_dictionary(array.type) else array for array in arrays]
-    is_text = [array.type in (pa.string(), pa.large_string()) and not array.null_count for array in arrays]
-    if len(arrays) == len(columns.names) and all(is_text):
-        return Table(lines, [array.to_numpy(zero_copy_only=False).tolist() for array in arrays])
-    rows = batch.to_pylist()
-    return plain_table(rows, lines, columns) or table_of(rows, lines, columns)
-
-
-def parquet_tables(file: File, columns: Columns, part: int, parts: int) -> Iterator[Table]:
+def parquet_tables(file: File, picker: Picker, part: int, parts: int) -> Iterator[Table]:
     """The rows of one of `parts` runs of row groups."""
     import pyarrow.parquet
 
-    if not file.size:
-        return
+    # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
+    with file.open(read_ahead=False) as stream, _refusing_damage("Parquet"):
+        buffer_size = REQUEST_BYTES if file.remote else text.CHUNK_BYTES
+        open_parquet = partial(pyarrow.parquet.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
+        parquet = open_parquet()
+        groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+        low, high = part * len(groups) // parts, (part + 1) * len(groups) // parts
+        keys, features = needed_keys(parquet.schema_arrow.names, picker), features_in(parquet.schema_arrow)
+        line = 1 + sum(group.num_rows for group in groups[:low])
+        for number, group in enumerate(groups[low:high], low):
+            rows = max(1, min(_BATCH_ROWS, 2 * text.CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)))
+            reader = open_parquet(metadata=parquet.metadata, read_dictionary=_dictionary_columns(group))
+            yield from arrow_tables(
+                reader.iter_batches(rows, [number], keys, use_threads=False), features, picker, line
+            )
+            line += group.num_rows
+
+
+def arrow_file_tables(file: File, picker: Picker) -> Iterator[Table]:
+    """The rows of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
+    with file.open() as stream, _refusing_damage("Arrow"):
+        if file.read(0, 6) == b"ARROW1":
+            reader = pa.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = reader = pa.ipc.open_stream(stream)
+        keys = needed_keys(reader.schema.names, picker)
+        yield from arrow_tables((batch.select(keys) for batch in batches), features_in(reader.schema), picker, 1)
+
+
+@contextlib.contextmanager
+def _refusing_damage(format: str) -> Iterator[None]:
     try:
-        # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
-        with file.open(read_ahead=False) as stream:
-            buffer_size = REQUEST_BYTES if file.remote else text.CHUNK_BYTES
-            open_parquet = partial(pyarrow.parquet.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
-            parquet = open_parquet()
-            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-            low, high = part * len(groups) // parts, (part + 1) * len(groups) // parts
-            fields = needed_fields(parquet.schema_arrow.names, columns)
-            line = 1 + sum(group.num_rows for group in groups[:low])
-            for number, group in enumerate(groups[low:high], low):
-                rows = max(1, min(_BATCH_ROWS, 2 * text.CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)))
-                reader = open_parquet(metadata=parquet.metadata, read_dictionary=_dictionary_columns(group))
-                yield from arrow_tables(reader.iter_batches(rows, [number], fields, use_threads=False), columns, line)
-                line += group.num_rows
+        yield
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DataError(f"{file.name} is not a whole Parquet file ({error}). Fetch it again, or set format.") from None
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):  # the machine's fault, and not the file's
+            raise
+        raise FileError(f"is not a whole {format} file ({error}). Fetch it again, or set format.") from None
 
 
 def _dictionary_columns(group: Any) -> list[str]:
@@ -96,7 +148,6 @@ def _dictionary_columns(group: Any) -> list[str]:
     ]
 
 
-def dataset_tables(dataset: Any, columns: Columns, start: int, stop: int) -> Iterator[Table]:
-    rows = dataset.select_columns(needed_fields(dataset.column_names, columns)).with_format("arrow")
-    batches = (rows[at : min(at + _BATCH_ROWS, stop)] for at in range(start, stop, _BATCH_ROWS))
-    return arrow_tables(batches, columns, start + 1)
+def dataset_batches(dataset: Any, keys: list[str], start: int, stop: int) -> Iterator[Any]:
+    rows = dataset.select_columns(keys).with_format("arrow")
+    return (rows[at : min(at + _BATCH_ROWS, stop)] for at in range(start, stop, _BATCH_ROWS))

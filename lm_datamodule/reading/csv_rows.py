@@ -3,74 +3,153 @@
 import csv
 import itertools
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from lm_datamodule.reading import text
-from lm_datamodule.reading.columns import Columns, Table, match, missing
+from lm_datamodule.reading.columns import Table, match, no_column
+from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.values import ABSENT
 
 _HEADER_LINES = 50
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
+_UNQUOTED = ' If quotes are ordinary text in this file, set format="tsv-unquoted".'
 
 
-def csv_tables(chunks: Iterator[str], columns: Columns, format: str) -> Iterator[Table]:
+@dataclass
+class _Cells:
+    """Rows of cells under a header, as `Records`."""
+
+    header: list[str]
+    rows: list[list[str]]
+
+    def values(self, name: str) -> list[Any]:
+        if (key := match(name, self.header)) is None:
+            return [ABSENT] * len(self.rows)
+        place = self.header.index(key)
+        return [row[place] for row in self.rows]
+
+    def keys(self, number: int) -> list[str]:
+        return self.header
+
+    def take(self, numbers: list[int]) -> "_Cells":
+        return _Cells(self.header, [self.rows[number] for number in numbers])
+
+
+class _Lines:
+    """The lines for a CSV parser. After a bad row it can go back, so that a stray quote costs only its own line."""
+
+    def __init__(self, lines: Iterator[bytes], number: int) -> None:
+        self._rest = lines
+        self._again: list[bytes] = []
+        self.number = number
+        """Of the row's first line."""
+        self.taken: list[bytes] = []
+        """The lines of the row that is being parsed."""
+        self.undecodable: LineError | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        again, taken = self._again, self.taken
+        while line := again.pop() if again else next(self._rest, b""):
+            taken.append(line)
+            try:
+                decoded = line.decode()
+            except UnicodeDecodeError as error:
+                decoded = line.decode(errors="replace")
+                self.undecodable = self.undecodable or text.undecodable(self.number + len(taken) - 1, error, "utf-8")
+            yield decoded
+
+    def next_row(self) -> None:
+        self.number, self.undecodable = self.number + len(self.taken), None
+        self.taken.clear()
+
+    def next_line(self) -> None:
+        self._again += self.taken[:0:-1]
+        del self.taken[1:]
+        self.next_row()
+
+
+def csv_tables(chunks: Iterator[bytes], picker: Picker, format: str) -> Iterator[Table]:
+    """`chunks` are UTF-8."""
     if csv.field_size_limit() < text.ROW_BYTES:
         csv.field_size_limit(text.ROW_BYTES)
-    batches = text.line_batches(chunk.encode() for chunk in chunks)
-    lines = (line.decode() for _, batch in batches for line in batch)
-    top = list(itertools.islice(lines, _HEADER_LINES))
+    rest = itertools.chain.from_iterable(batch for _, batch in text.line_batches(chunks, picker.reject))
+    raw_top = list(itertools.islice(rest, _HEADER_LINES))
+    top = [line.decode("utf-8-sig", "replace") for line in raw_top]
     if not "".join(top).strip(" \n" + _DELIMITERS[format]):
         return
-    skipped, delimiter, header = _find_header(top, columns, _DELIMITERS[format])
-    places = [header.index(str(match(name, header))) for name in columns.names]
-    width = max(i for i, name in enumerate(header) if name.strip()) + 1
-    reader = csv.reader(
-        itertools.chain(top[skipped:], lines),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL,
-        skipinitialspace=top[skipped - 1].count(delimiter + " ") == len(header) - 1 > 0,  # as in "a, b, c"
-        strict=True,
-    )
-    rows, numbers, size, line = [], [], 0, skipped + 1
-    try:
-        for cells in reader:
-            whole = "".join(cells)
-            if whole.strip() and not (cells == header and width > 1):  # joined files repeat their header
-                if len(cells) < width or "".join(cells[width:]).strip():
-                    raise LineError(
-                        line,
-                        f"this row has {len(cells)} cells and the header has {width}. "
-                        f"Fix the row, or put quotes around a cell that holds {delimiter!r}.",
+    skipped, delimiter, header = _find_header(top, picker, _DELIMITERS[format])
+    dialect = {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_NONE if format == "tsv-unquoted" else csv.QUOTE_MINIMAL,
+        "skipinitialspace": top[skipped - 1].count(delimiter + " ") == len(header) - 1 > 0,  # as in "a, b, c"
+    }
+    lines = _Lines(itertools.chain(raw_top[skipped:], rest), skipped + 1)
+    rows, numbers, size = [], [], 0
+    for number, cells, length in _rows(lines, header, dialect, picker, doubts_quotes=format == "tsv"):
+        rows.append(cells)
+        numbers.append(number)
+        if (size := size + length) > text.CHUNK_BYTES:
+            yield picker.table(_Cells(header, rows), numbers)
+            rows, numbers, size = [], [], 0
+    yield picker.table(_Cells(header, rows), numbers)
+
+
+def _rows(
+    lines: _Lines, header: list[str], dialect: dict[str, Any], picker: Picker, doubts_quotes: bool
+) -> Iterator[tuple[int, list[str], int]]:
+    """The line, the cells and the characters of each row that is neither blank nor bad."""
+    width, delimiter = max(i for i, name in enumerate(header) if name.strip()) + 1, dialect["delimiter"]
+    hint = _UNQUOTED * (delimiter == "\t")
+    while True:
+        try:
+            for cells in csv.reader(lines, strict=True, **dialect):
+                whole = "".join(cells)
+                if doubts_quotes and len(lines.taken) > 1 and _are_whole_rows(lines.taken, width):
+                    raise csv.Error(f"it joins {len(lines.taken)} lines that each have all their cells")
+                if lines.undecodable:
+                    picker.reject(lines.undecodable)
+                elif not whole.strip() or (cells == header and width > 1):  # joined files repeat their header
+                    pass
+                elif len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
+                    fix = f"Fix the row, or put quotes around a cell that holds {delimiter!r}."
+                    fix += hint * (len(lines.taken) > 1)
+                    picker.reject(
+                        LineError(lines.number, f"this row has {len(cells)} cells and the header has {width}. {fix}")
                     )
-                rows.append(cells)
-                numbers.append(line)
-                if (size := size + len(whole)) > text.CHUNK_BYTES:
-                    yield Table(numbers, [[row[place] for row in rows] for place in places])
-                    rows, numbers, size = [], [], 0
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        if "field limit" in str(error):
-            raise text.too_long(line) from None
-        hint = ' If quotes are ordinary text in this file, set format="tsv-unquoted".' if delimiter == "\t" else ""
-        raise LineError(line, f"a quote is stray or never closed ({error!s}). Fix the row.{hint}") from None
-    yield Table(numbers, [[row[place] for row in rows] for place in places])
+                else:
+                    yield lines.number, cells, len(whole)
+                lines.next_row()
+            return
+        except csv.Error as error:
+            meant = ' If they are meant, set format="csv".' * ("it joins" in str(error))
+            stray = LineError(lines.number, f"a quote is stray or never closed ({error}). Fix the row.{hint}{meant}")
+            picker.reject(text.too_long(lines.number) if "field limit" in str(error) else stray)
+            lines.next_line()
 
 
-def _find_header(lines: list[str], columns: Columns, delimiters: str) -> tuple[int, str, list[str]]:
+def _are_whole_rows(lines: list[bytes], width: int) -> bool:
+    return width > 1 and all(line.count(b"\t") == width - 1 for line in lines if not line.isspace())
+
+
+def _find_header(lines: list[str], picker: Picker, delimiters: str) -> tuple[int, str, list[str]]:
     """The first line that names every column, under any of the delimiters. What stands above it is a title."""
     best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 1, [])
     widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(lines, 1):
         for delimiter in delimiters:
             cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
-            found = sum(match(name, cells) is not None for name in columns.names)
+            found = sum(match(name, cells) is not None for name in picker.all_names)
             filled = sum(bool(cell.strip()) for cell in cells)
+            is_whole = picker.lacking(cells) is None
             # One name may also be a cell of data: a line as full as this one came before it, and was the header.
             is_late = len(cells) > 1 and widest[delimiter] >= max(2, filled)
-            if found == len(columns.names) and (found > 1 or not is_late):
+            if is_whole and (found > 1 or not is_late):
                 return number, delimiter, cells
             # For the message: the line with the most of the columns, or else the first with several cells.
             widest[delimiter] = max(widest[delimiter], filled)
-            if found < len(columns.names) and (score := (found, min(2, filled))) > best[0]:
+            if not is_whole and (score := (found, min(2, filled))) > best[0]:
                 best = (score, number, cells)
     _, number, cells = best
-    raise missing(next(name for name in columns.names if match(name, cells) is None), cells, number)
+    raise LineError(number, no_column(str(picker.lacking(cells)), cells))

@@ -1,8 +1,10 @@
 """`datasets` objects, saved folders and Hub names as inputs."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import orjson
@@ -10,10 +12,16 @@ import xxhash
 
 from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.memo import Memo
-from lm_datamodule.reading.arrow_rows import dataset_tables
-from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
+from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.values import ABSENT, as_text
 
 _PART_ROWS = 200_000
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev")
@@ -25,20 +33,22 @@ class DatasetInput:
 
     dataset: Any
     name: str
+    rules: RowRules
     digest: str = ""
+    """Of the columns that hold the text, as they are stored. Checkpoints hold it."""
     size: int = 0
-    reading: str = "dataset"
+    reading: str = ""
+    """It covers the other columns that are read, too."""
 
     def parts(self) -> int:
         return max(1, -(-len(self.dataset) // _PART_ROWS))
 
-    def tables(self, columns: Columns, part: Part) -> Iterator[Table]:
-        rows = len(self.dataset)
-        return dataset_tables(
-            self.dataset, columns, rows * part.index // part.count, rows * (part.index + 1) // part.count
-        )
+    def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
+        start, stop = (len(self.dataset) * index // part.count for index in (part.index, part.index + 1))
+        batches = dataset_batches(self.dataset, needed_keys(self.dataset.column_names, picker), start, stop)
+        return arrow_tables(batches, self.dataset.features.to_dict(), picker, start + 1)
 
-    def place(self, line: int) -> str:
+    def place(self, line: int, start: int = 0) -> str:
         return f"{self.name}, row {line}"
 
     def check_unchanged(self) -> None:
@@ -51,7 +61,7 @@ class DatasetSplits:
     def __init__(self, dataset: Any, subset: str | None, revision: str | None, split: str) -> None:
         import datasets
 
-        self._label = urls.redact(dataset) if isinstance(dataset, str) else "dataset"
+        self.label = urls.redact(dataset) if isinstance(dataset, str) else "dataset"
         loaded = _load(dataset, subset, revision) if isinstance(dataset, str) else dataset
         self._splits = {split: loaded} if isinstance(loaded, datasets.Dataset) else loaded
         if not isinstance(self._splits, dict) or not all(
@@ -63,33 +73,88 @@ class DatasetSplits:
                 "A streaming data set has no row numbers to resume from: load it without streaming=True."
             )
 
-    def validation_name(self) -> str | None:
-        return next((name for name in _VALIDATION_NAMES if name in self._splits), None)
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self._splits))
 
-    def input(self, split: str, columns: Columns, memo: Memo) -> DatasetInput:
-        if split not in self._splits:
-            raise ConfigError(f'{self._label} has no split "{split}". {suggest(split, map(str, self._splits))}')
-        dataset, name = self._splits[split], f"{self._label}[{split}]"
+    def input(self, split: str, columns: Columns, rules: RowRules, memo: Memo) -> DatasetInput:
+        dataset, name = self._splits[split], f"{self.label}[{split}]"
         if dataset.format["type"] == "custom":
             raise ConfigError(f"{name} has a transform, which would not be applied. Use .map() in its place.")
 
-        def measure() -> list[Any]:
-            digests, size = [xxhash.xxh3_128() for _ in columns.names], 0
-            for table in Part(DatasetInput(dataset, name)).tables(columns):
-                for digest, values in zip(digests, table.values):
-                    # Each value and a comma, however the rows fall into tables.
-                    digest.update(data := orjson.dumps(values, default=str)[1:-1] + b",")
-                    size += len(data)
-            return [xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests)), size]
-
+        picker = Picker(columns, rules, Tally())
+        with Part(DatasetInput(dataset, name, rules)).blamed():
+            keys = needed_keys(dataset.column_names, picker)
+        main = [*columns.fields, *columns.required]
+        names = main + [name for name in picker.all_names if name not in main and path_to(name, keys)]
+        measure = partial(_hash_columns, dataset, keys, names, columns.as_text)
         # A fingerprint covers a function's code and not what it reads, so it says nothing of rows held in memory.
-        if not (storage.HAS_CHANGE_TIME and all(map(_is_on_disk, (dataset._data, dataset._indices)))):
-            return DatasetInput(dataset, name, *measure())
-        # The fingerprint follows the operations applied, but not edits to the files under them.
-        stamps = [storage.stat(file["filename"]).stamp for file in dataset.cache_files]
-        return DatasetInput(
-            dataset, name, *memo.recall(["data set", dataset._fingerprint, stamps, columns.names], measure)
-        )
+        if storage.HAS_CHANGE_TIME and all(map(_is_on_disk, (dataset._data, dataset._indices))):
+            # It follows the operations applied, but not edits to the files under them.
+            stamps = [storage.stat(file["filename"]).stamp for file in dataset.cache_files]
+            digests, size = memo.recall(["columns", dataset._fingerprint, stamps, names, columns.as_text], measure)
+        else:
+            digests, size = measure()
+        first = names.index(next(name for name in columns.names if name in names))
+        digest = xxhash.xxh3_128_hexdigest(bytes.fromhex("".join(digests[: len(main)] or [digests[first]])))
+        reading = content_key(names, digests, dataset.select_columns(keys).features.to_dict(), rules.key)
+        return DatasetInput(dataset, name, rules, digest, size, reading)
+
+
+def chosen_splits(label: str, names: list[str], train: str, val: str | None, test: str | None) -> dict[Split, str]:
+    """Which of a data set's splits is for what. Its own validation split is used unless another is named."""
+    own = next((name for name in _VALIDATION_NAMES if name in names), None)
+    given: dict[Split, str | None] = {
+        "train": train,
+        "val": val or (own not in (train, test) and own) or None,
+        "test": test,
+    }
+    for name in given.values():
+        if name is not None and name not in names:
+            raise ConfigError(f'{label} has no split "{name}". {suggest(name, names)}')
+    return {split: name for split, name in given.items() if name is not None}
+
+
+def is_a_download(dataset: Any) -> bool:
+    """Whether it names a folder of files, as the Hub has them."""
+    return isinstance(dataset, str) and os.path.isdir(os.path.expanduser(dataset)) and not _is_saved(dataset)
+
+
+def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]]:
+    """The files of each split, as the folder's card or else its layout gives them."""
+    import datasets
+
+    try:
+        files = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset).config.data_files
+    except Exception as error:
+        raise DataError(
+            f"dataset={folder!r} cannot be loaded: {error} Check subset, or read its files with path={folder!r}."
+        ) from None
+    return {str(split): list(found) for split, found in files.items()}
+
+
+def _is_saved(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(os.path.expanduser(folder), f)) for f in ("state.json", "dataset_dict.json"))
+
+
+def _hash_columns(dataset: Any, keys: list[str], names: list[str], is_text: bool) -> list[Any]:
+    """A hash of each column, and their bytes in all. Checkpoints hold these, so the way never changes."""
+
+    def spelt(value: Any) -> Any:
+        with contextlib.suppress(LineError):
+            return as_text(value, "", 0) if is_text and value is not ABSENT else value
+        return value
+
+    digests, size = [xxhash.xxh3_128() for _ in names], 0
+    paths = [path_to(name, keys) or [] for name in names]
+    for batch in dataset_batches(dataset, keys, 0, len(dataset)):
+        for digest, (key, *steps) in zip(digests, paths):
+            values = reach(stored_values(batch, key), steps)
+            values = values if set(map(type, values)) <= {str, list} else list(map(spelt, values))
+            # Each value and a comma, however the rows fall into batches.
+            digest.update(data := orjson.dumps(values, default=str)[1:-1] + b",")
+            size += len(data)
+    return [[digest.hexdigest() for digest in digests], size]
 
 
 def _is_on_disk(table: Any) -> bool:
@@ -103,10 +168,9 @@ def _is_on_disk(table: Any) -> bool:
 def _load(name: str, subset: str | None, revision: str | None) -> Any:
     import datasets
 
-    folder = os.path.expanduser(name)
-    is_saved = any(os.path.exists(os.path.join(folder, file)) for file in ("state.json", "dataset_dict.json"))
-    if os.path.exists(folder) and not is_saved:
-        raise ConfigError(f"dataset={name!r} is not a folder written by save_to_disk. For files, use path={name!r}.")
+    folder, is_saved = os.path.expanduser(name), _is_saved(name)
+    if os.path.isfile(folder):
+        raise ConfigError(f"dataset={name!r} is a file. Write path={name!r}.")
     try:
         return datasets.load_from_disk(folder) if is_saved else datasets.load_dataset(name, subset, revision=revision)
     except Exception as error:

@@ -15,15 +15,15 @@ NOT_TEXT = (".7z", ".bin", ".doc", ".docx", ".npy", ".pdf", ".rtf", ".tar", ".tg
 
 def extensions(name: str) -> tuple[str, str]:
     """The extension that gives the format, and the one that gives the compression, if any."""
-    stem, last = _split(name.lower())
-    return (_split(stem)[1], last) if last in DECOMPRESSORS else (last, "")
+    last = _extension(name)
+    return (_extension(name[: -len(last)]), last) if last in DECOMPRESSORS else (last, "")
 
 
 def format_of(name: str) -> Format:
     return TABLE_FORMATS.get(extensions(name)[0], "text")
 
 
-def _split(name: str) -> tuple[str, str]:
-    """As `os.path.splitext`, which is too slow for a folder of a million files."""
-    stem, dot, last = name.rpartition(".")
-    return (stem, dot + last) if stem and "/" not in last and "\\" not in last else (name, "")
+def _extension(name: str) -> str:
+    """`os.path.splitext` is too slow for a folder of a million files."""
+    last = name[name.rfind(".") :]
+    return last.lower() if last.startswith(".") and "/" not in last and "\\" not in last else ""

@@ -3,7 +3,9 @@
 import codecs
 import re
 
-from lm_datamodule.reading.text import FileError, is_utf8
+from lm_datamodule.base.storage import File
+from lm_datamodule.reading.file_names import extensions
+from lm_datamodule.reading.text import FileError, byte_chunks, is_utf8
 
 HEAD_BYTES = 8192
 
@@ -16,6 +18,16 @@ _FIXES = {
     b"\xfd7zXZ": "It is compressed: add .xz to its name.",
 }
 _JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
+
+
+def head_of(file: File) -> bytes:
+    """After any decompression. Empty if that fails, which is for the file's reader to report."""
+    if not (compression := extensions(file.name)[1]):
+        return file.read(0, HEAD_BYTES)
+    try:
+        return next(byte_chunks(file, compression), b"")[:HEAD_BYTES]
+    except FileError:
+        return b""
 
 
 def refuse_lfs_pointer(head: bytes) -> None:

@@ -1,162 +1,118 @@
 """Rows of JSONL and JSON files."""
 
-import contextlib
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import orjson
 
+from lm_datamodule.base.errors import brief
 from lm_datamodule.reading import text
-from lm_datamodule.reading.columns import Columns, Table, match, plain_table, table_of
+from lm_datamodule.reading.columns import Columns, Table, path_to, reach
+from lm_datamodule.reading.json_document import json_rows, not_json
+from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
-
-# Numbers keep their spelling: 1.50 stays "1.50".
-_AS_TYPED = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
-_SPACE = re.compile(r"\s*")
-_WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples)"\s*:\s*(?=\[\s*\{)')
+from lm_datamodule.reading.values import ABSENT, JSON, JSON_AS_SPELT
 
 
-def jsonl_tables(chunks: Iterator[bytes], columns: Columns) -> Iterator[Table]:
+@dataclass
+class Objects:
+    """Mappings as `Records`."""
+
+    rows: list[dict[str, Any]]
+    sources: Sequence[bytes] = ()
+    """Each row's JSON, if orjson parsed it and so lost the spelling of its numbers."""
+    text_columns: Sequence[str] = ()
+    """Those in which the spelling matters."""
+
+    def values(self, name: str) -> list[Any]:
+        try:
+            values = [row[name] for row in self.rows]
+        except KeyError:
+            values = self._looked_up(name)
+        if self.sources and name in self.text_columns and float in map(type, values):
+            self.rows, self.sources = [JSON_AS_SPELT.decode(line.decode("utf-8-sig")) for line in self.sources], ()
+            return self.values(name)
+        return values
+
+    def keys(self, number: int) -> list[str]:
+        return list(self.rows[number])
+
+    def take(self, numbers: list[int]) -> "Objects":
+        sources = self.sources and [self.sources[i] for i in numbers]
+        return Objects([self.rows[i] for i in numbers], sources, self.text_columns)
+
+    @cached_property
+    def _shapes(self) -> tuple[list[tuple[str, ...]], set[tuple[str, ...]]]:
+        """The keys of each row, and the few distinct ones among those."""
+        shapes = list(map(tuple, self.rows))
+        return shapes, set(shapes)
+
+    def _looked_up(self, name: str) -> list[Any]:
+        shapes, distinct = self._shapes
+        paths = {shape: path_to(name, shape) for shape in distinct}
+        first = next(iter(paths.values()))
+        if all(path == first for path in paths.values()):
+            return reach([row[first[0]] for row in self.rows], first[1:]) if first else [ABSENT] * len(shapes)
+        found = zip(self.rows, map(paths.get, shapes))
+        return [reach([row[path[0]]], path[1:])[0] if path else ABSENT for row, path in found]
+
+
+def pick_row(row: dict[str, Any], columns: Columns) -> list[Any]:
+    """The values of one row that is in no file. Raises a `LineError` if it is bad."""
+    return [column[0] for column in Picker(columns, RowRules(), Tally()).table(Objects([row]), [0], True).values]
+
+
+def jsonl_tables(chunks: Iterator[bytes], picker: Picker) -> Iterator[Table]:
     """`chunks` are UTF-8."""
-    for first, lines in text.line_batches(chunks):
-        table = None
-        with contextlib.suppress(orjson.JSONDecodeError):
-            table = plain_table(list(map(orjson.loads, lines)), range(first, first + len(lines)), columns)
-        if table is None:
-            filled = {number: row for number, line in enumerate(lines, first) if (row := _decode(line, number))}
-            table = table_of([_parse(row, number) for number, row in filled.items()], list(filled), columns)
-        yield table
+    for first, lines in text.line_batches(chunks, picker.reject):
+        numbers: Sequence[int] = range(first, first + len(lines))
+        try:
+            rows, is_clean = list(map(orjson.loads, lines)), True
+        except orjson.JSONDecodeError:
+            parsed = {number: _parse(line, number, picker) for number, line in zip(numbers, lines)}
+            numbers = [number for number, row in parsed.items() if row is not ABSENT]
+            rows, lines, is_clean = [parsed[n] for n in numbers], [lines[n - first] for n in numbers], False
+        yield _table(
+            Objects(rows, lines, picker.columns.names if picker.columns.as_text else ()), numbers, picker, not is_clean
+        )
 
 
-def _decode(line: bytes, number: int) -> str:
+def json_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
+    for lines, rows in json_rows(chunks, picker):
+        yield _table(Objects(rows), lines, picker, may_hold_surrogates=True)
+
+
+def _parse(line: bytes, number: int, picker: Picker) -> Any:
+    """ABSENT for a line that is blank or bad."""
     try:
-        return line.decode("utf-8-sig").strip()
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        pass
+    try:
+        row = line.decode("utf-8-sig").strip()
+        return JSON.decode(row) if row else ABSENT
     except UnicodeDecodeError as error:
-        raise text.undecodable(number, error, "utf-8") from None
+        picker.reject(text.undecodable(number, error, "utf-8"))
+    except (ValueError, RecursionError) as error:
+        hint = ' If rows span several lines, set format="json".' * (
+            number == 1 and isinstance(error, json.JSONDecodeError)
+        )
+        picker.reject(LineError(number, f"{not_json(error)} Fix or remove the line.{hint}"))
+    return ABSENT
 
 
-def _parse(row: str, number: int) -> Any:
-    try:
-        return _AS_TYPED.decode(row)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise LineError(
-            number, f'{_broken(error)} Fix or remove the line. If rows span several lines, set format="json".'
-        ) from None
-
-
-def _broken(error: Exception) -> str:
-    return f"this is not valid JSON ({error.msg if isinstance(error, json.JSONDecodeError) else 'nested too deep'})."
-
-
-def json_tables(chunks: Iterator[str], columns: Columns) -> Iterator[Table]:
-    """The rows of a list, of an object that wraps one list, or of objects one after another."""
-    scanner = _Scanner(chunks)
-    rows, lines, mark = [], [], 0
-    for line, row in scanner.rows(columns):
-        rows.append(row)
-        lines.append(line)
-        if scanner.read > mark + text.CHUNK_BYTES:
-            yield table_of(rows, lines, columns)
-            rows, lines, mark = [], [], scanner.read
-    yield table_of(rows, lines, columns)
-
-
-class _Scanner:
-    """Parses one value at a time, so that a list of any length takes the memory of one row."""
-
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self._chunks, self._text, self._at, self._line = chunks, "", 0, 1
-        self.read = 0
-
-    def rows(self, columns: Columns) -> Iterator[tuple[int, Any]]:
-        names = [name.partition(".")[0] for name in (*columns.names, columns.other_name) if name]
-        is_first = True
-        while char := self._peek():
-            wrapper = _WRAPPER.match(self._text, self._at) if is_first else None
-            if char == "[":
-                yield from self._list()
-            elif wrapper and wrapper[1] not in names:  # it may be larger than a row
-                self._move(wrapper.end())
-                yield from self._list()
-                rest = {}
-                while self._expect(",}") == ",":
-                    key, _ = self._value(), self._expect(":")
-                    rest[str(key)] = self._value()
-                if self._peek() or _is_row(rest, names) or _lists_of_rows(rest):
-                    raise LineError(
-                        self._line,
-                        f'it is not clear which are the rows: those under "{wrapper[1]}", or others. '
-                        'Save them as one list, or if each line is a row, set format="jsonl".',
-                    )
-            else:
-                line, value = self._line, self._value()
-                may_wrap = is_first and not self._peek() and isinstance(value, dict) and not _is_row(value, names)
-                lists = _lists_of_rows(value) if may_wrap else []
-                yield from ((line, row) for row in (lists[0] if len(lists) == 1 else [value]))
-            is_first = False
-
-    def _list(self) -> Iterator[tuple[int, Any]]:
-        self._expect("[")
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._expect(",]") == "]":
-                return
-        self._expect("]")
-
-    def _more(self) -> bool:
-        """Double what is held, so that a long value is parsed only a few times."""
-        held = [self._text[self._at :]]
-        size = len(held[0])
-        for chunk in self._chunks:
-            held.append(chunk)
-            self.read += len(chunk)
-            if (size := size + len(chunk)) > 2 * len(held[0]):
-                break
-        self._text, self._at = "".join(held), 0
-        return size > len(held[0])
-
-    def _move(self, to: int) -> None:
-        self._line += self._text.count("\n", self._at, to)
-        self._at = to
-
-    def _peek(self) -> str:
-        while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
-
-    def _expect(self, chars: str) -> str:
-        if not (char := self._peek()) or char not in chars:
-            raise LineError(self._line, f"this is not valid JSON (expected {' or '.join(chars)}). Fix the file.")
-        self._at += 1
-        return char
-
-    def _value(self) -> Any:
-        self._peek()
-        while True:
-            try:
-                value, end = _AS_TYPED.raw_decode(self._text, self._at)
-            except RecursionError as error:
-                raise LineError(self._line, f"{_broken(error)} Fix the file.") from None
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._at, error.pos)
-                is_cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if is_cut_short and len(self._text) - self._at > text.ROW_BYTES:
-                    raise text.too_long(self._line) from None
-                if not (is_cut_short and self._more()):
-                    raise LineError(line, f"{_broken(error)} Fix the file.") from None
-            else:
-                if end - self._at > text.ROW_BYTES:
-                    raise text.too_long(self._line)
-                self._move(end)
-                return value
-
-
-def _is_row(value: dict[str, Any], names: list[str]) -> bool:
-    return any(match(name, value) is not None for name in names)
-
-
-def _lists_of_rows(value: dict[str, Any]) -> list[list[Any]]:
-    return [inner for inner in value.values() if isinstance(inner, list) and inner and isinstance(inner[0], dict)]
+def _table(objects: Objects, lines: Sequence[int], picker: Picker, may_hold_surrogates: bool) -> Table:
+    if not set(map(type, objects.rows)) <= {dict}:
+        for row, line in zip(objects.rows, lines):
+            if not isinstance(row, dict):
+                is_whole_file = line == 1 and isinstance(row, list)
+                fix = 'If this lists the rows, set format="json".' if is_whole_file else "Fix or remove the row."
+                problem = f'a row must be an object with "{picker.columns.names[0]}" in it, not {brief(row)}.'
+                picker.reject(LineError(line, f"{problem} {fix}"))
+        kept = [number for number, row in enumerate(objects.rows) if isinstance(row, dict)]
+        objects, lines = objects.take(kept), [lines[number] for number in kept]
+    return picker.table(objects, lines, may_hold_surrogates)

@@ -1,55 +1,65 @@
-"""Files, folders, globs and URLs to a list of files."""
+"""A file, folder, glob or URL to a list of files."""
 
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from lm_datamodule.base import remote, storage, urls
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
+from lm_datamodule.reading.patterns import IsExcluded, without_braces
 from lm_datamodule.reading.web_folders import web_files
-
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test"}
-_SPLIT_WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 
 _NUMBER = re.compile(r"[0-9]+")
 
-Select = Callable[[list[File]], list[File]]
+
+@dataclass
+class Listing:
+    """What one path gives."""
+
+    label: str
+    """The option and its value, for messages."""
+    folder: str | None = None
+    """How the name of each file starts. None if the path is a single file."""
+    files: list[File] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
+    """Files, and whole folders."""
+
+    def below(self, file: File) -> str:
+        return self.name_below(file.name)
+
+    def name_below(self, name: str) -> str:
+        return name.removeprefix(self.folder or os.getcwd()).replace(os.sep, "/").lstrip("/")
 
 
-def find_files(
-    paths: str | Sequence[str], option: str, options: Mapping[str, Any] | None, cache: str, select: Select = list
-) -> list[File]:
-    """`select` sees what a folder or glob gave, and returns the files to use. Nothing under `cache` is data."""
-    files = []
-    remote.forget_commits()
-    for path in [paths] if isinstance(paths, str) else paths:
-        found = _remote(path, options) if urls.is_url(path) and not path.startswith("file://") else _local(path)
-        if isinstance(found, File):
-            files.append(found)
-            continue
-        if not os.path.abspath(path).startswith(cache + os.sep):
-            found = [file for file in found if not file.location.startswith(cache + os.sep)]
-        found = select(sorted(found, key=lambda file: _natural(file.name)))
-        if not found:
-            raise DataError(
-                f"{option}={urls.redact(path)!r} gives no files (looked from {os.getcwd()}). Check the path."
-            )
-        if isinstance(paths, str):
-            _refuse_split_layout(found, option, urls.redact(path))
-        files += found
-    return files
+def list_files(
+    path: str, option: str, options: Mapping[str, Any] | None, cache: str, is_excluded: IsExcluded | None
+) -> Listing:
+    """In natural order, and without hidden files. Nothing under `cache` is data."""
+    listing = Listing(f"{option}={urls.redact(path)!r}")
 
+    def is_kept(name: str, is_folder: bool = False) -> bool:
+        if is_out := is_excluded is not None and is_excluded(listing.name_below(name) + "/" * is_folder):
+            listing.excluded.append(name + "/" * is_folder)
+        return not is_out
 
-def refuse_shared_files(splits: Mapping[str, Sequence[File]]) -> None:
-    seen: dict[str, str] = {}
-    for option, files in splits.items() if len(splits) > 1 else ():
-        for file in files:
-            other = seen.setdefault(file.key if file.remote else os.path.realpath(file.location), option)
-            if other != option:
-                raise ConfigError(f"{file.name} is in both {other} and {option}. Narrow one of them to leave it out.")
+    if urls.is_url(path) and not path.startswith("file://"):
+        listing.folder, found = _remote(path, options)
+        files = [file for file in found if is_kept(file.name)]
+    else:
+        path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+        listing.folder, matches = _local(path)
+        seen: set[str] = set()
+        names = dict.fromkeys(name for match in matches for name in _walk(match, os.path.isdir(match), seen, is_kept))
+        is_in_cache = listing.folder is None or path.startswith(cache + os.sep)
+        files = [storage.stat(name) for name in names if is_in_cache or not name.startswith(cache + os.sep)]
+    listing.files = sorted(files, key=lambda file: _natural(file.name))
+    if not files and not listing.excluded:
+        raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")
+    return listing
 
 
 def _natural(name: str) -> tuple[str, str]:
@@ -57,37 +67,49 @@ def _natural(name: str) -> tuple[str, str]:
     return _NUMBER.sub(lambda number: number[0].zfill(40), name).replace(os.sep, "/").replace("/", "\0"), name
 
 
-def _local(path: str) -> File | list[File]:
-    path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+def _local(path: str) -> tuple[str | None, list[str]]:
     if os.path.lexists(path) and not os.path.isdir(path):
-        return storage.stat(path)
+        return None, [path]
     folder = path  # the part that exists is no pattern, whatever is in its name
     while not os.path.isdir(folder) and folder != os.path.dirname(folder):
         folder = os.path.dirname(folder)
-    matches = glob.glob(glob.escape(folder) + path[len(folder) :], recursive=True)
-    seen: set[str] = set()
-    return [storage.stat(name) for name in dict.fromkeys(name for match in matches for name in _walk(match, seen))]
+    patterns = (glob.escape(folder) + pattern for pattern in without_braces(path[len(folder) :]))
+    return folder, [match for pattern in patterns for match in glob.glob(pattern, recursive=True)]
 
 
-def _walk(path: str, seen: set[str]) -> Iterator[str]:
-    if not os.path.isdir(path):
+def _walk(path: str, is_folder: bool, seen: set[str], is_kept: Callable[[str, bool], bool]) -> Iterator[str]:
+    if not is_kept(path, is_folder):
+        return
+    if not is_folder:
         yield path
     elif (real := os.path.realpath(path)) not in seen:  # links may lead in a circle
         seen.add(real)
         try:
-            names = sorted(os.listdir(path))
+            entries = sorted((entry.path, entry.is_dir()) for entry in os.scandir(path) if entry.name[0] != ".")
         except OSError as error:
-            raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-        for name in names:
-            if not name.startswith("."):
-                yield from _walk(os.path.join(path, name), seen)
+            raise DataError(f"{path} cannot be read: {error.strerror}. Fix that, or exclude it.") from None
+        for entry in entries:
+            yield from _walk(*entry, seen, is_kept)
 
 
-def _remote(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
-    if url.startswith(("http://", "https://")):
-        is_file = "*" not in url.partition("?")[0] and not url.endswith("/")
-        return storage.stat(url, options) if is_file else web_files(url, options)
+def _remote(url: str, options: Mapping[str, Any] | None) -> tuple[str | None, list[File]]:
+    is_web = url.startswith(("http://", "https://"))
+    pattern, mark, query = url.partition("?") if is_web else (url, "", "")
+    choices = [choice + mark + query for choice in without_braces(pattern)]
+    found = [(_on_the_web if is_web else _in_storage)(choice, options) for choice in choices]
+    if len(found) == 1 and isinstance(found[0], File):
+        return None, [found[0]]
+    files = {file.location: file for own in found for file in ([own] if isinstance(own, File) else own)}
+    is_pattern = glob.has_magic(pattern) or len(choices) > 1
+    return urls.redact(_fixed_folder(pattern) if is_pattern else pattern.rstrip("/")), list(files.values())
 
+
+def _on_the_web(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
+    is_file = "*" not in url.partition("?")[0] and not url.endswith("/")
+    return storage.stat(url, options) if is_file else web_files(url, options)
+
+
+def _in_storage(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
     def listing(filesystem: Any, path: str) -> tuple[str, dict[str, Any] | None]:
         if glob.has_magic(path):
             return _fixed_folder(path), filesystem.glob(path, detail=True)
@@ -111,28 +133,4 @@ def _remote(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
 
 
 def _fixed_folder(pattern: str) -> str:
-    return re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-
-
-def _refuse_split_layout(files: Sequence[File], option: str, path: str) -> None:
-    names = [file.name.replace(os.sep, "/") for file in files]
-    root = os.path.commonprefix(names).rpartition("/")[0]
-    members: dict[str, list[str]] = {}
-    for name in names:
-        words = re.findall(r"[a-z]+", name[len(root) :].lower())
-        # The last word decides, as in "train_set/test.txt".
-        if split := next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None):
-            members.setdefault(split, []).append(name)
-    if "train" in members and len(members) > 1 and 2 * sum(map(len, members.values())) > len(files):
-        options = {"train": "path", "val": "val_path", "test": "test_path"}
-        fix = ", ".join(f"{name}={_pattern(members[split])!r}" for split, name in options.items() if split in members)
-        raise ConfigError(
-            f"{option}={path!r} holds files of several splits, which would all be used as one. Write {fix}. "
-            "To use them all, put the path in a list."
-        )
-
-
-def _pattern(names: list[str]) -> str:
-    if len(names) == 1:
-        return names[0]
-    return os.path.commonprefix(names).rstrip("0123456789") + "*"
+    return re.split(r"[*?\[{]", pattern)[0].rpartition("/")[0]

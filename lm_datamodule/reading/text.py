@@ -21,6 +21,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+END_OF_TEXT = "<|endoftext|>"
+"""In a plain text file, this ends a document."""
 CHUNK_BYTES = 1 << 20
 ROW_BYTES = 64 << 20
 """The limit on one row, and on a stretch of plain text that has no place to cut it."""
@@ -48,8 +50,8 @@ class FileError(LineError):
         super().__init__(0, problem)
 
 
-def too_long(line: int) -> LineError:
-    return LineError(line, f"this row is larger than the limit of {ROW_BYTES >> 20} MiB. Split it into several rows.")
+def too_long(line: int, hint: str = "") -> LineError:
+    return LineError(line, f"this row is larger than the limit of {ROW_BYTES >> 20} MiB. Split it up.{hint}")
 
 
 def is_utf8(encoding: str) -> bool:
@@ -57,14 +59,17 @@ def is_utf8(encoding: str) -> bool:
 
 
 def count_lines(data: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # ten times as fast as bytes.count
+    if len(data) < 1 << 13:
+        return data.count(b"\n")
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # ten times as fast on long data
 
 
 def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     """The file's content. `start` and `stop` are for files that are not compressed."""
     with file.open() as raw, contextlib.ExitStack() as cleanup:
         if not compression or not file.size:
-            raw.seek(start)
+            if start:
+                raw.seek(start)
             stop = file.size if stop is None else stop
             for at in range(start, stop, CHUNK_BYTES):
                 yield raw.read(min(CHUNK_BYTES, stop - at))
@@ -100,20 +105,29 @@ def undecodable(line: int, error: UnicodeError, encoding: str) -> LineError:
     return LineError(line, f"{what} is not valid {encoding}. {fix}")
 
 
-def line_batches(chunks: Iterator[bytes]) -> Iterator[tuple[int, list[bytes]]]:
-    """The number of a line, and some lines from there on."""
-    line, held, size = 1, [], 0
+def with_plain_line_ends(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """What `decoded` does to line ends, for UTF-8 that is decoded a line at a time."""
+    after_return = False
     for chunk in chunks:
+        chunk, after_return = chunk.removeprefix(b"\n") if after_return else chunk, chunk.endswith(b"\r")
+        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+
+
+def line_batches(chunks: Iterator[bytes], reject: Callable[[LineError], None]) -> Iterator[tuple[int, list[bytes]]]:
+    """The number of a line, and some lines from there on. A line that is too long is rejected, and comes out blank."""
+    line, size = 1, 0
+    held: list[bytes] = []
+    for chunk in filter(None, chunks):
         lines = io.BytesIO(chunk).readlines()  # several times as fast as bytes.split
-        if lines and (size := size + len(lines[0])) > ROW_BYTES:
-            raise too_long(line)
-        if b"\n" not in chunk:
-            held.append(chunk)
-            continue
-        lines[0] = b"".join([*held, lines[0]])
-        held = [] if lines[-1].endswith(b"\n") else [lines.pop()]
-        size = sum(map(len, held))
-        yield line, lines
-        line += len(lines)
-    if size:
+        if size <= ROW_BYTES < size + len(lines[0]):
+            reject(too_long(line))
+        size += len(lines[0])
+        held = [*held, lines[0]] if size <= ROW_BYTES else []
+        if lines[0].endswith(b"\n"):
+            lines[0] = b"".join(held) or b"\n"
+            held = [] if lines[-1].endswith(b"\n") else [lines.pop()]
+            size = sum(map(len, held))
+            yield line, lines
+            line += len(lines)
+    if held:
         yield line, [b"".join(held)]

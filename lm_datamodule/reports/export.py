@@ -15,9 +15,9 @@ from lm_datamodule.base.remote import StorageOptions
 from lm_datamodule.base.urls import public_options
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.reports.export_folder import ExportFolder
-from lm_datamodule.sources.files import PATH_OPTIONS
 from lm_datamodule.sources.open_data import OpenData
 
 SHARD_TOKENS = 100_000_000

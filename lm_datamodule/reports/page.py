@@ -8,8 +8,9 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
 from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.reading.tally import LISTED
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
-from lm_datamodule.reports.terminal import origin
+from lm_datamodule.reports.terminal import origin, shown
 from lm_datamodule.reports.trace import TracedRow
 from lm_datamodule.sources.open_data import OpenData
 
@@ -27,7 +28,7 @@ svg text { font-size: 11px; fill: #57606a } figcaption, .origin { color: #57606a
 pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; border: 1px solid #d8dee4;
   border-radius: 6px; max-height: 16em; overflow-y: auto; font-size: 13px }
 .loss { background: #d2f4dc } .masked { background: #eaeef2; color: #57606a } .padding { color: #0550ae }
-.boundary { color: #a40e8b; font-weight: bold }
+.remark { color: #cf222e; font-weight: bold } .boundary { color: #a40e8b; font-weight: bold }
 .key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em }
 """
 
@@ -40,11 +41,13 @@ def page(data: OpenData, summary: Summary, rows: Sequence[TracedRow]) -> str:
         for name, member in data.members.items()
         if (lengths := document_lengths(member.train)) is not None and len(lengths)
     ]
+    notes = "\n".join(summary.note_lines(LISTED))
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         f"<title>What the model is fed</title><style>{_STYLE}</style><h1>What the model is fed</h1>",
         f'<div class="wide"><table>{"".join(table)}</table></div><p>{summary.footer}</p>',
+        f"<pre>{_text(notes)}</pre>" if notes else "",
         "<h2>Lengths of the training documents</h2>",
         *(histograms or ["<p>These token files have no index of their documents.</p>"]),
     ]
@@ -64,8 +67,7 @@ def _cells(tag: str, cells: Sequence[str]) -> str:
 
 
 def _row(row: TracedRow) -> str:
-    shown = ((kind, {"boundary": " ┃ ", "padding": f" [{text}]"}.get(kind, text)) for kind, text in row.runs)
-    spans = "".join(f'<span class="{kind}">{_text(text)}</span>' for kind, text in shown)
+    spans = "".join(f'<span class="{kind}">{_text(shown(kind, text))}</span>' for kind, text in row.runs)
     return f'<p class="origin">{_text(origin(row))}</p><pre>{spans}</pre>'
 
 

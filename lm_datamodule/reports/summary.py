@@ -1,5 +1,7 @@
 """The sizes and shares of each source and split."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenSplit
 from lm_datamodule.sources.open_data import OpenData
 
@@ -66,13 +69,28 @@ class Summary:
     batch_size: int
     seq_len: int
     ranks: int
+    notes: dict[str, list[Note]]
+    """What was left out, held out or changed, by source."""
 
     @property
     def footer(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
         return f"{self.steps_per_epoch:,} steps per epoch of {self.batch_size} x {self.seq_len} tokens on {ranks}"
 
+    def note_lines(self, examples: int) -> Iterator[str]:
+        """Each note, and under it up to so many of its files or rows."""
+        for source, notes in self.notes.items():
+            for note in notes:
+                yield printable(f"{source}: {note.count:,} {note.unit}{'s' * (note.count != 1)} {note.what}")
+                shown = note.examples[:examples]
+                yield from ("    " + printable(near(example)).replace("\n", "\\n") for example in shown)
+                if shown and note.count > len(shown):
+                    yield f"    and {note.count - len(shown):,} more"
+
     def __str__(self) -> str:
+        return self.text(examples=3)
+
+    def text(self, examples: int) -> str:
         table = [list(HEADINGS), *(split.cells() for split in self.splits)]
         widths = [max(map(len, column)) for column in zip(*table)]
         lines = [
@@ -81,7 +99,12 @@ class Summary:
             )
             for row in table
         ]
-        return "\n".join([*lines, self.footer])
+        return "\n".join([*lines, self.footer, *self.note_lines(examples)])
+
+
+def near(place: str) -> str:
+    """With its file named from the working folder, if it is under that."""
+    return place.removeprefix(os.getcwd() + os.sep)
 
 
 def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
@@ -108,7 +131,8 @@ def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) 
                     passes=drawn.get(name, 0) / max(1, rows) if split == "train" else None,
                 )
             )
-    return Summary(splits, steps, batch_size, seq_len, ranks)
+    notes = {name: list(member.notes) for name, member in data.members.items()}
+    return Summary(splits, steps, batch_size, seq_len, ranks, notes)
 
 
 def document_lengths(opened: OpenSplit) -> Ints | None:

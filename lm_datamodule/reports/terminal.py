@@ -1,18 +1,20 @@
 """Rows for a terminal. Control characters in the corpus are spelt out, so they cannot steer it."""
 
-import os
-
 from lm_datamodule.base.errors import printable
+from lm_datamodule.reports.summary import near
 from lm_datamodule.reports.trace import Kind, TracedRow
 
-_COLOURS: dict[Kind, str] = {"loss": "32", "masked": "90", "boundary": "1;35", "padding": "34"}
-_PLAIN: dict[Kind, str] = {"loss": "{}", "masked": "⟦{}⟧", "boundary": "{}", "padding": "{}"}
+_COLOURS: dict[Kind, str] = {"loss": "32", "masked": "90", "boundary": "1;35", "padding": "34", "remark": "1;31"}
 _PLACES_SHOWN = 3
 
 
+def shown(kind: Kind, text: str) -> str:
+    return {"boundary": " ┃ ", "padding": f" [{text}]", "remark": f"[{text}]"}.get(kind, text)
+
+
 def styled(kind: Kind, text: str, colour: bool) -> str:
-    text = {"boundary": " ┃ ", "padding": f" [{text}]"}.get(kind, printable(text))
-    return f"\x1b[{_COLOURS[kind]}m{text}\x1b[0m" if colour else _PLAIN[kind].format(text)
+    text = printable(shown(kind, text))
+    return f"\x1b[{_COLOURS[kind]}m{text}\x1b[0m" if colour else f"⟦{text}⟧" if kind == "masked" else text
 
 
 def legend(colour: bool) -> str:
@@ -23,7 +25,7 @@ def legend(colour: bool) -> str:
 def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
     if row.row is None:
         return f"{printable(row.source)}: this source has since changed or left the Mix"
-    places = [printable(str(place).removeprefix(os.getcwd() + os.sep)) for place in row.places[:most]]
+    places = [printable(near(str(place))) for place in row.places[:most]]
     more = f"; and {len(row.places) - len(places)} more" if len(row.places) > len(places) else ""
     return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"
 

@@ -1,6 +1,7 @@
 """From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
+from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.feed import Feed
 from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.placement import Placement
@@ -16,8 +18,9 @@ from lm_datamodule.resume.run import RunSegment
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
 from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.vocabulary import Codec
 
-Kind = Literal["loss", "masked", "boundary", "padding"]
+Kind = Literal["loss", "masked", "boundary", "padding", "remark"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class TracedRow:
     input_ids: list[int] = field(default_factory=list, repr=False)
     targets: list[int] = field(default_factory=list, repr=False)
     runs: list[tuple[Kind, str]] = field(default_factory=list, repr=False)
-    """The text, by whether it is a target, with the boundaries and the padding marked."""
+    """The text, by whether it is a target, with the boundaries, the padding and spelt-out special tokens marked."""
 
     @property
     def text(self) -> str:
@@ -88,10 +91,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     inputs, targets = block.tokens[0, :-1].tolist(), block.writable_targets()[0].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[0])
     starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[0, :length] == 0).tolist()
-    codec, size = data.vocabulary.codec, data.vocabulary.size
-
-    def decode(ids: list[int]) -> str:
-        return "".join(f"{i} " for i in ids) if codec is None or size is None else codec.decode(ids)
+    codec = data.vocabulary.codec if data.vocabulary.size is not None else None
 
     runs: list[tuple[Kind, str]] = []
     for start, stop in zip(starts, [*starts[1:], length]):
@@ -100,7 +100,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
         tokens += [(True, targets[stop - 1])] * (targets[stop - 1] != IGNORE)
         runs += [("boundary", "")] * (start > 0)
         for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
-            runs.append(("loss" if is_target else "masked", decode([token for _, token in group])))
+            runs += _decoded("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):
         runs.append(("padding", f"{len(inputs) - length} padding"))
     return {
@@ -111,3 +111,21 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
         "targets": targets,
         "runs": runs,
     }
+
+
+def _decoded(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
+    """A remark follows each special token that is only spelt out, since decoded it looks like the token."""
+    text = "".join(f"{i} " for i in ids) if codec is None else codec.decode(ids)
+    if not isinstance(codec, Tokenizer):
+        yield kind, text
+        return
+    pattern, specials = codec.spellings().pattern, set(codec.special_ids)
+    if len(pattern.findall(text)) <= sum(i in specials for i in ids):
+        yield kind, text
+        return
+    for is_special, group in itertools.groupby(ids, specials.__contains__):
+        text, start = codec.decode(list(group)), 0
+        for found in () if is_special else pattern.finditer(text):
+            yield from [(kind, text[start : found.end()]), ("remark", "as text")]
+            start = found.end()
+        yield kind, text[start:]

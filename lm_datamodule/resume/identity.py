@@ -73,9 +73,11 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         old, member = saved.get(new["name"], new), data.members[name]
         is_corrected = old["version"] == 1 and member.correction is not None
         problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
+        if problems and old["version"] == 1 and member.whole_path:
+            problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
-        elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new["pack"]):
+        elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new.get("pack", False)):
             counts = f"{old['tokens']:,} tokens in {old['rows']:,} rows became {new['tokens']:,} in {new['rows']:,}"
             found.corrected[name] = (
                 f"Since the checkpoint was made, {member.correction}. "
@@ -89,10 +91,11 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    keys = [key for key in old if old[key] != new.get(key) and key not in ("version", "evidence", *_RESULTS)]
-    if "overlong" in keys and None in (old["overlong"], new.get("overlong")):  # it counts only where it applies
+    ignored = ("version", "evidence", *_RESULTS, *member.idle_options)
+    keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
+    if "overlong" in keys and None in (old.get("overlong"), new.get("overlong")):  # it counts only where it applies
         keys.remove("overlong")
-    if "stride" in keys and (old["stride"], new.get("stride")) == (old["seq_len"], new["seq_len"]):
+    if "stride" in keys and (old.get("stride"), new.get("stride")) == (old["seq_len"], new["seq_len"]):
         keys.remove("stride")
     for key in ["backend"] if "backend" in keys else keys:
         if key == "files":
@@ -100,7 +103,7 @@ def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterato
         elif key in _HASHES:
             yield f"the {key} is another"
         else:
-            yield f"{key} was {brief(old[key])} and is now {brief(new.get(key))}"
+            yield f"{key} was {brief(old.get(key))} and is now {brief(new.get(key))}"
     for kind, then in old.get("evidence", {}).items() if "files" not in keys else ():
         now = new["evidence"].get(kind)
         if now is not None and now["scope"] == then["scope"] and now["hash"] != then["hash"]:

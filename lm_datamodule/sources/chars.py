@@ -7,7 +7,8 @@ from typing import Literal
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
 from lm_datamodule.sources.context import OpenContext, OpenSource
-from lm_datamodule.sources.files import TextFileSource, encode_splits
+from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.text_files import TextFileSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -36,20 +37,17 @@ class Chars(TextFileSource):
         return Vocabulary(alphabet.size, alphabet.id_hash, pad_id=0, codec=alphabet)
 
     def open(self, context: OpenContext) -> OpenSource:
-        encoded = encode_splits(self._file_inputs(context), CharacterEncoder(self._alphabet(context)), context)
-        fractions = self._fractions(context, encoded)
-        return open_windows(
-            encoded,
-            tail_splits(encoded["train"], fractions, fraction_counts_documents=False),
-            fractions,
-            context,
-            0,
-            {},
+        selection = self._selection(context)
+        encoded = encode_splits(
+            self._file_inputs(selection, context), CharacterEncoder(self._alphabet(context)), context
         )
+        fractions = self._fractions(context, encoded)
+        spans = tail_splits(encoded["train"], fractions, fraction_counts_documents=False)
+        return self._with_notes(open_windows(encoded, spans, fractions, context, 0, {}), selection)
 
     def _alphabet(self, context: OpenContext) -> Alphabet:
         if self.characters is not None or self.alphabet != "corpus":
             return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
-        inputs = [input for found in self._file_inputs(context).values() for input in found]
+        inputs = [input for found in self._file_inputs(self._selection(context), context).values() for input in found]
         key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
         return Alphabet(context.cache.memo.recall(key, partial(characters_in, inputs)))

@@ -10,7 +10,6 @@ from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -46,10 +45,10 @@ class Chat(ExampleSource):
         if not template:
             raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
         # ShareGPT files have another name for the column.
-        columns = Columns(
-            [self.column], as_text=False, other_name="conversations" if self.column == Chat.column else None
-        )
+        names = [self.column, "conversations"] if self.column == Chat.column else [self.column]
+        columns = Columns(optional=names, as_text=False)
         encoder = ChatEncoder(context.tokenizer, columns, template, self.template_options or {})
-        encoded = encode_splits(self._inputs(context, columns), encoder, context)
+        encoded, selection = self._encode(encoder, columns, context)
         identity = {"column": self.column, "chat_template": encoder.options["template"]}
-        return self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)
+        opened = self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)
+        return self._with_notes(opened, selection)

@@ -1,7 +1,7 @@
 """What a source is given to open itself, and what it gives back."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
+from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.vocabulary import Vocabulary
 
@@ -108,6 +109,11 @@ class OpenSource:
     """What a resume may compare beyond that, by kind."""
     correction: str | None = None
     """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
+    whole_path: list[str] | None = None
+    """The value of `path` that would read its folder as state version 1 did, if that is not how it is read now."""
+    idle_options: Sequence[str] = ()
+    """Those in `identity` that do nothing to these files. State version 1 may hold any value for them."""
+    notes: Sequence[Note] = ()
 
     @property
     def train(self) -> OpenSplit:

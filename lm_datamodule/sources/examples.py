@@ -19,7 +19,7 @@ from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.rows.example_plan import ExamplePlan, Fitting
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
-from lm_datamodule.sources.files import TableSource
+from lm_datamodule.sources.tables import TableSource
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -38,6 +38,10 @@ class ExampleSource(TableSource):
     @property
     def is_packed(self) -> bool:
         return self.pack
+
+    @property
+    def _needs_tables(self) -> bool:
+        return True
 
     def _open_examples(
         self,

@@ -2,30 +2,32 @@
 
 import codecs
 import dataclasses
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from os import PathLike
 from typing import Annotated, Any
 
-from lm_datamodule.base import urls
+from lm_datamodule.base import remote, urls
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
-from lm_datamodule.base.validation import refuse_marker, storable
+from lm_datamodule.base.validation import storable
+from lm_datamodule.cache.memo import Mapper
 from lm_datamodule.corpus.splits import Split, SplitFractions
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.dataset import DatasetSplits
-from lm_datamodule.reading.file_names import Format, extensions
-from lm_datamodule.reading.inputs import FileInput, Input, formats_of
-from lm_datamodule.reading.paths import Select, find_files, refuse_shared_files
-from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.reading.first_bytes import head_of, is_binary
+from lm_datamodule.reading.folders import Wanted, read_folder
+from lm_datamodule.reading.inputs import Input
+from lm_datamodule.reading.paths import Listing, list_files
+from lm_datamodule.reading.patterns import excluding
+from lm_datamodule.reading.selection import PATH_OPTIONS, Selection, select_files
+from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.source import SingleSource
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
 Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]
-
-PATH_OPTIONS: dict[Split, str] = {"train": "path", "val": "val_path", "test": "test_path"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,6 +39,8 @@ class FileSource(SingleSource):
     _: KW_ONLY
     val_path: Paths = None
     test_path: Paths = None
+    exclude: Annotated[Any, str | Sequence[str] | None] = None
+    """Files to leave out, as patterns in the style of .gitignore."""
     fraction: float = 1.0
     """Keep this first part of the training documents, or of the tokens where documents are unknown."""
     max_documents: int | None = None
@@ -58,6 +62,7 @@ class FileSource(SingleSource):
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
             raise ConfigError(f'encoding={self.encoding!r} is not a text encoding. Try "utf-8" or "cp1252".') from None
+        excluding(self.exclude)
         self._check_location()
 
     def __repr__(self) -> str:
@@ -79,95 +84,53 @@ class FileSource(SingleSource):
         return values | {"storage_options": self.storage_options and urls.public_options(self.storage_options)}
 
     def may_validate(self, val_fraction: float) -> bool:
-        return val_fraction > 0 or self.val_path is not None
+        may_be_a_folder = isinstance(self.path, str) and not os.path.isfile(os.path.expanduser(self.path))
+        return val_fraction > 0 or self.val_path is not None or may_be_a_folder
 
     def _check_location(self) -> None:
         if self.path is None:
             raise ConfigError(f"{type(self).__name__} needs a path: a file, folder, glob or URL.")
 
-    def _files(self, context: OpenContext, select: Select = list) -> dict[Split, list[File]]:
-        files = {
-            split: find_files(self._resolve(paths), option, self.storage_options, str(context.cache.root), select)
-            for split, option in PATH_OPTIONS.items()
-            if (paths := getattr(self, option)) is not None
-        }
-        refuse_shared_files({PATH_OPTIONS[split]: found for split, found in files.items()})
-        return files
+    def _paths(self) -> dict[Split, Any]:
+        return {split: paths for split, option in PATH_OPTIONS.items() if (paths := getattr(self, option)) is not None}
 
-    def _resolve(self, paths: Any) -> Any:
-        return paths
+    def _select(
+        self, context: OpenContext, wanted: Wanted, take_whole: Callable[[list[File]], list[File]]
+    ) -> Selection:
+        is_excluded, memo = excluding(self.exclude), context.cache.memo
+
+        def listing(path: str, option: str) -> Listing:
+            return list_files(path, option, self.storage_options, str(context.cache.root), is_excluded)
+
+        def looks_binary(file: File) -> bool:
+            return is_binary(head_of(file), self.encoding, by_any_nul=True)
+
+        def are_binary(files: list[File]) -> list[bool]:
+            mapper: Mapper = remote.in_threads if files and files[0].remote else map
+            return memo.about(files, ["is binary", self.encoding], looks_binary, mapper)
+
+        remote.forget_commits()
+        folder = partial(read_folder, wanted=wanted, are_binary=are_binary)
+        return select_files(self._paths(), listing, folder, take_whole, bool(self.exclude))
+
+    def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
+        """With the account of what was left out, held out or changed."""
+        notes, identity = list(selection.notes), opened.identity
+        for split, found in opened.splits.items():
+            is_own = split == "train" or found.collection is not opened.train.collection
+            if is_own and isinstance(found.collection, Encoded):
+                own = found.collection.findings.notes()
+                notes += own if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in own)
+        train = opened.train.collection
+        if isinstance(train, Encoded) and (train.findings.bad_files or train.findings.bad_rows):
+            identity = identity | {"on_error": "skip"}  # it counts only where it applies
+        whole = None if selection.is_whole else [urls.redact(self.path)]
+        return dataclasses.replace(opened, notes=notes, identity=identity, whole_path=whole)
 
     def _fractions(self, context: OpenContext, own_splits: Mapping[Split, Any]) -> SplitFractions:
         val = 0.0 if "val" in own_splits else context.options.val_fraction
         test = 0.0 if "test" in own_splits else context.options.test_fraction
         return SplitFractions(float(val), float(test), float(self.fraction), self.max_documents)
-
-
-@dataclass(frozen=True, repr=False, kw_only=True)
-class TextFileSource(FileSource):
-    """A source whose files hold text."""
-
-    format: Format | None = None
-    """For files whose extension misleads."""
-
-    def _file_inputs(self, context: OpenContext) -> dict[Split, list[FileInput]]:
-        return {
-            split: file_inputs(files, self.format, self.encoding, context)
-            for split, files in self._files(context).items()
-        }
-
-
-@dataclass(frozen=True, repr=False, kw_only=True)
-class TableSource(TextFileSource):
-    """A source that can also read the rows of tables and data sets."""
-
-    dataset: Any = field(default=None, hash=False)
-    """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
-    subset: str | None = None
-    revision: str | None = None
-    split: str = "train"
-    val_split: str | None = None
-    """None means the data set's own validation split, if it has one."""
-    test_split: str | None = None
-
-    def may_validate(self, val_fraction: float) -> bool:
-        has_splits = self.dataset is not None and type(self.dataset).__name__ != "Dataset"
-        return has_splits or super().may_validate(val_fraction)
-
-    def _check_location(self) -> None:
-        refuse_marker(self.dataset, "The source's dataset", "source")
-        if (self.path is None) == (self.dataset is None):
-            raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
-        named = [option for option in ("subset", "revision", "val_split", "test_split") if getattr(self, option)]
-        if self.dataset is None and (named := named + ["split"] * (self.split != TableSource.split)):
-            raise ConfigError(f"{named[0]} goes with dataset. For files, use path, val_path and test_path.")
-        splits = [name for name in (self.split, self.val_split, self.test_split) if name is not None]
-        if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
-            raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
-
-    def _inputs(self, context: OpenContext, columns: Columns) -> Mapping[Split, Sequence[Input]]:
-        inputs: dict[Split, Sequence[Input]] = {**self._file_inputs(context)}
-        if self.dataset is not None:
-            dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
-            own = None if (found := dataset.validation_name()) in (self.split, self.test_split) else found
-            names: dict[Split, str | None] = {
-                "train": self.split,
-                "val": self.val_split or own,
-                "test": self.test_split,
-            }
-            for split, name in names.items():
-                if name is not None and split not in inputs:
-                    inputs[split] = [dataset.input(name, columns, context.cache.memo)]
-        return inputs
-
-
-def file_inputs(files: Sequence[File], format: Format | None, encoding: str, context: OpenContext) -> list[FileInput]:
-    formats = formats_of(files, format)
-    digests = context.cache.memo.digests(files, context.runner)
-    return [
-        FileInput(file, digest, found, extensions(file.name)[1], encoding)
-        for file, digest, found in zip(files, digests, formats)
-    ]
 
 
 def encode_splits(
@@ -176,5 +139,7 @@ def encode_splits(
     encoded = {split: Encoded(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
     for split, collection in encoded.items():
         if not collection.corpus.size:
-            raise DataError(f"The {split} data ({inputs[split][0].name}) is empty. Check {PATH_OPTIONS[split]}.")
+            filtered = collection.findings.counts["filtered"]
+            fix = f"filters left out {filtered:,} rows: loosen them." if filtered else f"Check {PATH_OPTIONS[split]}."
+            raise DataError(f"The {split} data ({inputs[split][0].name}) is empty. {fix}")
     return encoded

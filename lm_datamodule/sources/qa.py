@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.encoding.qa import QAEncoder, parse_template
-from lm_datamodule.reading.columns import Columns, table_of
+from lm_datamodule.encoding.qa import QAEncoder
+from lm_datamodule.reading.json_rows import pick_row
+from lm_datamodule.reading.selection import Selection
+from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -37,7 +38,7 @@ class QA(ExampleSource):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.template is not None:
-            parse_template(self.template)
+            Template.parse(self.template)
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return dataclasses.replace(context.tokenizer_vocabulary(), pad_id=self._pad_id(context))
@@ -48,21 +49,28 @@ class QA(ExampleSource):
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
         row = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
         try:
-            return encoder.prompt([column[0] for column in table_of([row], [1], Columns(encoder.fields)).values])
+            return encoder.prompt(
+                pick_row(row, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
+            )
         except LineError as error:
             raise DataError(f"prompt(): {error.problem}") from None
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
-        encoded = encode_splits(self._inputs(context, Columns([*encoder.fields, self.answer])), encoder, context)
+        encoded, selection = self._encode(encoder, encoder.columns, context)
         identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
         identity |= {"sep_token": encoder.separator, "end_token": encoder.end_id}
         opened = self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
         correction = None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
-        return dataclasses.replace(opened, correction=correction)
+        return self._with_notes(dataclasses.replace(opened, correction=correction), selection)
+
+    def _without_effect(self, selection: Selection) -> dict[str, str]:
+        has_template = {"question": "template takes its place. Leave it out."} if self.template is not None else {}
+        return super()._without_effect(selection) | has_template
 
     def _encoder(self, context: OpenContext) -> QAEncoder:
-        return QAEncoder(context.tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token)
+        tokenizer, allowed = context.tokenizer, context.tokenizer.allowed(self.allowed_special)
+        return QAEncoder(tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token, allowed)
 
     def _pad_id(self, context: OpenContext) -> int:
         if self.pad_token is not None:

@@ -15,12 +15,15 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.id_lines import IdLineEncoder
 from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
+from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.file_names import extensions
+from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.windows import Boundaries
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
-from lm_datamodule.sources.files import PATH_OPTIONS, FileSource, encode_splits, file_inputs
+from lm_datamodule.sources.files import FileSource, encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -74,8 +77,8 @@ class Shards(FileSource):
     def open(self, context: OpenContext) -> OpenSource:
         vocabulary = self.vocabulary(context)
         size = vocabulary.size or context.vocabulary.size
-        files = self._files(context, list if self.format else token_files)
-        collections = {split: self._collect(split, found, size, context) for split, found in files.items()}
+        selection = self._select(context, "any" if self.format else "tokens", list if self.format else token_files)
+        collections = {split: self._collect(split, found, size, context) for split, found in selection.files.items()}
         fractions = self._fractions(context, collections)
         spans = tail_splits(collections["train"], fractions, fraction_counts_documents=True)
         delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
@@ -92,7 +95,7 @@ class Shards(FileSource):
         }
         train = collections["train"]
         evidence = train.evidence() if isinstance(train, ShardSet) else {}
-        return dataclasses.replace(opened, splits=splits, evidence=evidence)
+        return self._with_notes(dataclasses.replace(opened, splits=splits, evidence=evidence), selection)
 
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
         rows, corpus = opened.rows.count, opened.stream.corpus
@@ -104,6 +107,9 @@ class Shards(FileSource):
             return None
         # A row belongs to the shard that it starts in.
         return Locality(np.unique(np.minimum(-(-corpus.edges // (options.stride or options.seq_len)), rows)), group)
+
+    def _paths(self) -> dict[Split, Any]:
+        return {split: self._resolve(paths) for split, paths in super()._paths().items()}
 
     def _resolve(self, paths: Any) -> Any:
         """Megatron names a pair of files by their common stem."""
@@ -120,7 +126,15 @@ class Shards(FileSource):
         if len(as_lines) > 1:
             raise DataError(f"{PATH_OPTIONS[split]} holds both .txt and binary files. Pick one kind with a glob.")
         if True in as_lines:
-            inputs = file_inputs(files, "text", self.encoding, context)
+            if self.dtype is not None:
+                raise ConfigError(
+                    f"dtype has no effect, since {files[0].name} is read as one id per line. "
+                    'Leave it out, or set format="binary".'
+                )
+            digests = context.cache.memo.digests(files, context.runner)
+            inputs = [
+                FileInput(file, digest, "text", self.encoding, RowRules()) for file, digest in zip(files, digests)
+            ]
             return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
         may_hash = context.may_hash if split == "train" else lambda size: False
         shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies, may_hash)

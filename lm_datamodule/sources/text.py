@@ -1,14 +1,18 @@
 """Sliding windows over tokenized text."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split, hashed_spans
 from lm_datamodule.encoding.documents import DocumentEncoder
-from lm_datamodule.reading.columns import Columns
+from lm_datamodule.reading.file_input import Document
+from lm_datamodule.reading.file_names import format_of
+from lm_datamodule.reading.selection import Selection
+from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext, OpenSource
-from lm_datamodule.sources.files import TableSource, encode_splits
+from lm_datamodule.sources.tables import TableSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import open_windows, tail_splits
 
@@ -23,8 +27,23 @@ class Text(TableSource):
 
     backend: Literal["text"] = "text"
     column: str = "text"
+    template: str | None = None
+    """A format string over a row's columns, in place of `column`."""
+    document: Document = "file"
+    """What a document of plain text is."""
     append_eos: bool = True
     """End each document with EOS."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.template is not None:
+            Template.parse(self.template)
+            if self.column != Text.column:
+                raise ConfigError("Text takes column or template, not both. Name the column in the template.")
+
+    def identity(self) -> dict[str, Any]:
+        given = (option for option in ("template", "document") if getattr(self, option) != getattr(Text, option))
+        return super().identity() | {option: getattr(self, option) for option in given}
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
@@ -33,8 +52,10 @@ class Text(TableSource):
         return {"eos_id": context.tokenizer.eos_id} if self.append_eos else {}
 
     def open(self, context: OpenContext) -> OpenSource:
-        inputs = self._inputs(context, Columns([self.column]))
-        encoded = encode_splits(inputs, DocumentEncoder(context.tokenizer, self.column, self.append_eos), context)
+        tokenizer = context.tokenizer
+        allowed = tokenizer.allowed(self.allowed_special)
+        encoder = DocumentEncoder(tokenizer, self.column, self.template, self.append_eos, allowed)
+        encoded, selection = self._encode(encoder, encoder.columns, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
 
         def hashed(split: Split) -> Arrays:
@@ -47,7 +68,33 @@ class Text(TableSource):
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
-        tokenizer = context.tokenizer
         identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
         identity |= {"column": self.column, "checksum": train.checksum}
-        return open_windows(encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity)
+        opened = open_windows(encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity)
+        return self._with_notes(opened, selection)
+
+    @property
+    def _needs_tables(self) -> bool:
+        return bool(self.filters)
+
+    @property
+    def _document(self) -> Document:
+        return self.document
+
+    def _without_effect(self, selection: Selection) -> dict[str, str]:
+        idle, formats = super()._without_effect(selection), set(selection.formats.values())
+        if "text" not in formats:
+            idle["document"] = "there is no plain text, and a table's documents are its rows. Leave it out."
+        if self.dataset is None and formats == {"text"}:
+            first, is_mixed = (
+                selection.files["train"][0].name,
+                any(format_of(name) != "text" for name in selection.as_text),
+            )
+            fix = (
+                "To read only the folder's tables, name them with a glob"
+                if is_mixed
+                else "If they are tables, set format"
+            )
+            reason = f"the files are read as plain text, such as {first}. {fix}. Or leave the option out."
+            idle |= dict.fromkeys(("column", "template", "filters"), reason)
+        return idle

@@ -17,7 +17,7 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.cache import memo, store
 from lm_datamodule.cli.main import main
 from lm_datamodule.encoding import encoder, tokenizer
-from lm_datamodule.reading import inputs
+from lm_datamodule.reading import file_input
 from tests.support import PROSE, SMOL, byte_tokenizer, jsonl, module, plain, stream, text_of, write
 from tests.training import on_ranks, processes
 
@@ -251,5 +251,5 @@ def test_a_new_layout_or_part_size_is_rebuilt_and_not_misread(corpus, encoded, m
     module(corpus)
     monkeypatch.setattr(store, "LAYOUT", store.LAYOUT + 1)
     module(corpus)
-    monkeypatch.setattr(inputs, "PART_BYTES", 2)
+    monkeypatch.setattr(file_input, "PART_BYTES", 2)
     assert text_of(corpus) == "aaaa|bbbb|" and len(encoded) == 8

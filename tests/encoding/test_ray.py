@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from lm_datamodule.cli.main import main
-from lm_datamodule.reading import inputs
+from lm_datamodule.reading import file_input
 from tests.support import PROSE, jsonl, write
 
 WORDS = ["prepare", "data=text", "data.source.path=data"]
@@ -50,7 +50,7 @@ def holder_of(lock):
 
 
 def test_ray_writes_the_bytes_of_a_local_run_though_a_worker_is_killed(cluster, monkeypatch, cache_dir):
-    monkeypatch.setattr(inputs, "PART_BYTES", 4 << 20)
+    monkeypatch.setattr(file_input, "PART_BYTES", 4 << 20)
     jsonl("data/a.jsonl", ({"text": PROSE[i : i + 9000]} for i in range(1500)))
     write("data/b.txt", PROSE * 20)
     main([*WORDS, "data.cache_dir=local"])

@@ -1,3 +1,4 @@
+import socket
 from pathlib import Path
 
 import datasets
@@ -80,3 +81,52 @@ def is_allowed(row):
 
 def censored(row):
     return {"clean": row["text"] if is_allowed(row) else "----"}
+
+
+def each_way(rows):
+    """The ways to name one data set."""
+    rows.to_parquet("rows.parquet")
+    rows.save_to_disk("saved")
+    return [{"dataset": rows}, {"dataset": "saved"}, {"path": "saved"}, {"path": "rows.parquet"}]
+
+
+def test_json_and_class_columns_give_what_datasets_shows():
+    label = datasets.ClassLabel(names=["no", "yes"])
+    features = {"question": datasets.Json(), "answer": label, "more": {"labels": datasets.List(label)}}
+    columns = {"question": ['Café\n"x"', 2], "answer": [1, 0], "more": [{"labels": [0]}, {"labels": [1]}]}
+    for way in each_way(datasets.Dataset.from_dict(columns, features=datasets.Features(features))):
+        assert text_of(QA(**way), seq_len=50) == 'Café\n"x"\nyes|2\nno|'
+        assert text_of(Text(**way, column="more.labels.0")) == "no|yes|"
+        for wanted in (0, "no"):
+            assert text_of(QA(**way, filters=[["answer", "==", wanted]])) == "2\nno|"
+
+
+def test_a_row_with_no_class_is_null_and_other_names_are_other_data():
+    def rows(names, labels):
+        features = datasets.Features({"text": datasets.ClassLabel(names=names)})
+        return Text(dataset=datasets.Dataset.from_dict({"text": labels}, features=features))
+
+    assert [text_of(rows(names, [0, 1])) for names in (["a", "b"], ["c", "d"])] == ["a|b|", "c|d|"]
+    with pytest.raises(DataError, match='row 2: "text" is null'):
+        module(rows(["a"], [0, -1]))
+
+
+def test_a_saved_folder_is_a_path_too(splits):
+    splits.save_to_disk("saved")
+    datasets.load_from_disk("saved").map(lambda row: {"text": "mapped"})  # which leaves its cache files there
+    assert [text_of(Text("saved"), split) for split in ("train", "val", "test")] == ["aa|bb|", "vv|", "tt|"]
+
+
+def test_a_download_from_the_hub_is_read_as_its_card_says(monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
+    configs = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("en", "de"))
+    write("hub/README.md", f"---\nconfigs:\n{configs}---\nA card.")
+    for name in ("en/train", "en/validation", "de/train", "de/validation"):
+        write(f"hub/{name}.csv", f"text\n{name}\nNA\n")
+    source = Text(dataset="hub", subset="de")
+    assert [text_of(source, split) for split in ("train", "val")] == ["de/train|NA|", "de/validation|NA|"]
+    with pytest.raises(DataError, match="Check subset, or read its files with path='hub'"):
+        module(Text(dataset="hub"))
+    assert text_of(Text("hub")) == "de/train|NA|en/train|NA|"
+    with pytest.raises(ConfigError, match="Write path='hub/en/train.csv'"):
+        module(Text(dataset="hub/en/train.csv"))

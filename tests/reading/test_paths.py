@@ -29,13 +29,6 @@ def test_a_cache_inside_the_folder_is_not_data():
     assert text_of(Text("data/*.txt"), cache_dir=".") == "a|"
 
 
-def test_a_readme_beside_tables_is_pointed_out():
-    jsonl("data/a.jsonl", [{"text": "a"}])
-    write("data/README.md", "r")
-    with pytest.warns(UserWarning, match="read as plain text, such as .*README.md"):
-        assert text_of(Text("data")) == "r|a|"
-
-
 def test_missing_files_are_errors():
     with pytest.raises(DataError, match="path='nothing.txt' gives no files"):
         module(Text("nothing.txt"))
@@ -53,23 +46,40 @@ def test_a_file_in_two_splits_is_an_error():
         module(Text([write("a.txt", "a"), write("b.txt", "b")], val_path="./b.txt"))
 
 
-@pytest.mark.parametrize("names", [("x_train_0", "x_train_1", "x_val_0"), ("train/a", "train/b", "valid/a")])
-def test_a_folder_laid_out_by_split_is_refused_with_the_paths_to_write(names):
-    for name, content in zip(names, "abc"):
-        write(f"data/{name}.txt", content * 2)
-    with pytest.raises(ConfigError, match="several splits") as caught:
-        module(Text("data"))
-    fixed = eval("Text(" + str(caught.value).split("Write ")[1].split(". To use")[0] + ")")
-    assert (text_of(fixed), text_of(fixed, "val")) == ("aa|bb|", "cc|")
-    assert text_of(Text(["data"])) == "aa|bb|cc|"
-
-
-def test_a_few_files_named_like_splits_are_just_files():
-    for name in ("train", "test", "a", "b", "c"):
-        write(f"data/{name}.txt", "x")
-    assert text_of(Text("data")) == "x|" * 5
-
-
 def test_local_files_contact_no_server(monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
     assert text_of(Text([write("a.csv", "text\na"), jsonl("b.jsonl", [{"text": "b"}])])) == "a|b|"
+
+
+def test_a_glob_takes_braces_unless_they_are_in_a_name():
+    for name in ("a.py", "b.md", "c.rs", "sub/d.py"):
+        write(f"repo/{name}", name)
+    assert text_of(Text("repo/**/*.{py,md}")) == "a.py|b.md|sub/d.py|"
+    assert text_of(Text(write("{a,b}.txt", "as named"))) == "as named|"
+
+
+@pytest.mark.parametrize(
+    ("exclude", "kept"),
+    [
+        ("*.md", "a.py|docs/c.py|sub/docs/d.py|"),
+        (["docs/"], "a.py|b.md|"),
+        (["/docs", "./b.md"], "a.py|sub/docs/d.py|"),
+        (["*.{py,md}", "!d.py"], "sub/docs/d.py|"),
+    ],
+)
+def test_exclude_takes_the_patterns_of_gitignore(exclude, kept):
+    for name in ("a.py", "b.md", "docs/c.py", "sub/docs/d.py"):
+        write(f"repo/{name}", name)
+    for path in ("repo", ["repo"], "repo/**/*.*"):
+        assert text_of(Text(path, exclude=exclude)) == kept
+    assert "left out by exclude" in str(module(Text("repo", exclude=exclude)).summary())
+
+
+def test_exclude_comes_before_any_look_at_a_file():
+    write("data/a.txt", "a")
+    os.symlink("gone", "data/b.txt")
+    assert text_of(Text("data", exclude="b.txt")) == "a|"
+    with pytest.raises(DataError, match="exclude leaves no file"):
+        module(Text("data", exclude="*.txt"))
+    with pytest.warns(UserWarning, match="exclude matches no file"):
+        module(Text("data/a*", exclude="data/a.txt"), seq_len=1)

@@ -57,8 +57,8 @@ def test_one_id_per_line_with_a_file_as_a_document():
 
 def test_other_files_in_a_folder_are_left_out_with_a_word():
     write("data/a.bin", np.array(IDS, "<u2").tobytes())
-    write("data/meta.pkl", b"not loaded")
-    with pytest.warns(UserWarning, match="meta.pkl"):
+    write("data/stats.pkl", b"not loaded")
+    with pytest.warns(UserWarning, match="stats.pkl"):
         assert stream(Shards("data", dtype="uint16")) == IDS
 
 

@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -25,6 +26,12 @@ FILES = {
     "UPPER.JSONL": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n"),
     "blanks.ndjson": "\n" + JSONL.replace("\n", "\n  \n").rstrip(),
+    "mac.jsonl": JSONL.replace("\n", "\r"),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    **{
+        f"pandas_{form}.json": pd.DataFrame(ROWS).to_json(orient=form)
+        for form in ("columns", "index", "split", "table")
+    },
     "keys.jsonl": JSONL.replace('"question"', '" Question"'),
     "nan_elsewhere.jsonl": JSONL.replace("}", ', "score": NaN}'),
     "empty_row.jsonl": '{"question": "", "answer": ""}\n' + JSONL,
@@ -69,6 +76,37 @@ def test_every_form_of_a_table_gives_the_same_tokens(name, chunk, monkeypatch):
 def test_parquet_gives_them_too():
     pyarrow.parquet.write_table(pa.Table.from_pylist(ROWS), "a.parquet", row_group_size=2)
     assert text_of(QA("a.parquet"), seq_len=50) == EXPECTED
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_and_so_does_arrow(writer):
+    table = pa.Table.from_pylist(ROWS)
+    with writer("a.arrow", table.schema) as file:
+        file.write(table)
+    assert text_of(QA("a.arrow"), seq_len=50) == EXPECTED
+
+
+@pytest.mark.parametrize("content", ['["a", "b"]', '{"text": ["a", "b"]}', '{"text": {"0": "a", "1": "b"}}'])
+def test_a_json_file_may_be_one_column(content):
+    assert text_of(Text(write("a.json", content))) == "a|b|"
+    with pytest.raises(DataError, match='set format="json"'):
+        module(Text(write("a.jsonl", content)))
+    assert text_of(Text("a.jsonl", format="json")) == "a|b|"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
+def test_half_an_emoji_is_replaced_and_counted(name):
+    source = Text(write(name, '{"text": "cut \\ud83d"}\n{"text": "\\ud83d\\ude00", "unused": "\\ud83d"}'))
+    assert text_of(source) == "cut \ufffd|😀|"
+    assert "1 row with half of a surrogate pair" in str(module(source).summary())
+
+
+def test_stray_quotes_do_not_join_the_rows_of_a_tsv_file():
+    path = write("a.tsv", 'question\tanswer\n"Go on\ta\nNext\tb\nshe said."\tc\n')
+    with pytest.raises(DataError, match='a.tsv, line 2: .*format="tsv-unquoted".*format="csv"'):
+        module(QA(path))
+    assert text_of(QA(path, format="tsv-unquoted"), seq_len=50) == '"Go on\na|Next\nb|she said."\nc|'
+    assert text_of(QA(path, format="csv"), seq_len=50) == "Go on\ta\nNext\tb\nshe said.\nc|"
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -125,7 +163,6 @@ def test_a_very_long_cell_is_whole():
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', "line 2: this is not valid JSON"),
         ("a.jsonl", '{"text": ["a"]}\n', 'not text.*"text.0"'),
         ("a.jsonl", '"text"\n', "a row must be an object"),
-        ("a.jsonl", '{"text": "\\ud800"}\n', "line 1.*not valid Unicode"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"\n', "a.json, line 4: this is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n{"text": null}]', 'line 3: "text" is null'),
         ("a.csv", "id;body\n1;a\n", "line 1: there is no column \"text\". The columns are: 'id', 'body'"),
@@ -138,7 +175,6 @@ def test_a_very_long_cell_is_whole():
         ("a.json", '{"text": "a"}\n{"comments": [{"text": "b"}]}', 'line 2: there is no column "text"'),
         ("a.json", '{"data": [{"text": "a"}], "more": [{"text": "b"}]}', "not clear which"),
         ("a.json", '{"examples": [{"text": "shot"}], "text": "real"}', "not clear which"),
-        ("a.json", '{"text": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.csv", "text,text\na,b\n", "several columns"),
         ("a.parquet", "not parquet", "a.parquet is not a whole Parquet file"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "a.jsonl.gz is not a whole .gz file"),

@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from lm_datamodule import Chars, DataError, Text
-from lm_datamodule.reading import inputs
+from lm_datamodule.reading import file_input
 from tests.support import GPT2_EOS, PROSE, jsonl, module, stream, text_of, write
 
 
@@ -31,7 +31,7 @@ def test_undecodable_bytes_name_the_line_and_the_option():
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(inputs, "PART_BYTES", 400_000)
+    monkeypatch.setattr(file_input, "PART_BYTES", 400_000)
 
 
 def shuffled_prose(copies):

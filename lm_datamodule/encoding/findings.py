@@ -1,0 +1,62 @@
+"""The tallies of all parts of a split, added up."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from lm_datamodule.base.errors import DataError
+from lm_datamodule.cache.entry import Entry
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.tally import Count, Note, Tally
+
+_COUNTED: dict[Count, tuple[str, str]] = {
+    "filtered": ("row", "left out by filters"),
+    "empty": ("row", "left out as empty"),
+    "empty fields": ("row", "with an empty field in the template"),
+    "surrogates": ("row", "with half of a surrogate pair, which became U+FFFD"),
+}
+
+
+class Findings:
+    """What encoding some inputs left out or changed."""
+
+    def __init__(self, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
+        tallies = [
+            (number, jobs[number][int(origin)], Tally.from_stored(stored))
+            for number, entry in enumerate(entries)
+            for origin, stored in entry.manifest["tallies"].items()
+        ]
+        self.bad_files: dict[str, str] = {}
+        """The message about each, by its name."""
+        for _, part, tally in tallies:
+            if tally.bad_file is not None:
+                self.bad_files.setdefault(part.input.name, part.input.name + tally.bad_file)
+        self.counts: Counter[Count] = Counter()
+        self.bad_rows: list[str] = []
+        self.spelt: str | None = None
+        """A special token that the data spells, and where."""
+        for number, part, tally in (found for found in tallies if found[1].input.name not in self.bad_files):
+            self.counts.update(tally.counts)
+            before = sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
+            self.bad_rows += [
+                f"{part.input.place(before + line)}: {problem}" for line, problem in sorted(tally.bad_rows)
+            ]
+            if tally.spelt and not self.spelt:
+                self.spelt = f"{tally.spelt} in {part.input.name}"
+
+    def refuse_mostly_bad(self, files: int, documents: int) -> None:
+        """So much is not a few flaws, but a wrong option or the wrong data."""
+        for bad, count, unit, messages in (
+            (len(self.bad_files), files, "files", list(self.bad_files.values())),
+            (self.counts["bad"], self.counts["rows"], "rows", self.bad_rows),
+        ):
+            if 2 * bad > count or (bad and not documents):
+                raise DataError(f"{bad:,} of {count:,} {unit} are bad, which is too many to skip. First: {messages[0]}")
+
+    def notes(self) -> Iterator[Note]:
+        if self.bad_files:
+            yield Note(len(self.bad_files), "file", "left out as bad", list(self.bad_files.values()))
+        if self.counts["bad"]:
+            yield Note(self.counts["bad"], "row", "left out as bad", self.bad_rows)
+        yield from (Note(self.counts[name], *words) for name, words in _COUNTED.items() if self.counts[name])
+        if self.spelt:
+            yield Note(self.counts["spelt"], "document", "with a special token's spelling kept as text", [self.spelt])

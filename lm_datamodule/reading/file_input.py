@@ -1,0 +1,139 @@
+"""A file as an input: the reader for its format, and the range of bytes of each part."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from lm_datamodule.base.storage import File
+from lm_datamodule.reading import text
+from lm_datamodule.reading.arrow_rows import arrow_file_tables, parquet_tables
+from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.csv_rows import csv_tables
+from lm_datamodule.reading.file_names import BINARY_TABLES, Format, extensions
+from lm_datamodule.reading.first_bytes import refuse_lfs_pointer, refuse_what_is_no_text
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
+from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.text import FileError
+from lm_datamodule.reading.text_rows import after_blank_line, text_tables
+
+PART_BYTES = 128 << 20
+_POINTER_BYTES = 1024  # Git LFS's limit
+
+Document = Literal["file", "line", "paragraph"]
+Boundary = Callable[[bytes], int | None]
+"""Given the bytes from some offset on: where in them a part may start, if anywhere."""
+
+
+@dataclass(frozen=True)
+class FileInput:
+    """A file as an `Input`, with the way to read it."""
+
+    file: File
+    digest: str
+    format: Format
+    encoding: str
+    rules: RowRules
+    document: Document = "file"
+    """What a document of plain text is."""
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def size(self) -> int:
+        return self.file.size
+
+    @cached_property
+    def reading(self) -> str:
+        document = self.document if self.format == "text" else ""
+        return f"{self.format}{self.compression} {self.encoding} {document} {self.rules.key}"
+
+    @cached_property
+    def compression(self) -> str:
+        return extensions(self.name)[1]
+
+    def parts(self) -> int:
+        by_bytes = self.format in ("text", "jsonl") and not self.compression and text.is_utf8(self.encoding)
+        return max(1, -(-self.size // PART_BYTES)) if by_bytes or self.format == "parquet" else 1
+
+    def place(self, line: int, start: int = 0) -> str:
+        line += sum(map(text.count_lines, text.byte_chunks(self.file, "", 0, start))) if start else 0
+        return f"{self.name}, {'row' if self.format in BINARY_TABLES else 'line'} {line}"
+
+    def check_unchanged(self) -> None:
+        self.file.checked(self.digest)
+
+    def text(self, part: Part, boundary: Boundary) -> Iterator[str]:
+        chunks = self._bytes(part, boundary)
+        return text.decoded(chunks, self.encoding, at_start=not part.index)
+
+    @property
+    def has_rows(self) -> bool:
+        return self.format != "text" or self.document != "file"
+
+    def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
+        if not self.size:
+            return iter(())
+        if not self.has_rows:
+            next(self._bytes(part, after_line_end), None)  # its first bytes may show a better reason
+            raise FileError('is read as plain text, which has no columns. Set format, such as "jsonl".')
+        if self.format in BINARY_TABLES:
+            self._refuse_pointer()
+            if self.format == "arrow":
+                return arrow_file_tables(self.file, picker)
+            return parquet_tables(self.file, picker, part.index, part.count)
+        if self.format == "json":
+            return json_tables(self.text(part, after_line_end), picker)
+        if self.format == "text":
+            by_paragraph = self.document == "paragraph"
+            return text_tables(
+                self.utf8(part, after_blank_line if by_paragraph else after_line_end), picker, by_paragraph
+            )
+        chunks = self.utf8(part, after_line_end)
+        return jsonl_tables(chunks, picker) if self.format == "jsonl" else csv_tables(chunks, picker, self.format)
+
+    def utf8(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+        """For readers that decode a line at a time, so that a bad byte spoils only its own row."""
+        if text.is_utf8(self.encoding):
+            return text.with_plain_line_ends(self._bytes(part, boundary))
+        return (chunk.encode() for chunk in self.text(part, boundary))
+
+    def _refuse_pointer(self) -> None:
+        if self.size < _POINTER_BYTES:
+            refuse_lfs_pointer(self.file.read(0, self.size))
+
+    def _bytes(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+        if self.compression:
+            self._refuse_pointer()
+        for number, chunk in enumerate(self._chunks(part, boundary)):
+            if not number and not part.index:
+                refuse_what_is_no_text(chunk, self.encoding)
+            yield chunk
+
+    def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+        part.start, part.stop, part.lines = 0, self.size, 0
+        if part.count == 1:
+            yield from text.byte_chunks(self.file, self.compression)
+            return
+
+        def start_of(index: int) -> int | None:
+            """None if the part has no place to start at, and so is read by the one before it."""
+            if index in (0, part.count):
+                return self.size if index else 0
+            at = self.size * index // part.count
+            found = boundary(self.file.read(at, min(at + text.CHUNK_BYTES, self.size * (index + 1) // part.count)))
+            return None if found is None else at + found
+
+        if (start := start_of(part.index)) is not None:
+            later = map(start_of, range(part.index + 1, part.count + 1))
+            part.start, part.stop = start, next(at for at in later if at is not None)
+            for chunk in text.byte_chunks(self.file, "", part.start, part.stop):
+                part.lines += text.count_lines(chunk)
+                yield chunk
+
+
+def after_line_end(data: bytes) -> int | None:
+    return data.find(b"\n") + 1 or None

@@ -1,0 +1,133 @@
+"""Which rows to keep, in pyarrow's notation and with its rule for nulls, but for every format."""
+
+import datetime
+import decimal
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.reading.values import Label, is_null
+
+_COMPARISONS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
+_COMPARISONS |= {">": operator.gt, ">=": operator.ge}
+_NULLS = ("", "na", "n/a", "nan", "none", "null")  # as CSV files spell a missing number
+_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+_EXAMPLE = '[["score", ">=", 3], ["lang", "in", ["en", "de"]]]'
+
+
+class Condition(NamedTuple):
+    """One column against one value, or against a list of them."""
+
+    column: str
+    operator: str
+    value: Any
+
+    def test(self, cells: list[Any]) -> list[bool | str]:
+        """For each cell, whether it passes. For one that cannot be compared, why not."""
+        kinds, wanted = set(map(type, cells)), set(map(type, self._values))
+        if kinds == wanted == {str} and "" not in cells:
+            return list(map(self._passes, cells))
+        if kinds | wanted <= {int, float}:
+            passes = self._passes
+            return [passes(cell) if cell == cell else self._null_passes for cell in cells]
+        return list(map(self._look_closely, cells))
+
+    @property
+    def _values(self) -> list[Any]:
+        return self.value if isinstance(self.value, list) else [self.value]
+
+    @property
+    def _passes(self) -> Callable[[Any], bool]:
+        if self.operator in _COMPARISONS:
+            compare, value = _COMPARISONS[self.operator], self.value
+            return lambda cell: compare(cell, value)
+        values = frozenset(self.value)
+        return values.__contains__ if self.operator == "in" else lambda cell: cell not in values
+
+    @property
+    def _null_passes(self) -> bool:
+        return self.operator not in _COMPARISONS and self._passes(None)
+
+    def _look_closely(self, cell: Any) -> bool | str:
+        like = next((value for value in self._values if value is not None), None)
+        spells_null = isinstance(cell, str) and cell.strip().lower() in (("",) if isinstance(like, str) else _NULLS)
+        if is_null(cell) or (spells_null and cell not in self._values):
+            return self._null_passes
+        try:
+            if isinstance(cell, datetime.date):
+                return self._with_dates_like(cell)._passes(cell)
+            return self.operator == "not in" if like is None else self._passes(_as_kind_of(like, cell))
+        except (ValueError, TypeError, KeyError):
+            return (
+                f'"{self.column}" is {brief(cell)}, which a filter cannot compare with {brief(self.value)}. '
+                "Give the filter a value of the column's type, or fix the row."
+            )
+
+    def _with_dates_like(self, cell: datetime.date) -> "Condition":
+        def parsed(text: str | None) -> datetime.date | None:
+            found = None if text is None else datetime.datetime.fromisoformat(text)
+            if isinstance(cell, datetime.datetime):
+                return found and found.replace(tzinfo=found.tzinfo or cell.tzinfo)
+            return found and found.date()
+
+        return self._replace(
+            value=parsed(self.value) if self.operator in _COMPARISONS else list(map(parsed, self.value))
+        )
+
+
+def _as_kind_of(like: Any, cell: Any) -> Any:
+    """The cell as text, a number or a truth value, whichever `like` is. In CSV files they are all text."""
+    if isinstance(like, str):
+        return operator.add(cell, "")  # which raises unless it is text
+    if isinstance(cell, Label):
+        return cell.number
+    if not isinstance(cell, str):
+        return float(cell) if isinstance(cell, decimal.Decimal) else cell + 0
+    word = cell.strip().lower()
+    return _TRUTHS[word] if word in _TRUTHS else int(word) if word.lstrip("-").isdecimal() else float(word)
+
+
+class Filters:
+    """A row is kept if it passes every condition of any one group."""
+
+    def __init__(self, filters: Sequence[Any]) -> None:
+        is_nested = all(isinstance(item, list) and item and isinstance(item[0], list) for item in filters)
+        self.groups = [list(map(_condition, group)) for group in (filters if is_nested else [filters])]
+        self.columns = list(dict.fromkeys(condition.column for group in self.groups for condition in group))
+
+    def plain(self) -> list[list[list[Any]]]:
+        return [list(map(list, group)) for group in self.groups]
+
+    def verdicts(self, cells: dict[str, list[Any]]) -> list[bool | str]:
+        """For each row: whether it is kept, or why that cannot be decided. `cells` has the values of each column."""
+
+        def of_groups() -> Iterator[list[bool | str]]:
+            for group in self.groups:
+                yield _joined([condition.test(cells[condition.column]) for condition in group], decisive=False)
+
+        return _joined(list(of_groups()), decisive=True)
+
+
+def _joined(verdicts: list[list[bool | str]], decisive: bool) -> list[bool | str]:
+    """One decisive verdict settles a row. Failing that, a problem does."""
+    joined = verdicts[0]
+    for more in verdicts[1:]:
+        joined = [one if one is decisive or other is (not decisive) else other for one, other in zip(joined, more)]
+    return joined
+
+
+def _condition(item: Any) -> Condition:
+    if not (isinstance(item, list) and len(item) == 3 and isinstance(item[0], str) and isinstance(item[1], str)):
+        raise ConfigError(f"filters must be a list like {_EXAMPLE}, and {brief(item)} is no such item.")
+    column, name, value = item
+    if name not in (names := [*_COMPARISONS, "in", "not in"]):
+        raise ConfigError(f'filters: there is no operator "{name}". {suggest(name, names)}')
+    if value is None and name in ("==", "=", "!="):
+        name, value = "not in" if name == "!=" else "in", [None]
+    values = value if isinstance(value, list) else [value]
+    is_plain = all(isinstance(one, str | int | float | None) for one in values) and value is not None
+    if isinstance(value, list) == (name in _COMPARISONS) or not is_plain:
+        wanted = "text, a number, a date, true or false" if name in _COMPARISONS else "a list of values"
+        raise ConfigError(f'filters: "{name}" takes {wanted}, not {brief(value)}.')
+    return Condition(column, "==" if name == "=" else name, value)

@@ -1,0 +1,154 @@
+"""The one way from parsed rows to an encoder, whatever their format: filters, columns, empty fields and bad rows."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import orjson
+
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
+from lm_datamodule.reading.filters import Filters
+from lm_datamodule.reading.tally import LISTED, Tally
+from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.values import ABSENT, as_text, is_null, without_surrogates
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """A source's options that decide which rows are read."""
+
+    filters: Filters | None = None
+    on_error: Literal["error", "skip"] | None = None
+    """None where the source has no such option."""
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+    @property
+    def hint(self) -> str:
+        """How an error about a row or a file ends."""
+        return ' on_error="skip" leaves out bad rows and files.' if self.on_error == "error" else ""
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self.filters.plain() if self.filters else None, self.skips)
+
+    def reject(self, error: LineError, tally: Tally) -> None:
+        """Raise the error of a bad row, or count the row."""
+        if not self.skips:
+            raise error from None
+        tally.counts["bad"] += 1
+        if len(tally.bad_rows) < LISTED:
+            tally.bad_rows.append((error.line, error.problem))
+
+
+class Picker:
+    """Makes tables of the wanted columns from the records of one part."""
+
+    def __init__(self, columns: Columns, rules: RowRules, tally: Tally) -> None:
+        self.columns, self._rules, self.tally = columns, rules, tally
+        filtered = rules.filters.columns if rules.filters else []
+        self.needed = list(dict.fromkeys([*columns.fields, *columns.required, *filtered]))
+        """The columns that a file must have."""
+        self.unseen = [name for name in self.needed if name not in columns.required]
+        """Those of them that a row may lack, and that no row has had so far."""
+        self._first: tuple[int, list[str]] | None = None
+
+    @property
+    def all_names(self) -> list[str]:
+        return [*self.needed, *self.columns.optional]
+
+    def lacking(self, keys: Sequence[str]) -> str | None:
+        """A column that a file with these columns would need."""
+        has_any = len(self.columns.optional) < len(self.columns.names)
+        if not has_any and not any(path_to(name, keys) for name in self.columns.optional):
+            return self.columns.optional[0]
+        return next((name for name in self.needed if path_to(name, keys) is None), None)
+
+    def check_columns(self, keys: Sequence[str], line: int) -> None:
+        """For formats that name their columns before the rows."""
+        if (name := self.lacking(keys)) is not None:
+            raise LineError(line, no_column(name, keys))
+
+    def check_all_were_seen(self) -> None:
+        if self.unseen and self._first is not None:
+            raise LineError(self._first[0], no_column(self.unseen[0], self._first[1]))
+
+    def reject(self, error: LineError) -> None:
+        """For a row that cannot be parsed."""
+        self.tally.counts["rows"] += 1
+        self._rules.reject(error, self.tally)
+
+    def table(self, records: Records, lines: Sequence[int], may_hold_surrogates: bool = False) -> Table:
+        if not lines:
+            return Table([], [[] for _ in self.columns.names])
+        self.tally.counts["rows"] += len(lines)
+        self._first = self._first or (lines[0], records.keys(0))
+        self.unseen = [name for name in self.unseen if all(value is ABSENT for value in records.values(name))]
+        if self._rules.filters is not None:
+            kept = self._passing(self._rules.filters, records, lines)
+            records, lines = records.take(kept), [lines[number] for number in kept]
+        problems: dict[int, LineError] = {}
+        table = Table(lines, [self._column(name, records, lines, problems) for name in self.columns.names])
+        if self.columns.fields:
+            self._find_empty_rows(table, problems)
+        for number in sorted(problems):
+            self._rules.reject(problems[number], self.tally)
+        table = table.take([i for i in range(len(lines)) if i not in problems]) if problems else table
+        return self._mended(table) if may_hold_surrogates else table
+
+    def _passing(self, filters: Filters, records: Records, lines: Sequence[int]) -> list[int]:
+        verdicts = filters.verdicts({name: records.values(name) for name in filters.columns})
+        self.tally.counts["filtered"] += verdicts.count(False)
+        kept = []
+        for number in itertools.compress(range(len(lines)), verdicts):
+            if isinstance(problem := verdicts[number], str):
+                self._rules.reject(LineError(lines[number], problem), self.tally)
+            else:
+                kept.append(number)
+        return kept
+
+    def _column(self, name: str, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[Any]:
+        """The values as the encoder takes them. Each row's first problem goes into `problems`."""
+        values, columns = records.values(name), self.columns
+        usual = {str} if columns.as_text else {str, list, dict}
+        if set(map(type, values)) <= usual:
+            return values
+        values = list(values)
+        for number, value in enumerate(values):
+            try:
+                if type(value) in usual:
+                    continue
+                if not is_null(value):
+                    values[number] = as_text(value, name, lines[number]) if columns.as_text else value
+                elif name in columns.required:
+                    null = f'"{name}" is null. Fix or remove the row.'
+                    raise LineError(lines[number], no_column(name, records.keys(number)) if value is ABSENT else null)
+                else:
+                    values[number] = "" if name in columns.fields else None
+            except LineError as error:
+                problems.setdefault(number, error)
+        return values
+
+    def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
+        fields = table.values[: len(self.columns.fields)]
+        for number, row in enumerate(zip(*fields)) if not all(map(all, fields)) else ():
+            if not any(row):
+                names = ", ".join(f'"{name}"' for name in dict.fromkeys(self.columns.fields))
+                problem = f"the template's fields ({names}) are all empty or absent. Check the names, or fix the row."
+                problems.setdefault(number, LineError(table.lines[number], problem))
+            elif not all(row) and number not in problems:
+                self.tally.counts["empty fields"] += 1
+
+    def _mended(self, table: Table) -> Table:
+        try:
+            orjson.dumps(table.values)  # the quickest way to find a lone surrogate at any depth
+        except TypeError:
+            mended = without_surrogates(table.values)
+            self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))
+            return Table(table.lines, mended)
+        return table

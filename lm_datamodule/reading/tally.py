@@ -1,0 +1,44 @@
+"""What reading left out or changed, counted."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+LISTED = 100
+"""The most bad rows of one part whose place and problem are kept."""
+
+Count = Literal["rows", "filtered", "bad", "empty", "empty fields", "surrogates", "decoded", "spelt"]
+
+
+@dataclass
+class Tally:
+    """Of one part of one input. Its cache entry stores it."""
+
+    counts: Counter[Count] = field(default_factory=Counter)
+    bad_rows: list[tuple[int, str]] = field(default_factory=list)
+    """Each one's line within the part, and its problem."""
+    bad_file: str | None = None
+    """Why the whole input is left out, as a message that goes on from its name."""
+    spelt: str | None = None
+    """A special token that the data spells."""
+
+    def stored(self) -> dict[str, Any]:
+        return {name: value for name, value in (vars(self) | {"counts": dict(+self.counts)}).items() if value}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        tally = cls(**stored)
+        tally.counts = Counter(tally.counts)
+        return tally
+
+
+@dataclass(frozen=True)
+class Note:
+    """One thing that `summary()` tells of the data, as in: 3 files left out as binary."""
+
+    count: int
+    unit: str
+    what: str
+    examples: Sequence[str] = ()
+    """The names of the files, or the places and problems of the first rows."""

@@ -1,0 +1,54 @@
+"""The lines or the paragraphs of plain text, as rows with the one column "text"."""
+
+import re
+from collections.abc import Iterator
+
+from lm_datamodule.reading import text
+from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.json_rows import Objects
+from lm_datamodule.reading.picker import Picker
+
+_BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
+
+
+def after_blank_line(data: bytes) -> int | None:
+    return found.end() if (found := _BLANK_LINE.search(data)) else None
+
+
+def text_tables(chunks: Iterator[bytes], picker: Picker, by_paragraph: bool) -> Iterator[Table]:
+    """`chunks` are UTF-8. Blank lines are no documents, and a document's last line end is not part of it."""
+    batches = text.line_batches(chunks, picker.reject)
+    numbered = _paragraphs(batches, picker) if by_paragraph else (enumerate(lines, first) for first, lines in batches)
+    for batch in numbered:
+        rows, lines = [], []
+        for line, content in batch:
+            try:
+                whole = content.decode("utf-8-sig" if line == 1 else "utf-8")
+            except UnicodeDecodeError as error:
+                picker.reject(text.undecodable(line + content.count(b"\n", 0, error.start), error, "utf-8"))
+                continue
+            for document in whole.split(text.END_OF_TEXT):
+                if document and not document.isspace():
+                    rows.append({"text": document.strip("\n")})
+                    lines.append(line)
+                line += document.count("\n")
+        yield picker.table(Objects(rows), lines)
+
+
+def _paragraphs(batches: Iterator[tuple[int, list[bytes]]], picker: Picker) -> Iterator[list[tuple[int, bytes]]]:
+    held: list[bytes] = []
+    start = size = 0
+    for first, lines in batches:
+        ended = []
+        for number, line in enumerate(lines, first):
+            if line.isspace():
+                ended += [(start, b"".join(held))] if held else []
+                held, size = [], 0
+            elif size <= text.ROW_BYTES:
+                start, size = start if size else number, size + len(line)
+                held.append(line)
+                if size > text.ROW_BYTES:
+                    held = []
+                    picker.reject(text.too_long(start, ' If no blank lines divide it, set document="line".'))
+        yield ended
+    yield [(start, b"".join(held))]

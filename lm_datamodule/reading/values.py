@@ -1,0 +1,68 @@
+"""The values in rows: parsed from JSON, and turned into text."""
+
+import datetime
+import decimal
+import json
+from typing import Any, Self
+
+from lm_datamodule.base.errors import brief
+from lm_datamodule.reading.text import LineError
+
+ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
+"""The value of a column that a row lacks."""
+
+
+class SpeltNumber(float):
+    """A number from JSON that is still "1.50" as text."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class Label(str):
+    """The name of a class, which the data set stores as a number."""
+
+    number: int
+
+
+# Unlike orjson, these take what Python's own `json.dump` writes: NaN, and half of a surrogate pair.
+JSON = json.JSONDecoder(parse_constant=lambda _: None)
+JSON_AS_SPELT = json.JSONDecoder(parse_float=SpeltNumber, parse_constant=lambda _: None)
+
+
+def is_null(value: Any) -> bool:
+    return value is None or value is ABSENT or value != value  # pandas writes a missing value as NaN
+
+
+def as_text(value: Any, name: str, line: int) -> str:
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeError:
+            raise LineError(line, f'"{name}" is not valid UTF-8: {brief(value)}. Fix or remove the row.') from None
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str | int | float | decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    if isinstance(value, dict) and value and "0" not in value:
+        fix = f'Name what is inside it, such as "{name}.{next(iter(value))}".'
+    else:
+        fix = f'To take its first item and no other, name "{name}.0".' if value else "Fix or remove the row."
+        fix += ' If this line holds whole columns, set format="json".' * (line == 1)
+    raise LineError(line, f'"{name}" is {brief(value)}, not text. {fix}')
+
+
+def without_surrogates(value: Any) -> Any:
+    """With U+FFFD for each lone surrogate, which is what a text that was cut inside an emoji ends in."""
+    if isinstance(value, str):
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, dict):
+        return {without_surrogates(key): without_surrogates(item) for key, item in value.items()}
+    return list(map(without_surrogates, value)) if isinstance(value, list) else value

@@ -1,0 +1,108 @@
+"""The options of the sources that read the rows of tables and data sets, and tokenize them."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.validation import refuse_marker
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.reading.columns import Columns
+from lm_datamodule.reading.dataset import DatasetSplits, chosen_splits, downloaded_files, is_a_download
+from lm_datamodule.reading.filters import Filters
+from lm_datamodule.reading.inputs import Input
+from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.selection import Selection
+from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.text_files import TextFileSource
+
+_FEW_SPELLINGS = 10
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class TableSource(TextFileSource):
+    """A source that can also read the rows of tables and data sets."""
+
+    dataset: Any = field(default=None, hash=False)
+    """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
+    subset: str | None = None
+    revision: str | None = None
+    split: str = "train"
+    val_split: str | None = None
+    """None means the data set's own validation split, if it has one."""
+    test_split: str | None = None
+    filters: Annotated[Any, Sequence[Any] | None] = field(default=None, hash=False)
+    """Keep the rows that pass all of these, such as `[["score", ">=", 3]]`."""
+    allowed_special: Annotated[Any, Literal["all"] | Sequence[str] | None] = field(default=None, hash=False)
+    """The special tokens whose spelling in the data becomes the token."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _ = self._rules  # which checks the filters
+
+    def identity(self) -> dict[str, Any]:
+        allowed = self.allowed_special if self.allowed_special == "all" else sorted(set(self.allowed_special or ()))
+        given = {"filters": self.filters and Filters(self.filters).plain(), "allowed_special": allowed}
+        return super().identity() | {option: value for option, value in given.items() if value}
+
+    def may_validate(self, val_fraction: float) -> bool:
+        has_splits = self.dataset is not None and type(self.dataset).__name__ != "Dataset"
+        return has_splits or super().may_validate(val_fraction)
+
+    def _check_location(self) -> None:
+        refuse_marker(self.dataset, "The source's dataset", "source")
+        if (self.path is None) == (self.dataset is None):
+            raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
+        named = [option for option in ("subset", "revision", "val_split", "test_split") if getattr(self, option)]
+        if self.dataset is None and (named := named + ["split"] * (self.split != TableSource.split)):
+            raise ConfigError(f"{named[0]} goes with dataset. For files, use path, val_path and test_path.")
+        splits = [name for name in (self.split, self.val_split, self.test_split) if name is not None]
+        if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
+            raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
+
+    @property
+    def _rules(self) -> RowRules:
+        return RowRules(Filters(self.filters) if self.filters else None, self.on_error)
+
+    def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
+        train = opened.train.collection
+        if opened.correction is None and isinstance(train, Encoded) and train.findings.counts["decoded"]:
+            opened = dataclasses.replace(opened, correction="Json and ClassLabel columns have come to be decoded")
+        return super()._with_notes(opened, selection)
+
+    def _paths(self) -> dict[Split, Any]:
+        if not is_a_download(self.dataset):
+            return super()._paths()
+        files = downloaded_files(self.dataset, self.subset)
+        names = chosen_splits(self.dataset, list(files), self.split, self.val_split, self.test_split)
+        return {split: files[name] for split, name in names.items()} | super()._paths()
+
+    def _encode(
+        self, encoder: Encoder, columns: Columns, context: OpenContext
+    ) -> tuple[dict[Split, Encoded], Selection]:
+        selection = self._selection(context)
+        inputs: dict[Split, Sequence[Input]] = {**self._file_inputs(selection, context)}
+        if self.dataset is not None and "train" not in inputs:
+            dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
+            names = chosen_splits(dataset.label, dataset.names, self.split, self.val_split, self.test_split)
+            for split, name in names.items():
+                if split not in inputs:
+                    inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]
+        encoded = encode_splits(inputs, encoder, context)
+        if self.allowed_special is None:
+            _refuse_many_spellings(encoded["train"])
+        return encoded, selection
+
+
+def _refuse_many_spellings(encoded: Encoded) -> None:
+    """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
+    count, total = encoded.findings.counts["spelt"], encoded.documents
+    if count >= _FEW_SPELLINGS and 10 * count >= total:
+        raise DataError(
+            f"{count:,} of {total:,} documents spell a special token, such as {encoded.findings.spelt}. Set "
+            'allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'
+        )

@@ -1,0 +1,108 @@
+"""The options of the sources that read text, and the inputs that they name."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import File
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.file_input import Document, FileInput
+from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions
+from lm_datamodule.reading.first_bytes import head_of, is_json_lines
+from lm_datamodule.reading.folders import Wanted
+from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.selection import Selection
+from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.files import FileSource
+
+_SAMPLED_FILES = 9
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class TextFileSource(FileSource):
+    """A source whose files hold text."""
+
+    format: Format | None = None
+    """For files whose extension misleads."""
+    on_error: Literal["error", "skip"] = "error"
+    """With "skip", bad rows and files are left out and counted."""
+
+    @property
+    def _rules(self) -> RowRules:
+        return RowRules(on_error=self.on_error)
+
+    @property
+    def _needs_tables(self) -> bool:
+        return False
+
+    @property
+    def _document(self) -> Document:
+        return "file"
+
+    def _selection(self, context: OpenContext) -> Selection:
+        wanted: Wanted = "any" if self.format not in (None, "text") else "tables" if self._needs_tables else "text"
+        selection = self._select(context, wanted, self._take_whole)
+        names = (file.name for files in selection.files.values() for file in files)
+        selection.formats = {name: "text" if name in selection.as_text else self._format_of(name) for name in names}
+        return selection
+
+    def _file_inputs(self, selection: Selection, context: OpenContext) -> dict[Split, list[FileInput]]:
+        """Options that cannot work are refused before any file is read whole."""
+        formats, rules = selection.formats, self._rules
+        for files in selection.files.values() if self.format is None else ():
+            _refuse_misnamed_tables([file for file in files if formats[file.name] == "text" and file.size], context)
+        for option, reason in self._without_effect(selection).items():
+            if getattr(self, option) != getattr(type(self), option):
+                raise ConfigError(f"{option}={getattr(self, option)!r} has no effect, since {reason}")
+        return {
+            split: [
+                FileInput(file, digest, formats[file.name], self.encoding, rules, self._document)
+                for file, digest in zip(files, context.cache.memo.digests(files, context.runner))
+            ]
+            for split, files in selection.files.items()
+        }
+
+    def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
+        idle = list(self._without_effect(selection))
+        return dataclasses.replace(super()._with_notes(opened, selection), idle_options=idle)
+
+    def _without_effect(self, selection: Selection) -> dict[str, str]:
+        """The options that do nothing to these files, each with the reason and the fix."""
+        is_stored_as_text = any(format not in BINARY_TABLES for format in selection.formats.values())
+        return {} if is_stored_as_text else {"encoding": "Parquet and data sets are always UTF-8. Leave it out."}
+
+    def _format_of(self, name: str) -> Format:
+        if self.format is not None:
+            return self.format
+        if (extension := extensions(name)[0]) in NOT_TEXT:
+            raise DataError(
+                f"{name} is not text, JSON, CSV or Parquet. Convert it, or leave it out with exclude. "
+                "Token files are for Shards. If only the name is wrong, set format."
+            )
+        return TABLE_FORMATS.get(extension, "text")
+
+    def _take_whole(self, files: list[File]) -> list[File]:
+        kinds = [extensions(file.name)[0] for file in files]
+        odd = [file.name for file, kind in zip(files, kinds) if kind not in (*TABLE_FORMATS, ".txt") and file.size]
+        if odd and self.format is None and any(kind in TABLE_FORMATS for kind in kinds):
+            warnings.warn(
+                f"{len(odd)} file(s) beside the tables are read as plain text, such as {odd[0]}. "
+                "If they are not data, leave them out with exclude.",
+                stacklevel=2,
+            )
+        return files
+
+
+def _refuse_misnamed_tables(files: Sequence[File], context: OpenContext) -> None:
+    """Where most of the plain text is JSONL, as in a folder of wiki_00 and wiki_01. A sample will do to see that."""
+    sample = files[:: len(files) // _SAMPLED_FILES + 1]
+    found = context.cache.memo.about(sample, "is JSONL", lambda file: is_json_lines(head_of(file)))
+    rows = [file for file, is_rows in zip(sample, found) if is_rows]
+    if 2 * sum(file.size for file in rows) > sum(file.size for file in sample) and 2 * len(rows) >= len(sample):
+        raise DataError(
+            f'{rows[0].name} looks like JSONL, but would be read as plain text. Set format="jsonl" to read its rows, '
+            'or format="text" to train on the JSON itself.'
+        )

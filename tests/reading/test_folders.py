@@ -1,0 +1,166 @@
+import json
+import py_compile
+import sysconfig
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from lm_datamodule import QA, Chars, ConfigError, DataError, Shards, Text
+from tests.support import ROOT, jsonl, llmc, module, stream, text_of, write
+from tests.training import fit
+
+PNG = (ROOT / "docs/inspect.png").read_bytes()
+
+
+def folder(*names):
+    """Each file holds its own name."""
+    for name in names:
+        path = Path("data", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".parquet"):
+            pyarrow.parquet.write_table(pa.table({"text": [name]}), path)
+        else:
+            write(path, PNG if name.endswith(".png") else json.dumps({"text": name}) if ".json" in name else name)
+    return "data"
+
+
+def splits(source):
+    (member,) = module(source).feed.data.members.values()
+    return {split: text_of(source, split)[:-1].replace("|", " ") for split in member.splits}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("train", "val", "test", "left_out"),
+    [
+        ("train.txt", "", "test.txt", "README.md LICENSE"),
+        ("data.jsonl", "", "test.jsonl", "README.txt LICENSE-2.0.txt"),
+        ("a.jsonl", "dev-00000-of-00001.parquet", "test_2.json", "dataset_info.json logo.png"),
+        ("a.jsonl dev_to_posts.jsonl my_test_notes.txt test.txt", "", "", ""),
+        ("extra.txt x_train_0.txt", "my_eval_set.txt", "testData.txt", ""),
+        ("train/a.txt train/dev_tips.txt", "valid/a.txt", "test/training_tips.txt train_set/test.txt", ""),
+        ("test.jsonl val.jsonl", "", "", ""),
+        ("part-00000.json part-00001.json", "", "", "_SUCCESS _temporary/0/part-00002.json"),
+        ("authors.jsonl license.jsonl", "", "", "CITATION.cff"),
+        ("README.md a.txt", "", "", "cover.png"),
+        ("data/train-00000-of-00002.parquet", "data/validation-00000-of-00001.parquet", "", "README.md"),
+        ("README.md test.py tests/a.py train.py", "", "", ""),
+        ("a.md b.md c.md test.txt train.txt", "", "", ""),
+    ],
+)
+def test_a_folder_means_what_its_names_say(train, val, test, left_out):
+    path = folder(*f"{train} {val} {test} {left_out}".split())
+    expected = {split: names for split, names in {"train": train, "val": val, "test": test}.items() if names}
+    assert splits(Text(path)) == splits(Text("data/**/*")) == expected
+    account = module(Text(path)).summary().text(examples=9)
+    assert all(f"data/{name}\n" in account + "\n" for name in f"{val} {test} {left_out}".split())
+
+
+def test_names_above_the_folder_say_nothing():
+    folder("train/a.txt", "train/test.txt")
+    assert splits(Text("data/train")) == {"train": "train/a.txt train/test.txt"}
+
+
+def test_the_other_paths_win_and_a_list_is_taken_as_it_is():
+    path = folder("README.md", "other.txt", "test.txt", "train.txt", "val.txt")
+    assert splits(Text(path, val_path="data/other.txt")) == {
+        "train": "train.txt",
+        "val": "other.txt",
+        "test": "test.txt",
+    }
+    assert splits(Text(path, val_path="data/test.txt")) == {"train": "other.txt train.txt", "val": "test.txt"}
+    assert "1 file left out, since val_path is set" in str(module(Text(path, val_path="data/test.txt")).summary())
+    assert splits(Text([path])) == {"train": "README.md other.txt test.txt train.txt val.txt"}
+
+
+def test_a_trainer_validates_on_a_split_that_a_name_gave():
+    for name in ("train", "val"):
+        write(f"data/{name}.txt", name * 9)
+    assert fit(module(Text("data")), max_epochs=1, limit_val_batches=1.0).trainer.num_val_batches == [7]
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_source_reads_folders_so():
+    for name in ("train", "test"):
+        jsonl(f"qa/{name}.jsonl", [{"question": name, "answer": "A"}])
+        write(f"chars/{name}.txt", name * 2)
+    llmc("shards/x_train_0.bin", range(9))
+    llmc("shards/x_val_0.bin", [7, 8])
+    for name in ("qa", "chars", "shards"):
+        write(f"{name}/README.txt", "A card.")
+        write(f"{name}/_SUCCESS", "")
+    assert text_of(QA("qa"), "test", seq_len=9) == text_of(QA("qa", format="jsonl"), "test", seq_len=9) == "test\nA|"
+    assert text_of(Chars("chars")) == "traintrain"
+    assert stream(Shards("shards"), "val") == [7, 8]
+
+
+@pytest.mark.parametrize("names", [("wiki.train.raw", "wiki.valid.raw"), ("train/a.md", "train/b.md", "valid/a.md")])
+def test_other_files_laid_out_by_split_are_refused_with_the_paths_to_write(names):
+    path = folder(*names, "README.md", "LICENSE")
+    with pytest.raises(ConfigError, match="several splits") as caught:
+        module(Text(path))
+    fixed = eval("Text(" + str(caught.value).split("Write ")[1].split(". To use")[0] + ")")
+    assert splits(fixed) == {"train": " ".join(names[:-1]), "val": names[-1]}
+
+
+def test_a_folder_of_splits_is_no_val_path():
+    with pytest.raises(ConfigError, match="val_path='data' holds files of several splits"):
+        module(Text(write("a.txt", "some text"), val_path=folder("train.txt", "test.txt")))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_repository_is_text_without_its_binary_files():
+    path = folder("logo.png", "main.py", "package.json")
+    py_compile.compile(write("data/util.py", "x = 1"), "data/__pycache__/util.pyc")
+    write("data/a.out", b"\x7fELF\0\1")
+    assert text_of(Text(path)) == 'main.py|{"text": "package.json"}|x = 1|'
+    data = module(Text(path))
+    assert "3 files left out as binary" in str(data.summary())
+    write("data/last.ckpt", b"\0" * 99)
+    module(Text(path)).load_state_dict(data.state_dict())  # a run may write into its own repository
+
+
+def test_a_script_does_not_make_text_of_a_data_set():
+    jsonl("data/rows.jsonl", [{"text": "row"}] * 50)
+    with pytest.warns(UserWarning, match="not named as tables .* such as .*make.py"):
+        assert text_of(Text(folder("make.py"))) == "row|" * 50
+
+
+def test_a_folder_of_nothing_but_archives_does_not_train_on_its_card():
+    with pytest.raises(DataError, match="corpus.zip is not text"):
+        module(Text(folder("README.md", "corpus.zip")))
+
+
+@pytest.mark.parametrize("name", ["AA/wiki_00", "a.jsonl.00", "a.txt"])
+def test_jsonl_under_another_name_is_refused_with_both_ways_on(name):
+    path = jsonl(f"data/{name}", [{"text": "One."}, {"text": "Two."}])
+    for given in (path, "data", ["data"]):
+        with pytest.raises(DataError, match=f'{name} looks like JSONL.*format="jsonl".*format="text"'):
+            module(Text(given))
+        assert text_of(Text(given, format="jsonl")) == "One.|Two.|"
+        assert text_of(Text(given, format="text")).startswith('{"text"')
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "option"),
+    [
+        (Text, "a.txt", {"column": "body"}),
+        (Text, "a.txt", {"template": "{a}"}),
+        (Text, "a.txt", {"filters": [["a", "==", 1]]}),
+        (Text, "a.jsonl", {"document": "line"}),
+        (Text, "a.parquet", {"encoding": "cp1252"}),
+        (Shards, "1.txt", {"dtype": "uint16"}),
+    ],
+)
+def test_an_option_with_no_effect_is_an_error(kind, name, option):
+    with pytest.raises(ConfigError, match=f"^{next(iter(option))}.* has no effect"):
+        module(kind(f"{folder(name)}/{name}", **option))
+
+
+def test_this_package_and_part_of_the_standard_library_are_corpora():
+    sources = sorted((ROOT / "lm_datamodule").rglob("*.py"))
+    assert module(Text(ROOT / "lm_datamodule")).summary().splits[0].documents >= len(sources)
+    library = Path(sysconfig.get_path("stdlib"), "email")
+    assert module(Text(library, on_error="skip")).summary().splits[0].documents > 20
