@@ -77,9 +77,10 @@ def _rows_within(whole: dict[str, Any], picker: Picker) -> list[Any]:
             return [whole]
         if all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts):
             return [dict(zip(whole, row)) for row in zip(*parts)]
-        is_indexed = all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts)
-        if is_indexed and (len(parts) > 1 or all(map(str.isdecimal, parts[0]))):
-            return [{name: column[key] for name, column in whole.items()} for key in parts[0]]
+        if all(isinstance(part, dict) for part in parts):
+            index = list(dict.fromkeys(key for part in parts for key in part))
+            if all(map(str.isdecimal, index)) or (len(parts) > 1 and all(len(part) == len(index) for part in parts)):
+                return [{name: column.get(key) for name, column in whole.items()} for key in index]
         return [whole]
     names, cells = whole.get("columns"), whole.get("data")
     if isinstance(names, list) and isinstance(cells, list) and all(isinstance(row, list) for row in cells):

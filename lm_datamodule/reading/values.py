@@ -33,8 +33,8 @@ class Label(str):
 
 
 # Unlike orjson, these take what Python's own `json.dump` writes: NaN, and half of a surrogate pair.
-JSON = json.JSONDecoder(parse_constant=lambda _: None)
-JSON_AS_SPELT = json.JSONDecoder(parse_float=SpeltNumber, parse_constant=lambda _: None)
+JSON = json.JSONDecoder()
+JSON_AS_SPELT = json.JSONDecoder(parse_float=SpeltNumber, parse_constant=SpeltNumber)
 
 
 def is_null(value: Any) -> bool:
