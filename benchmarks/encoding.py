@@ -22,7 +22,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from benchmarks import peers
 from benchmarks.measure import compare, fresh, timed
-from lm_datamodule import QA, Chars, Chat, LMDataModule, Text
+from lm_datamodule import QA, Chars, LMDataModule, Text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MARKER = "<|endoftext|>"
@@ -80,18 +80,6 @@ def with_tokenizers(path):
                 for found in tokenizer.encode_batch_fast([json.loads(line)["text"] for line in lines]):
                     np.array(found.ids, np.uint16)
 
-    return timed(encode)
-
-
-def with_transformers(path):
-    import transformers
-
-    def encode():
-        with open(path, "rb") as file:
-            talks = [json.loads(line)["messages"] for line in file]
-        tokenizer.apply_chat_template(talks)
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     return timed(encode)
 
 
@@ -156,21 +144,7 @@ def run(corpora, runs):
     }
     compare("JSONL with SmolLM2's tokenizer", "MB/s", contenders, min(runs, 3))
 
-    def talks():
-        pairs = list(corpora.cut_pairs())[:40_000]
-        turns = [
-            {"role": role, "content": pair[key]}
-            for pair in pairs
-            for role, key in (("user", "question"), ("assistant", "answer"))
-        ]
-        return ({"messages": turns[at : at + 4]} for at in range(0, len(turns), 4))
-
-    chat, pairs = corpora.rows("chat.jsonl", talks), corpora.many_pairs()
-    contenders = {
-        "lm_datamodule": ours(chat, Chat(chat), tokenizer=SMOL),
-        "apply_chat_template, no masks": rate(chat, with_transformers, chat),
-    }
-    compare("Chat with SmolLM2's template", "MB/s", contenders, min(runs, 3))
+    pairs = corpora.many_pairs()
     compare(
         "QA to a first batch",
         "MB/s",

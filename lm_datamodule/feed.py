@@ -84,7 +84,7 @@ class Feed:
         found = [own for name, own in self.source.members.items() if own.has_prompts and member in (None, name)]
         if len(found) != 1:
             raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
-        return found[0].prompt(question, self.context)
+        return found[0].prompt_ids(question, self.context)
 
     # The loaders
 

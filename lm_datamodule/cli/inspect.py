@@ -6,6 +6,7 @@ from pathlib import Path
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cli.compose import feed_of, wants_colour
 from lm_datamodule.reading.tally import LISTED
+from lm_datamodule.reports.divided_chats import divided_chats
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise
 from lm_datamodule.reports.terminal import legend, origin, row_text
@@ -15,7 +16,8 @@ from lm_datamodule.reports.trace import sample_rows
 def run(arguments: argparse.Namespace) -> None:
     data, colour = feed_of(arguments).data, wants_colour(arguments)
     summary = summarise(data, data.options.batch_size, arguments.ranks or 1)
-    rows = sample_rows(data, arguments.rows)
+    rows = [(origin(row), row.runs) for row in sample_rows(data, arguments.rows)]
+    rows += divided_chats(data) if rows else []
     if arguments.html:
         try:
             Path(arguments.html).write_text(page(data, summary, rows), "utf-8")
@@ -24,5 +26,5 @@ def run(arguments: argparse.Namespace) -> None:
     print(summary.text(LISTED))
     if rows:
         print(f"\n{legend(colour)}")
-    for row in rows:
-        print(f"\n── {origin(row)}\n{row_text(row, colour)}")
+    for heading, runs in rows:
+        print(f"\n── {heading}\n{row_text(runs, colour)}")

@@ -15,4 +15,4 @@ def run(arguments: argparse.Namespace) -> None:
     rows = trace_step(Feed(**config["data"]), arguments.checkpoint, arguments.step, placement)
     print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
     for row in rows:
-        print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row, colour)}")
+        print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row.runs, colour)}")

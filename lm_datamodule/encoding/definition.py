@@ -133,6 +133,8 @@ def _settings(config: dict[str, Any], template: Any) -> dict[str, Any]:
     settings["additional_special_tokens"] = list(map(spelling, others.values() if isinstance(others, dict) else others))
     if isinstance(template, list):
         template = {item["name"]: item["template"] for item in template}
+    if isinstance(template, dict) and template.get("tool_use"):
+        settings["tool_use_template"] = template["tool_use"]
     return settings | {"chat_template": template.get("default") if isinstance(template, dict) else template}
 
 

@@ -63,6 +63,11 @@ class Encoded:
         return self._cache.derive("index", self.key, chunks, keep=self.is_large)
 
     @property
+    def rows_read(self) -> int:
+        """The documents, where all those of one chat count as one."""
+        return sum(int(e["opens_row"].sum()) if e.count("opens_row") else e.count("starts") for e in self._entries)
+
+    @property
     def checksum(self) -> str:
         """Of all the ids and masks that a tokenizer gave. Checkpoints store it."""
         parts = ([Checksum(*entry.manifest["checksums"][name]) for entry in self._entries] for name in CHECKED_ARRAYS)

@@ -13,6 +13,9 @@ _COUNTED: dict[Count, tuple[str, str]] = {
     "empty": ("row", "left out as empty"),
     "empty fields": ("row", "with an empty field in the template"),
     "surrogates": ("row", "with half of a surrogate pair, which became U+FFFD"),
+    "cut prompts": ("answer", "trained without the end of the generation prompt, which the finished turn lacks"),
+    "opening replies": ("chat", "that the assistant opens, with no loss on that message"),
+    "weights": ("answer", "with a weight other than 0 or 1, which counts as 1"),
 }
 
 

@@ -118,7 +118,8 @@ class QAEncoder:
             ids, edges = encode(list(map(operator.add, prompts, answers)), marked=marked)
             # A trailing space is the model's to write: most tokenizers join it to the word that follows.
             heads = [prompt.removesuffix(" ") for prompt in prompts]
-            loss_starts = tokenizer.tokens_within(heads, ids, edges, marked, self.allowed)
+            past = tokenizer.tokens_past(tokenizer.lengths_of(heads, marked, self.allowed), ids, edges[:-1])
+            loss_starts = np.minimum(past, edges[1:]) - edges[:-1]
         tokens, edges = _between(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
         return tokens, edges, loss_starts + len(tokenizer.bos)
 

@@ -15,6 +15,9 @@ class Spellings(NamedTuple):
     openers: str
     """Their first characters. Looking for one character is ten times as fast as the pattern."""
 
+    def is_in(self, text: str) -> bool:
+        return any(opener in text and self.pattern.search(text, text.index(opener)) for opener in self.openers)
+
     def tally(self, columns: Sequence[Sequence[str]], tally: Tally) -> bool:
         """Count the rows in which some column holds one, and say whether any does."""
         search = self.pattern.search
@@ -26,13 +29,14 @@ class Spellings(NamedTuple):
             if opener in text and (match := search(text, text.index(opener)))
         }
         if found:
-            tally.counts["spelt"] += len(found)
-            tally.spelt = tally.spelt or found[min(found)]
+            tally.count_spelt(found[min(found)], len(found))
         return bool(found)
 
 
 @functools.lru_cache(maxsize=32)
-def spellings_of(tokens: tuple[str, ...]) -> Spellings:
+def spellings_of(tokens: tuple[str, ...], unless_before: str = "") -> Spellings:
     longest_first = sorted(tokens, key=len, reverse=True)
-    pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    pattern = re.compile(
+        f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})" + f"(?!{unless_before})" * bool(unless_before)
+    )
     return Spellings(pattern, "".join(sorted({token[:1] for token in tokens})))

@@ -1,7 +1,9 @@
 """A tokenizer that loads only when there is text to encode. What else is asked of it is remembered in the cache."""
 
 import re
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -26,7 +28,9 @@ _PROBE = "The quick brown fox isn't 12345.6 years OLD.\n\n  def f(x):\treturn x 
 _ANCHOR = "a"
 _CUTS = (re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), re.compile(r"(?<=\w)\W"), re.compile(r"(?<=\S)\s"))
 _CONTEXT, _TRIES = 256, 8
-_MARK = "\ufdd0c1b7e04d{:x}\ufdd1"
+MARK_START = f"q{secrets.token_hex(4)}q"
+"""Random, so that no text can forge a mark. It is ASCII, which is the quickest to search and to hand over."""
+MARK = re.compile(f"{MARK_START}[0-9]+q")
 
 Allowed = tuple[str, ...]
 """The special tokens whose spelling in the data becomes the token."""
@@ -116,19 +120,18 @@ class Tokenizer:
             return self._encode(texts, marked, allowed)
         return self._encode_in_pieces(texts, continued, marked, allowed)
 
-    def tokens_within(self, heads: Sequence[str], ids: Array, edges: Ints, marked: bool, allowed: Allowed) -> Ints:
-        """How many of each encoded text's tokens lie wholly within its head, which is how that text starts.
+    def lengths_of(self, heads: Sequence[str], marked: bool, allowed: Allowed = ()) -> Ints:
+        """For `tokens_past`: how much each text spells, in the tokenizer's own terms, whatever it normalises."""
+        ids, edges = self.encode_all(heads, marked=marked, allowed=allowed)
+        return np.diff(edges_of(self._spelt_lengths.take(ids))[edges])
 
-        A head alone may be cut into other tokens, but they spell as much. So this measures both in the tokenizer's own
-        terms, and holds whatever it normalises.
+    def tokens_past(self, lengths: Ints, ids: Array, starts: Ints) -> Ints:
+        """The first token from each start that is not wholly within a head of that length.
+
+        A head alone may be cut into other tokens than it is within a longer text, but they spell as much.
         """
-        # A special token's length is unknown, since it may stand for an unknown word. Any large number will do.
-        lengths = np.where(self._lengths.by_id > 0, self._lengths.by_id, 1 << 16)
-        head_ids, head_edges = self.encode_all(heads, marked=marked, allowed=allowed)
-        head_lengths = np.diff(edges_of(lengths.take(head_ids))[head_edges])
-        ends = edges_of(lengths.take(ids))
-        stops = ends.searchsorted(ends[edges[:-1]] + head_lengths, "right") - 1
-        return np.minimum(stops, edges[1:]) - edges[:-1]
+        ends = edges_of(self._spelt_lengths.take(ids))
+        return ends.searchsorted(ends[starts] + lengths, "right") - 1
 
     def token_bytes(self) -> Ints | None:
         """The bytes of text that each id stands for, with 0 for special tokens. None if the vocabulary does not say."""
@@ -151,13 +154,20 @@ class Tokenizer:
                 at += 1
         return None
 
-    def mark(self, literal: str) -> str:
+    def mark(self, literal: str, unless_before: str = "") -> str:
         """A template's own text, with each special token replaced by a mark that users' text does not hold.
 
         Marks are ordinary added tokens with their special token's flags. So a whole rendered text is encoded in one go,
         exactly as its tokenizer would, while whatever spells a special token between the marks stays text.
         """
-        return self._marked([literal], self.specials)[0]
+        return self._marked(literal, spellings_of(self.specials, unless_before))
+
+    def with_specials(self, tokens: Iterable[str]) -> "Tokenizer":
+        """One that takes these added tokens for special too, and so does not find them in text."""
+        if not (new := sorted(set(tokens) - set(self.specials))):
+            return self
+        settings = self.settings | {"additional_special_tokens": self.settings["additional_special_tokens"] + new}
+        return Tokenizer(replace(self._definition, settings=settings), self._eos_token, self._cache)
 
     def allowed(self, option: Literal["all"] | Sequence[str] | None) -> Allowed:
         """The special tokens that the option `allowed_special` names."""
@@ -175,6 +185,16 @@ class Tokenizer:
     def specials(self) -> tuple[str, ...]:
         return tuple(sorted(self._spec.specials))
 
+    @property
+    def added(self) -> list[str]:
+        """The tokens that are matched whole, special or not."""
+        return [token["content"] for token in self._spec.added]
+
+    @cached_property
+    def is_special(self) -> Array:
+        """By id."""
+        return np.isin(np.arange(self.size), self.special_ids)
+
     @cached_property
     def special_ids(self) -> list[int]:
         return [token["id"] for token in self._spec.specials.values()]
@@ -186,6 +206,11 @@ class Tokenizer:
     @cached_property
     def _lengths(self) -> TokenLengths:
         return token_lengths(self._spec)
+
+    @cached_property
+    def _spelt_lengths(self) -> Ints:
+        """A special token's length is unknown, since it may stand for an unknown word. Any large number will do."""
+        return np.where(self._lengths.by_id > 0, self._lengths.by_id, 1 << 16)
 
     @cached_property
     def _engine(self) -> Engine:
@@ -201,7 +226,7 @@ class Tokenizer:
 
     @cached_property
     def _marks(self) -> dict[str, str]:
-        return {content: _MARK.format(token["id"]) for content, token in self._spec.specials.items()}
+        return {content: f"{MARK_START}{token['id']}q" for content, token in self._spec.specials.items()}
 
     @cached_property
     def _marking(self) -> tuple[Engine, Array]:
@@ -242,15 +267,16 @@ class Tokenizer:
 
         return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
 
-    def _marked(self, texts: Sequence[str], tokens: Allowed) -> list[str]:
-        marks, replace = self._marks, spellings_of(tokens).pattern.sub
-        return [replace(lambda found: marks[found[0]], text) for text in texts]
+    def _marked(self, text: str, spellings: Spellings) -> str:
+        parts = spellings.pattern.split(text)
+        parts[1::2] = map(self._marks.__getitem__, parts[1::2])
+        return "".join(parts)
 
     def _encode(self, texts: Sequence[str], marked: bool, allowed: Allowed) -> tuple[Array, Ints]:
         if not (marked or allowed):
             return self._engine.encode(texts)
         engine, real_ids = self._marking
-        ids, edges = engine.encode(self._marked(texts, allowed) if allowed else texts)
+        ids, edges = engine.encode([self._marked(text, spellings_of(allowed)) for text in texts] if allowed else texts)
         return real_ids[ids], edges
 
     def _encode_in_pieces(

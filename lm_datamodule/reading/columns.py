@@ -17,6 +17,8 @@ class Columns:
     """Those of a template. One that is null or absent is empty, but a file must have each."""
     optional: Sequence[str] = ()
     """None where they are null or absent. If these are all there is, a file must have one of them."""
+    named: Sequence[str] = ()
+    """Those of the optional ones that a file must have, since the user named them."""
     as_text: bool = True
     """False leaves the values as they are."""
 

@@ -32,6 +32,8 @@ def decoder_for(kind: Any, feature: Any, as_text: bool) -> Decoder | None:
         own = {
             field.name: found for field in kind if (found := decoder_for(field.type, fields.get(field.name), as_text))
         }
+        if not as_text:  # Arrow gives each value every key that any has, as null, which would corrupt a tool's schema
+            return _unless_null(lambda row: {k: own[k](v) if k in own else v for k, v in row.items() if v is not None})
         return (
             _unless_null(lambda row: row | {name: decode(row[name]) for name, decode in own.items()}) if own else None
         )

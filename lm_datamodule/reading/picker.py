@@ -52,7 +52,7 @@ class Picker:
     def __init__(self, columns: Columns, rules: RowRules, tally: Tally) -> None:
         self.columns, self._rules, self.tally = columns, rules, tally
         filtered = rules.filters.columns if rules.filters else []
-        self.needed = list(dict.fromkeys([*columns.fields, *columns.required, *filtered]))
+        self.needed = list(dict.fromkeys([*columns.fields, *columns.required, *columns.named, *filtered]))
         """The columns that a file must have."""
         self.unseen = [name for name in self.needed if name not in columns.required]
         """Those of them that a row may lack, and that no row has had so far."""
@@ -60,7 +60,7 @@ class Picker:
 
     @property
     def all_names(self) -> list[str]:
-        return [*self.needed, *self.columns.optional]
+        return list(dict.fromkeys([*self.needed, *self.columns.optional]))
 
     def lacking(self, keys: Sequence[str]) -> str | None:
         """A column that a file with these columns would need."""
@@ -116,8 +116,10 @@ class Picker:
         """The values as the encoder takes them. Each row's first problem goes into `problems`."""
         values, columns = records.values(name), self.columns
         usual = {str} if columns.as_text else {str, list, dict}
-        if set(map(type, values)) <= usual:
+        if (kinds := set(map(type, values))) <= usual:
             return values
+        if name in columns.optional and kinds <= {type(ABSENT), type(None)}:
+            return [None] * len(values)
         values = list(values)
         for number, value in enumerate(values):
             try:

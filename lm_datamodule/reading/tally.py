@@ -8,7 +8,19 @@ from typing import Any, Literal, Self
 LISTED = 100
 """The most bad rows of one part whose place and problem are kept."""
 
-Count = Literal["rows", "filtered", "bad", "empty", "empty fields", "surrogates", "decoded", "spelt"]
+Count = Literal[
+    "rows",
+    "filtered",
+    "bad",
+    "empty",
+    "empty fields",
+    "surrogates",
+    "decoded",
+    "spelt",
+    "cut prompts",
+    "opening replies",
+    "weights",
+]
 
 
 @dataclass
@@ -22,6 +34,10 @@ class Tally:
     """Why the whole input is left out, as a message that goes on from its name."""
     spelt: str | None = None
     """A special token that the data spells."""
+
+    def count_spelt(self, token: str, documents: int = 1) -> None:
+        self.counts["spelt"] += documents
+        self.spelt = self.spelt or token
 
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in (vars(self) | {"counts": dict(+self.counts)}).items() if value}

@@ -9,9 +9,9 @@ from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.reading.tally import LISTED
+from lm_datamodule.reports.divided_chats import Shown
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
-from lm_datamodule.reports.terminal import origin, shown
-from lm_datamodule.reports.trace import TracedRow
+from lm_datamodule.reports.terminal import shown
 from lm_datamodule.sources.open_data import OpenData
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
@@ -33,7 +33,7 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; 
 """
 
 
-def page(data: OpenData, summary: Summary, rows: Sequence[TracedRow]) -> str:
+def page(data: OpenData, summary: Summary, rows: Sequence[Shown]) -> str:
     colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(data.members)}
     table = [_cells("th", HEADINGS), *(_cells("td", split.cells()) for split in summary.splits)]
     histograms = [
@@ -66,9 +66,10 @@ def _cells(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
 
 
-def _row(row: TracedRow) -> str:
-    spans = "".join(f'<span class="{kind}">{_text(shown(kind, text))}</span>' for kind, text in row.runs)
-    return f'<p class="origin">{_text(origin(row))}</p><pre>{spans}</pre>'
+def _row(row: Shown) -> str:
+    heading, runs = row
+    spans = "".join(f'<span class="{kind}">{_text(shown(kind, text))}</span>' for kind, text in runs)
+    return f'<p class="origin">{_text(heading)}</p><pre>{spans}</pre>'
 
 
 def _short(number: float) -> str:

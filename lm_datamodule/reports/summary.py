@@ -8,6 +8,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import printable
+from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenSplit
@@ -47,6 +48,8 @@ class SplitSummary:
     """Of all positions, padding included."""
     passes: float | None
     """How often the first epoch goes over these training rows."""
+    chats: int | None = None
+    """For Chat, whose documents are examples. There are more of those where the template rewrites history."""
 
     def cells(self) -> list[str]:
         counts = (self.files, self.documents, self.tokens, self.rows, self.truncated, self.dropped)
@@ -79,6 +82,9 @@ class Summary:
 
     def note_lines(self, examples: int) -> Iterator[str]:
         """Each note, and under it up to so many of its files or rows."""
+        for own in self.splits:
+            if own.chats is not None:
+                yield printable(f"{own.source}: {own.chats:,} {own.split} chats give {own.documents:,} examples")
         for source, notes in self.notes.items():
             for note in notes:
                 yield printable(f"{source}: {note.count:,} {note.unit}{'s' * (note.count != 1)} {note.what}")
@@ -129,6 +135,9 @@ def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) 
                     padding_share=1 - usage.inputs / positions if rows else 0.0,
                     loss_share=usage.targets / positions,
                     passes=drawn.get(name, 0) / max(1, rows) if split == "train" else None,
+                    chats=int(index["opens_row"][own_documents(opened, index)].sum())
+                    if index and "opens_row" in index
+                    else None,
                 )
             )
     notes = {name: list(member.notes) for name, member in data.members.items()}
@@ -139,4 +148,9 @@ def document_lengths(opened: OpenSplit) -> Ints | None:
     if (index := opened.collection.index) is None:
         return None
     lengths: Ints = np.diff(index["starts"], append=opened.stream.corpus.size)
-    return lengths[ragged(*opened.stream.documents(index["starts"]))]
+    return lengths[own_documents(opened, index)]
+
+
+def own_documents(opened: OpenSplit, index: Arrays) -> Ints:
+    """The numbers of those that have a token in the split."""
+    return ragged(*opened.stream.documents(index["starts"]))

@@ -30,5 +30,5 @@ def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
     return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"
 
 
-def row_text(row: TracedRow, colour: bool) -> str:
-    return "".join(styled(kind, text, colour) for kind, text in row.runs)
+def row_text(runs: list[tuple[Kind, str]], colour: bool) -> str:
+    return "".join(styled(kind, text, colour) for kind, text in runs)

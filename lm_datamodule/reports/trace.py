@@ -100,7 +100,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
         tokens += [(True, targets[stop - 1])] * (targets[stop - 1] != IGNORE)
         runs += [("boundary", "")] * (start > 0)
         for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
-            runs += _decoded("loss" if is_target else "masked", [token for _, token in group], codec)
+            runs += decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):
         runs.append(("padding", f"{len(inputs) - length} padding"))
     return {
@@ -113,7 +113,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     }
 
 
-def _decoded(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
+def decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
     """A remark follows each special token that is only spelt out, since decoded it looks like the token."""
     text = "".join(f"{i} " for i in ids) if codec is None else codec.decode(ids)
     if not isinstance(codec, Tokenizer):

@@ -93,7 +93,7 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
     ignored = ("version", "evidence", *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
-    if "overlong" in keys and None in (old.get("overlong"), new.get("overlong")):  # it counts only where it applies
+    if "overlong" in keys and _is_same_fitting(old, new):
         keys.remove("overlong")
     if "stride" in keys and (old.get("stride"), new.get("stride")) == (old["seq_len"], new["seq_len"]):
         keys.remove("stride")
@@ -108,6 +108,12 @@ def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterato
         now = new["evidence"].get(kind)
         if now is not None and now["scope"] == then["scope"] and now["hash"] != then["hash"]:
             yield _changed_files(then, member.evidence[kind].contents) + _ETAG_ADVICE * (kind == "etags")
+
+
+def _is_same_fitting(old: Identity, new: Identity) -> bool:
+    """`overlong` is None where it applies to no example. And in version 1, Chat's default was "truncate"."""
+    ways = old.get("overlong"), new.get("overlong")
+    return None in ways or (old["version"] == 1 and new["backend"] == "chat" and ways == ("truncate", "cut"))
 
 
 def _changed_results(old: Identity, new: Identity) -> list[str]:

@@ -3,21 +3,25 @@
 An example of n tokens takes n - 1 columns: its last token is a target and never an input.
 """
 
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.packing import pack
+
+Overlong = Literal["cut", "truncate", "drop", "error"]
+"""What becomes of an example that is too long. Truncated, it keeps its end token. Cut, it does not."""
 
 
 class Fitting(NamedTuple):
     """How examples are fitted to rows."""
 
     seq_len: int
-    truncates: bool
-    """An example that is too long is cut. Otherwise it is dropped."""
+    overlong: Overlong
     trains_on_all: bool
     """Every token is a target, and not only those of the answer. This needs examples of one span each."""
     packs: bool
@@ -52,6 +56,8 @@ class Flaws(NamedTuple):
     truncated: int
     dropped: int
     empty_answers: int
+    unanswered: int
+    """Those of the dropped that have no target at any length."""
 
 
 class ExamplePlan:
@@ -61,9 +67,9 @@ class ExamplePlan:
         self.arrays = arrays
 
     @classmethod
-    def make(cls, index: Arrays, corpus_size: int, documents: Ints, fitting: Fitting) -> Self:
+    def make(cls, index: Arrays, corpus: Corpus, documents: Ints, fitting: Fitting) -> Self:
         """Plan rows for `documents`, which are numbers in `index`."""
-        starts, lengths = index["starts"][documents], np.diff(index["starts"], append=corpus_size)[documents]
+        starts, lengths = index["starts"][documents], np.diff(index["starts"], append=corpus.size)[documents]
         is_overlong = lengths > fitting.seq_len + 1
         spans = _spans_that_fit(index, documents, is_overlong, fitting)
 
@@ -87,8 +93,12 @@ class ExamplePlan:
             edges_of(target_ranges[:, 1] - target_ranges[:, 0])[range_edges],
         )
         end_columns, end_ids = columns + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
+        if fitting.overlong == "cut" and (cut := np.flatnonzero(is_overlong[kept])).size:
+            ends = Pieces(starts[kept[cut]] + widths[cut], np.ones_like(cut), np.arange(len(cut)))
+            end_ids[cut] = corpus.read(ends, (len(cut), 1), None)[:, 0]
         placed = PlacedExamples(starts[kept], widths, columns, end_columns, end_ids)
-        flaws = Flaws(is_overlong[kept].sum(), len(documents) - len(kept), index["span_is_empty"][spans.numbers].sum())
+        empty, unanswered = index["span_is_empty"][spans.numbers], index["span_counts"][documents] == 0
+        flaws = Flaws(is_overlong[kept].sum(), len(documents) - len(kept), empty.sum(), unanswered.sum())
         return cls(
             {
                 "rows": np.stack(totals, 1).ravel(),
@@ -146,8 +156,9 @@ def _spans_that_fit(index: Arrays, documents: Ints, is_overlong: Array, fitting:
     numbers = ragged(edges_of(index["span_counts"])[documents], counts)
     owners = np.arange(len(documents)).repeat(counts)
     firsts, stops = np.maximum(index["span_starts"][numbers], 1), index["span_stops"][numbers]  # token 0 is no target
-    has_room = (stops <= room) | (firsts + 2 <= room)  # a cut span keeps one token of its own, and its end token
-    fits = (firsts < stops) & has_room & (fitting.truncates | ~is_overlong[owners])
+    least = 2 if fitting.overlong == "truncate" else 1  # one token of its own, and any end token
+    has_room = (stops <= room) | (firsts + least <= room)
+    fits = (firsts < stops) & has_room & ((fitting.overlong in ("cut", "truncate")) | ~is_overlong[owners])
     counts = np.bincount(owners[fits], minlength=len(documents))
     return _Spans(numbers[fits], firsts[fits], np.minimum(stops[fits], room), counts)
 

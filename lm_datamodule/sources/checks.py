@@ -56,8 +56,8 @@ def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int) ->
     if isinstance(train.rows, Windows):
         seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
         fixes += [f"seq_len={seq_len}"] if seq_len > 0 else []
-    elif train.dropped:
-        fixes.append(f"a larger seq_len, since {train.dropped:,} examples were dropped")
+    elif unfit := train.dropped - train.unanswered:
+        fixes.append(f"a larger seq_len, since {unfit:,} examples were dropped")
     fix = f"Use {' or '.join(fixes)}, or add data." if fixes else "Add data, or hold less of it out."
     return (
         f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and a batch takes "

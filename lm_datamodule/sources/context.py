@@ -94,6 +94,8 @@ class OpenSplit:
     truncated: int = 0
     dropped: int = 0
     empty_answers: int = 0
+    unanswered: int = 0
+    """Those of the dropped that have no target at any length."""
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
 

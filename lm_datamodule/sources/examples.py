@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_do
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.rows.example_plan import ExamplePlan, Fitting
+from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.tables import TableSource
@@ -26,7 +26,7 @@ from lm_datamodule.sources.tables import TableSource
 class ExampleSource(TableSource):
     """A source that makes an example of each row of a table, and pads or packs those."""
 
-    overlong: Literal["truncate", "drop", "error"] = "truncate"
+    overlong: Overlong = "truncate"
     """What happens to an example of more than `seq_len + 1` tokens."""
     pack: bool = False
     """Put several examples in a row."""
@@ -62,7 +62,10 @@ class ExampleSource(TableSource):
                 )
         self._warn_of_flaws(splits, context.options.seq_len)
         train = splits["train"]
-        fitting = {"pack": self.pack, "overlong": self.overlong if train.truncated or train.dropped else None}
+        fitting = {
+            "pack": self.pack,
+            "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
+        }
         common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
         common["checksum"] = encoded["train"].checksum
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
@@ -73,13 +76,20 @@ class ExampleSource(TableSource):
         def files(concerned: list[OpenSplit]) -> str:
             return ", ".join(dict.fromkeys(opened.collection.contents[0][0] for opened in concerned))
 
-        if unfit := [opened for opened in splits.values() if opened.truncated or opened.dropped]:
+        if unfit := [opened for opened in splits.values() if opened.truncated or opened.dropped > opened.unanswered]:
             counts = "; ".join(
-                f"{split}: {s.truncated:,} truncated, {s.dropped:,} dropped" for split, s in splits.items()
+                f"{split}: {s.truncated:,} truncated, {s.dropped - s.unanswered:,} dropped"
+                for split, s in splits.items()
             )
             warnings.warn(
-                f"{files(unfit)}: some examples do not fit seq_len={seq_len} or have no target ({counts}). "
-                "A larger seq_len keeps more.",
+                f"{files(unfit)}: some examples do not fit seq_len={seq_len} ({counts}). A larger seq_len keeps more.",
+                stacklevel=2,
+            )
+        if unanswered := [opened for opened in splits.values() if opened.unanswered]:
+            count = sum(opened.unanswered for opened in unanswered)
+            warnings.warn(
+                f"{files(unanswered)}: {count:,} rows are dropped, since nothing in them has loss. "
+                "Check that they have a reply, and that it is not marked as having none.",
                 stacklevel=2,
             )
         if empty := [opened for opened in splits.values() if opened.empty_answers]:
@@ -98,7 +108,7 @@ class ExampleSource(TableSource):
         trains_on_all: bool,
     ) -> OpenSplit:
         seq_len, size = context.options.seq_len, encoded.corpus.size
-        fitting = Fitting(seq_len, self.overlong == "truncate", trains_on_all, self.pack)
+        fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack)
 
         def compute() -> list[Arrays]:
             index = encoded.index
@@ -106,7 +116,7 @@ class ExampleSource(TableSource):
                 index["hashes"], fractions, split, lambda held: bool(index["span_counts"][held].any())
             )
             spans = spans_of_chosen(index["starts"], size, chosen)
-            plan = ExamplePlan.make(index, size, np.flatnonzero(chosen), fitting)
+            plan = ExamplePlan.make(index, encoded.corpus, np.flatnonzero(chosen), fitting)
             return [{**plan.arrays, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
 
         key = [encoded.key, fractions, split, list(fitting)]
@@ -115,7 +125,7 @@ class ExampleSource(TableSource):
             document, length = plan.first_overlong
             raise DataError(
                 f"{encoded.place(document)}: this example has {length:,} tokens, and seq_len={seq_len} takes "
-                f'{seq_len + 1:,}. Raise seq_len, or set overlong to "truncate" or "drop".'
+                f'{seq_len + 1:,}. Raise seq_len, or set overlong to "cut" or "drop".'
             )
         stream = Stream(
             encoded.corpus,

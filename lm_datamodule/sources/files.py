@@ -76,6 +76,11 @@ class FileSource(SingleSource):
     def as_hparams(self) -> dict[str, Any]:
         return {option: storable(value) for option, value in self._without_credentials().items()}
 
+    def _changed(self, *options: str) -> dict[str, Any]:
+        """Those that differ from their defaults, for `identity`. A state from before an option has none for it."""
+        changed = (option for option in options if getattr(self, option) != getattr(type(self), option))
+        return {option: "None" if getattr(self, option) is None else getattr(self, option) for option in changed}
+
     def _without_credentials(self) -> dict[str, Any]:
         values = self.as_mapping()
         for option in PATH_OPTIONS.values():

@@ -43,7 +43,7 @@ class QA(ExampleSource):
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return dataclasses.replace(context.tokenizer_vocabulary(), pad_id=self._pad_id(context))
 
-    def prompt(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
+    def prompt_ids(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
         encoder = self._encoder(context)
         if isinstance(question, str) and len(set(encoder.fields)) > 1:
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")

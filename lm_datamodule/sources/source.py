@@ -135,7 +135,7 @@ class SingleSource(Source):
         """What checkpoints know it by, beyond what `open` gives."""
         return {"backend": self.backend}
 
-    def prompt(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
+    def prompt_ids(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
         """With `has_prompts`: the ids that training puts before an answer."""
         raise NotImplementedError
 

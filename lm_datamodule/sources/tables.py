@@ -100,8 +100,8 @@ class TableSource(TextFileSource):
 
 def _refuse_many_spellings(encoded: Encoded) -> None:
     """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
-    count, total = encoded.findings.counts["spelt"], encoded.documents
-    if count >= _FEW_SPELLINGS and 10 * count >= total:
+    count = encoded.findings.counts["spelt"]
+    if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.rows_read):
         raise DataError(
             f"{count:,} of {total:,} documents spell a special token, such as {encoded.findings.spelt}. Set "
             'allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'

@@ -42,8 +42,7 @@ class Text(TableSource):
                 raise ConfigError("Text takes column or template, not both. Name the column in the template.")
 
     def identity(self) -> dict[str, Any]:
-        given = (option for option in ("template", "document") if getattr(self, option) != getattr(Text, option))
-        return super().identity() | {option: getattr(self, option) for option in given}
+        return super().identity() | self._changed("template", "document")
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*answers are empty")
 
 LLAMA_3 = (
     "{{ bos_token }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|head|>assistant<|/head|>\n\n{% endif %}"
 )
 LLAMA_2 = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token }}[INST] {{ m.content.strip() }} [/INST]"
@@ -135,10 +136,9 @@ def test_truncation_ends_the_last_reply_that_has_room():
     talks = [
         talk("q", "one two three four five six", system="s"),
         talk("q", "a", "b " * 30, "c", system="s"),
-        talk("q"),
     ]
-    with pytest.warns(UserWarning, match="2 truncated, 1 dropped"):
-        found = chats(talks, SMOL, seq_len=20)
+    with pytest.warns(UserWarning, match="2 truncated, 0 dropped"):
+        found = chats(talks, SMOL, seq_len=20, overlong="truncate")
     assert [replies for _, replies in found] == [["one two three four<|im_end|>"], ["a<|im_end|>"]]
 
 
@@ -146,11 +146,19 @@ def test_truncation_ends_the_last_reply_that_has_room():
     ("messages", "template", "message"),
     [
         (talk("a", "b"), "{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token right after"),
-        (talk("a", "b"), "{% for m in messages %}{{ m.content | upper }}<|im_end|>{% endfor %}", "rewrites a message"),
-        (talk("a", "b"), "{{ messages[0].content }}<|im_end|>", "leaves out or repeats message 2"),
+        (
+            talk("a", "b"),
+            "{% for m in messages %}{{ m.content | upper }}<|im_end|>{% endfor %}",
+            "leaves out the content",
+        ),
+        (
+            talk("a", "b"),
+            "{% for m in messages %}{{ messages[0].content }}<|im_end|>{% endfor %}",
+            "leaves out the content of message 2",
+        ),
         (talk("a", "b"), "{{ raise_exception('no') }}", "refuses this row"),
         ([{"role": "bot", "content": "a"}], None, "the role 'bot'"),
-        ([{"role": "assistant", "content": None}], None, "not text"),
+        ([{"role": "assistant", "content": None}], None, "no content"),
         (["hi"], None, "not a list of messages"),
     ],
 )

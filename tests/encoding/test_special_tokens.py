@@ -34,7 +34,7 @@ def test_an_empty_list_is_the_default_but_for_that_error(encoded):
 
 def test_inspect_tells_a_spelling_from_the_token():
     (row,) = module(Text(rows(2), allowed_special=["<end>"]), seq_len=9).trace(0)
-    assert row_text(row, colour=False) == "⟦a⟧<sep>[as text]b<end><|endoftext|>a"
+    assert row_text(row.runs, colour=False) == "⟦a⟧<sep>[as text]b<end><|endoftext|>a"
     assert row.text == "a<sep>b<end><|endoftext|>a"
 
 

@@ -15,7 +15,7 @@ import tiktoken
 
 from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, ResumeError, Shards, Text
 from lm_datamodule.resume.state import VERSION
-from tests.support import byte_tokenizer, jsonl, llmc, rows, write
+from tests.support import SEP, byte_tokenizer, jsonl, llmc, rows, write
 
 FOLDER = Path(__file__).parent / "states"
 TEMPLATE = "{% for m in messages %}<sep>{{ m.content }}<end>{% endfor %}"
@@ -86,7 +86,14 @@ def test_a_saved_state_is_followed_by_the_same_batches(version):
         made[name].setup("fit")
         again[name].load_state_dict(made[name].state_dict())
         assert [row.input_ids for row in made[name].trace(0)] == case["step 0"]
-        assert following(made[name]) == following(again[name]) == case["following"], name
+        expected = case["following"]
+        if (version, name) == (1, "chat"):  # with no generation prompt, the model has to write the <sep> of its turn
+            expected = [[inputs, list(map(with_loss_on_the_opening, inputs, targets))] for inputs, targets in expected]
+        assert following(made[name]) == following(again[name]) == expected, name
+
+
+def with_loss_on_the_opening(inputs, targets):
+    return [SEP if following == SEP else target for following, target in zip([*inputs[1:], None], targets)]
 
 
 def resumed(name, **changed):

@@ -1,0 +1,1 @@
+"""From rows of messages to examples, on any chat template."""

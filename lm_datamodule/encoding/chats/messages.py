@@ -1,0 +1,168 @@
+"""A message, from any of the forms that data sets give it."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from lm_datamodule.base.errors import brief
+from lm_datamodule.reading.values import JSON, as_text, is_null, without_surrogates
+
+THINK_TAGS = ("<think>", "</think>")
+
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+_ROLES |= {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), "assistant")}
+_ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_INLINE = re.compile(r"(\s*<think>\n*)(.*?)(\n*</think>\s*)", re.DOTALL)
+_PLAIN_ROLES = ("user", "assistant", "system")
+
+
+class BadChat(Exception):
+    """What is wrong with one row, and the fix. Whoever knows its line reports it."""
+
+
+class Call(NamedTuple):
+    """A call of a tool."""
+
+    name: str
+    arguments: Any
+    as_given: str | None = None
+    """The arguments, where the data has them as JSON text."""
+    id: str | None = None
+
+
+class Message(NamedTuple):
+    """One message, in no template's dialect."""
+
+    role: str
+    content: str | None
+    """None only beside calls."""
+    weight: float = 1.0
+    """0 means that a reply has no loss."""
+    reasoning: str = ""
+    inline: tuple[str, str] | None = None
+    """What stood before and after the reasoning, if it was the start of the content."""
+    calls: tuple[Call, ...] = ()
+    extras: dict[str, Any] | None = None
+    """Its other keys, such as `name`, which go to the template as they are."""
+
+    @property
+    def has_loss(self) -> bool:
+        return self.role == "assistant" and self.weight != 0
+
+    @property
+    def whole_content(self) -> str:
+        """As the data has it, with any inline reasoning."""
+        return (self.reasoning.join(self.inline) if self.inline else "") + (self.content or "")
+
+
+def parsed(value: Any, what: str) -> Any:
+    """Lists and mappings may be JSON text, as they are in a CSV file."""
+    if not isinstance(value, str):
+        return value
+    try:
+        found = JSON.decode(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise BadChat(f"{brief(value)} is not JSON, which {what} must be. Fix or remove the row.") from None
+    return without_surrogates(found) if "\\ud" in value or "\\uD" in value else found
+
+
+def messages_of(value: Any) -> list[Message]:
+    listed = parsed(value, "a list of messages") or []
+    if not isinstance(listed, list):
+        raise BadChat(f"{brief(value)} is not a list of messages. Fix or remove the row.")
+    return list(map(message_of, listed))
+
+
+def message_of(given: Any) -> Message:
+    if not isinstance(given, dict):
+        raise BadChat(f"this is not a list of messages, since it holds {brief(given)}. Fix or remove the row.")
+    role, content = given.get("role"), given.get("content")
+    if len(given) == 2 and type(content) is str and role in _PLAIN_ROLES and "</think>" not in content:
+        return Message(role, content)
+    rest = {key: value for key, value in given.items() if not is_null(value)}
+    named_role, content = str(_take(rest, "role", "from")).strip().lower(), _take(rest, "content", "value")
+    if (role := _ROLES.get(named_role)) is None:
+        raise BadChat(f"a message has the role {brief(named_role)}. Use one of: {', '.join(_ROLES)}.")
+    weight = _weight(rest)
+    reasoning = next(filter(None, [_text(rest.pop(key, "")) for key in _REASONING_KEYS]), "")
+    calls = _calls(rest.pop("tool_calls", None)) + _calls(rest.pop("function_call", None))
+    if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
+        content, thought, called = _from_parts(content)
+        reasoning, calls = reasoning or thought, calls + called
+    elif isinstance(content, list | dict) and (role == "tool" or named_role == "function_call"):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif content is not None:
+        content = _text(content)
+    elif not calls:
+        raise BadChat(f"a message of the {role} has no content. Fix or remove the row.")
+    inline = None
+    if role == "assistant" and content and not reasoning and (found := _INLINE.match(content)):
+        reasoning, inline, content = found[2], (found[1], found[3]), content[found.end() :]
+    if named_role == "function_call":
+        content, calls = "", calls + _calls(content)
+    if role != "assistant" and (calls or reasoning):
+        raise BadChat(f"a message of the {role} has a call or reasoning, as only a reply may. Fix or remove the row.")
+    return Message(role, content, weight, reasoning, inline, calls, rest or None)
+
+
+def is_false(value: Any) -> bool:
+    return value.strip().lower() in ("false", "0", "0.0") if isinstance(value, str) else value == 0
+
+
+def _take(message: dict[str, Any], *names: str) -> Any:
+    """Remove the first of these keys that it has, in any case, and give the value."""
+    keys = {key.strip().lower(): key for key in message}
+    return next((message.pop(keys[name]) for name in names if name in keys), None)
+
+
+def _weight(message: dict[str, Any]) -> float:
+    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
+    if not is_false(message.pop("masked", False)) or any(map(is_false, weights)):
+        return 0.0
+    return next((float(weight) for weight in weights if isinstance(weight, int | float) and weight != 1), 1.0)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list | dict) or is_null(value):
+        raise BadChat(f"a message holds {brief(value)} where text belongs. Fix or remove the row.")
+    return as_text(value, "content", 0)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text"
+
+
+def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
+    """The content, the reasoning and the calls."""
+    content, reasoning, calls = "", "", list[Call]()
+    for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind not in ("text", "reasoning", "thinking", "tool_call"):
+            raise BadChat(f"a message has a part that is not text: {brief(part)}. Fix or remove the row.")
+        value = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
+        if kind == "tool_call":
+            calls += _calls(part if value is None else value)
+        elif kind == "text":
+            content += _text(value)
+        else:
+            reasoning += _text(value)
+    return content, reasoning, tuple(calls)
+
+
+def _calls(value: Any) -> tuple[Call, ...]:
+    found = parsed(value, "a tool call") or []
+    return tuple(map(_call, found if isinstance(found, list) else [found]))
+
+
+def _call(given: Any) -> Call:
+    given = parsed(given, "a tool call")
+    function = given.get("function") or given if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadChat(f'{brief(given)} is no tool call with a "name". Fix or remove the row.')
+    arguments = function.get("arguments", function.get("parameters"))
+    as_given = arguments if isinstance(arguments, str) and arguments.strip() else None
+    if not isinstance(arguments := parsed(arguments, "the arguments of a call") or {}, dict):
+        raise BadChat(f"the arguments of a call are {brief(arguments)}, and no mapping. Fix or remove the row.")
+    return Call(function["name"], arguments, as_given, given.get("id"))

@@ -1,0 +1,171 @@
+"""The rule: a reply is trained in the context that an inference server would give it, on what the model must write.
+
+The context is the template's text for the messages before it, with the generation prompt. The reply is what the
+finished turn adds to that, through the token that stops generation. All texts here have marks for special tokens.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lm_datamodule.encoding.chats.guard import Guard
+from lm_datamodule.encoding.chats.messages import BadChat, Message
+from lm_datamodule.encoding.chats.template import (
+    ANSWER,
+    ANSWERED,
+    ARGUMENT,
+    ASKED,
+    CALLED,
+    QUESTION,
+    RESULT,
+    RETURNED,
+    TOOLS,
+    ChatTemplate,
+    Written,
+)
+from lm_datamodule.encoding.tokenizer import MARK, MARK_START
+
+_TAG = re.compile(rf"{MARK.pattern}|<[^<>]*>")
+_WORD = re.compile("[a-z0-9]+")
+_ANCHOR = "zqanchorqz"
+_NO_STOP = (
+    "the chat template puts no special token right after a reply, so a model could not learn to stop. "
+    "Give a chat_template that ends each reply with one, such as eos_token."
+)
+
+
+class Reply(NamedTuple):
+    """One reply under the rule."""
+
+    context: str
+    text: str
+    """The targets."""
+    trailer: str
+    """What the template writes after the stop token."""
+    lacks_prompt: bool
+    """The generation prompt ends in text that this reply does not start with, which the context leaves out."""
+
+
+class _Ending(NamedTuple):
+    """How a template ends a finished reply."""
+
+    trailer: str = ""
+    next_role: str = ""
+    """For a template that writes no stop token: the start of the user's next turn, at which generation stops."""
+    next_role_after_call: str = ""
+
+
+class Replies:
+    """Applies the rule with one template."""
+
+    def __init__(self, template: ChatTemplate, guard: Guard) -> None:
+        self.template, self._guard = template, guard
+
+    def render(self, messages: Sequence[Written], tools: list[Any] | None, prompts: bool = False) -> str:
+        return self._guard.after(self.template.render(messages, tools, prompts))
+
+    def finished(self, messages: Sequence[Written], tools: list[Any] | None) -> str:
+        """The text of a whole chat, with the stop token of its last reply even if the template leaves that out."""
+        return self.render(messages, tools) + self._unwritten_stop(messages[-1])
+
+    def last(self, messages: Sequence[Written], tools: list[Any] | None, finished: str | None = None) -> Reply:
+        """The reply that these messages end with. Pass what `finished` gives for them, if that is at hand."""
+        prompt = self.render(messages[:-1], tools, prompts=True)
+        finished = finished or self.finished(messages, tools)
+        shared = _shared_length(prompt, finished)
+        if shared < len(prompt) and not self._generation_prompt.endswith(prompt[shared:]):
+            # The history differs too. So compare only what follows the message before the reply.
+            prompt_end, finished = self._tails(messages, tools)
+            if not prompt.endswith(prompt_end):
+                raise BadChat("the chat template hides where a reply starts. Give another chat_template.")
+            shared = _shared_length(prompt_end, finished)
+            return self._reply(prompt, len(prompt_end) - shared, finished[shared:])
+        return self._reply(prompt, len(prompt) - shared, finished[shared:])
+
+    def last_in_short(self, messages: Sequence[Written], tools: list[Any] | None) -> Reply:
+        """The same, but its context is only what follows the message before it."""
+        prompt_end, finished = self._tails(messages, tools)
+        shared = _shared_length(prompt_end, finished)
+        return self._reply(prompt_end, len(prompt_end) - shared, finished[shared:])
+
+    def _tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
+        """What follows the message before the last: in the prompt for the last, and in the finished chat."""
+        *earlier, before, reply = messages
+        content = before.get("content", "")
+        anchored = before | {
+            "content": content + _ANCHOR if isinstance(content, str) else [*content, {"type": "text", "text": _ANCHOR}]
+        }
+        texts = (
+            self.render([*earlier, anchored], tools, prompts=True),
+            self.finished([*earlier, anchored, reply], tools),
+        )
+        if not all(_ANCHOR in text for text in texts):
+            raise BadChat("the chat template leaves out the message before a reply. Give another chat_template.")
+        return texts[0].rpartition(_ANCHOR)[2], texts[1].rpartition(_ANCHOR)[2]
+
+    def refuse_cut_content(self, message: Message, reply: Reply) -> None:
+        """Some templates drop all that comes before a closing tag. They may trim or escape, so words are compared."""
+        if message.content and message.content.strip() not in reply.text:
+            words, text = _WORD.findall(self._guard.after(message.content).lower()), reply.text.lower()
+            if not all(word in text for word in words[:3] + words[-3:]):
+                raise BadChat("the chat template leaves out some of a reply's content. Give another chat_template.")
+
+    def _reply(self, prompt: str, left_out: int, written: str) -> Reply:
+        written_on = written.removesuffix(self._ending.trailer)
+        text = written_on.rstrip()
+        if not MARK.fullmatch(text, max(0, text.rfind(MARK_START))):
+            raise BadChat(_NO_STOP)
+        return Reply(prompt[: len(prompt) - left_out], text, written[len(text) :], left_out > 0)
+
+    def _unwritten_stop(self, message: Written) -> str:
+        ending = self._ending
+        return (
+            ""
+            if message["role"] != "assistant"
+            else ending.next_role_after_call
+            if "tool_calls" in message
+            else ending.next_role
+        )
+
+    def _trial(self, *arguments: Any, **options: Any) -> str:
+        return self._guard.after(self.template.trial(*arguments, **options))
+
+    @cached_property
+    def _generation_prompt(self) -> str:
+        without, whole = self._trial([ASKED]), self._trial([ASKED], prompts=True)
+        return whole[_shared_length(whole, without) :]
+
+    @cached_property
+    def _ending(self) -> _Ending:
+        at_end = self._trial([ASKED, ANSWERED]).rpartition(ANSWER)[2]
+        within = self._trial([ASKED, ANSWERED, ASKED], prompts=True).rpartition(ANSWER)[2].partition(QUESTION)[0]
+        if marks := list(MARK.finditer(at_end)):
+            # The last token stops generation, unless the template always goes on to open another turn.
+            tokenizer = self._guard.tokenizer
+            is_last = within.startswith(at_end.rstrip()) or marks[-1][0] == tokenizer.mark(tokenizer.eos_token)
+            stop = marks[-1] if is_last else marks[0]
+            return _Ending(at_end[stop.end() :])
+        called = self._trial([ASKED, CALLED], TOOLS).rpartition(ARGUMENT)[2]
+        returned = self._trial([ASKED, CALLED, RETURNED], TOOLS, True).rpartition(ARGUMENT)[2].partition(RESULT)[0]
+        next_role = _first_token(within.removeprefix(at_end))
+        return _Ending("", next_role, _first_token(returned.removeprefix(called)) or next_role)
+
+
+def _first_token(text: str) -> str:
+    """With any whitespace before it. Empty if the text starts otherwise."""
+    found = MARK.search(text)
+    return text[: found.end()] if found and not text[: found.start()].strip() else ""
+
+
+def _shared_length(prompt: str, finished: str) -> int:
+    """How far they start alike, short of any token or tag that the prompt has and the other only begins like."""
+    if finished.startswith(prompt):
+        return len(prompt)
+    start = max(0, len(prompt) - 256)  # they seldom part sooner, and `commonprefix` is slow
+    start = start if finished.startswith(prompt[:start]) else 0
+    shared = start + len(os.path.commonprefix([prompt[start:], finished[start : len(prompt)]]))
+    return next(
+        (tag.start() for tag in _TAG.finditer(prompt, max(0, shared - 64)) if tag.start() < shared < tag.end()), shared
+    )

@@ -1,0 +1,174 @@
+"""A chat, from any of the sets of columns that data sets give it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lm_datamodule.base.errors import brief
+from lm_datamodule.encoding.chats.messages import BadChat, Message, is_false, message_of, messages_of, parsed
+from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.values import as_text
+
+Row = dict[str, Any]
+"""The values that are not null, by the usual name of their column."""
+
+_OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
+_FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
+
+
+class Conversation(NamedTuple):
+    """What a template is given for one row."""
+
+    messages: list[Message]
+    tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None
+    has_system_column: bool = False
+    """The first message comes from there."""
+
+    @property
+    def hashed(self) -> str:
+        """What decides its split. Checkpoints imply it, so a column that was not always read plays no part."""
+        return "\0".join(
+            f"{message.role}\0{message.whole_content}{[call[:2] for call in message.calls] if message.calls else ''}"
+            for message in self.messages[self.has_system_column :]
+        )
+
+
+@dataclass(frozen=True)
+class ChatColumns:
+    """Where a row has the parts of its chat. None leaves a column unread."""
+
+    names: dict[str, str | None]
+    """The column that stands for each of "messages", "prompt", "system", "tools" and so on."""
+    keeps_reasoning: bool
+
+    @property
+    def columns(self) -> Columns:
+        named = [name for usual, name in self.names.items() if name not in (usual, None)]
+        return Columns(optional=[name for _, name in self._read()], named=named, as_text=False)
+
+    def rows(self, table: Table) -> Iterator[Row]:
+        found = [
+            (usual, values)
+            for (usual, _), values in zip(self._read(), table.values)
+            if any(v is not None for v in values)
+        ]
+        found.reverse()  # so that a column's own name wins over its other one
+        for number in range(len(table.lines)):
+            yield {usual: value for usual, values in found if (value := values[number]) is not None}
+
+    def opening(self, row: Row) -> list[Message] | None:
+        """The messages of the row before any completion. None if it has no column for them."""
+        if "prompt" in row and ("messages" not in row or self.is_named("prompt")):
+            return turns_of(row["prompt"], "user")
+        if "messages" in row:
+            return messages_of(row["messages"])
+        if "instruction" not in row:
+            return None
+        history = parsed(row.get("history"), '"history"') or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise BadChat(f'"history" is {brief(history)}, and no list of [question, answer]. Fix or remove the row.')
+        question = "\n".join(filter(None, (_text(row, "instruction"), _text(row, "input"))))
+        texts = [*(text for pair in history for text in pair), question]
+        return [message_of({"role": ("user", "assistant")[i % 2], "content": text}) for i, text in enumerate(texts)]
+
+    def conversation(self, row: Row, messages: list[Message]) -> Conversation:
+        """These messages with the row's system prompt, tools and variables."""
+        if not self.keeps_reasoning:
+            messages = [message._replace(reasoning="", inline=None) for message in messages]
+        if len(row) == 1:
+            return Conversation(messages)
+        system = _text(row, "system")
+        if system and messages and messages[0].role == "system":
+            if messages[0].content != system:
+                raise BadChat(
+                    "the row has two system prompts: a column and a message. Set system=None to keep the message."
+                )
+            system = ""
+        variables = parsed(row.get("chat_template_kwargs"), '"chat_template_kwargs"') or None
+        if not isinstance(variables, dict | None):
+            raise BadChat(f'"chat_template_kwargs" is {brief(variables)}, and no mapping. Fix or remove the row.')
+        first = [Message("system", system)] if system and messages else []
+        return Conversation(first + messages, tools_of(row.get("tools")), variables, bool(first))
+
+    def is_named(self, usual: str) -> bool:
+        return self.names[usual] != usual
+
+    def _read(self) -> list[tuple[str, str]]:
+        """The usual name and the actual one of each column."""
+        found = []
+        for usual, name in self.names.items():
+            found += [(usual, name)] if name is not None else []
+            found += [(usual, _OTHER_NAMES[usual])] if name == usual and usual in _OTHER_NAMES else []
+        return found + [(name, name) for name in _FIXED]
+
+
+def chat_in(row: Row, columns: ChatColumns) -> Conversation:
+    """The chat of a row for supervised training. It has no messages if the row's list is empty."""
+    if "label" in row and is_false(row["label"]):
+        raise BadChat(
+            'its "label" is false, so the reply is one not to learn. Set filters=[["label", "==", True]] to keep the '
+            "good ones. Any filter on that column ends this check."
+        )
+    messages = columns.opening(row)
+    is_answered = bool(messages and messages[-1].role == "assistant")
+    completion = row.get("completion", row.get("output") if "instruction" in row else None)
+    is_whole = is_answered and "messages" in row and not (columns.is_named("prompt") or columns.is_named("completion"))
+    if completion is not None and not is_whole:
+        has_history = "history" in row and "instruction" in row
+        before = [message if has_history else message._replace(weight=0) for message in messages or []]
+        messages = joined(before, turns_of(completion, "assistant"))
+    elif not (is_answered or columns.is_named("completion")) and "chosen" in row and "rejected" in row:
+        raise BadChat(
+            'this is a preference pair, with no reply of its own. Read it with Pairs, or set completion="chosen".'
+        )
+    elif messages is None or "messages" not in row or columns.is_named("completion"):
+        wanted = f'"{columns.names["messages"]}"' if messages is None else "completion"
+        raise BadChat(
+            f"the row has no {wanted}. Fix or remove it, or name its columns with column, prompt and completion."
+        )
+    return columns.conversation(row, messages)
+
+
+def turns_of(value: Any, role: str) -> list[Message]:
+    """A prompt or a completion: text, one message or a list of them."""
+    if isinstance(value, str) and value.lstrip(" \n[{").startswith(('"role"', '"content"', '"from"')):
+        try:
+            return turns_of(parsed(value, "a list of messages"), role)
+        except BadChat:
+            pass  # it is text that happens to start so
+    if isinstance(value, list):
+        return messages_of(value)
+    return [message_of(value if isinstance(value, dict) else {"role": role, "content": value})]
+
+
+def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
+    """A completion may be the whole chat, and so repeat the prompt."""
+    question = next((message for message in prompt if message.role == "user"), None)
+    repeats = (
+        completion
+        and completion[0].role != "assistant"
+        and (question is None or question[:2] in [m[:2] for m in completion])
+    )
+    if not repeats:
+        return prompt + completion
+    return [message for message in prompt[:1] if message.role == "system" != completion[0].role] + completion
+
+
+def tools_of(value: Any) -> list[Any] | None:
+    """In the wrapped form that templates take. None for an empty list, for which some would print their boilerplate."""
+    found = parsed(value, '"tools"') or []
+    tools = [parsed(tool, "a tool") for tool in (found if isinstance(found, list) else [found])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadChat(f'"tools" is {brief(found)}, and no list of schemas. Fix the row, or set tools=None.')
+    return [tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in tools] or None
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {k: v for k, v in tool.items() if (k, v) != ("type", "function")}}
+
+
+def _text(row: Row, name: str) -> str:
+    if isinstance(value := row.get(name, ""), list | dict):
+        raise BadChat(f'"{name}" is {brief(value)}, not text. Fix or remove the row.')
+    return as_text(value, name, 0)

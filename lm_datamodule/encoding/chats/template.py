@@ -1,0 +1,153 @@
+"""A chat template, and the dialect of messages that it takes, which is learnt by trying."""
+
+import datetime
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from lm_datamodule.base.errors import ConfigError, import_extra
+from lm_datamodule.encoding.chats.messages import BadChat, Call, Message
+
+Written = dict[str, Any]
+"""A message as the template is given it."""
+
+# Made-up words for trial chats. Lower-case letters pass unchanged through any escaping that a template may do.
+QUESTION, ANSWER, THOUGHT = "zqaskqz", "zqsayqz", "zqmuseqz"
+ARGUMENT, RESULT, TOOL = "zqvalueqz", "zqresultqz", "zqtoolqz"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
+ASKED, ANSWERED = Message("user", QUESTION), Message("assistant", ANSWER)
+CALLED, RETURNED = Message("assistant", "", calls=(Call(TOOL, {"key": ARGUMENT}),)), Message("tool", RESULT)
+
+
+class _CallForm(NamedTuple):
+    """How a template takes a reply that calls a tool."""
+
+    as_text: bool = False
+    """The arguments are JSON text, and no mapping."""
+    needs_ids: bool = False
+    contents: tuple[str | None, ...] = ("", None)
+    """The ways to have no content that it takes. None leaves the key out."""
+
+
+class ChatTemplate:
+    """Renders as transformers' `apply_chat_template` does."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
+        syntax_error = import_extra("jinja2", "chat").TemplateSyntaxError
+        try:
+            # The public function copies every message first, which takes as long as the rendering.
+            self._compiled = import_extra("transformers.utils.chat_template_utils", "chat")._compile_jinja_template(
+                source
+            )
+        except syntax_error as error:
+            raise ConfigError(f"The chat template is not valid Jinja ({error}). Fix chat_template.") from None
+        try:
+            now = (
+                datetime.datetime.fromisoformat(variables["today"]) if "today" in variables else datetime.datetime.now()
+            )
+        except (TypeError, ValueError):
+            raise ConfigError('template_options: today must be a date such as "2025-01-31".') from None
+        self._variables = {"tools": None, "documents": None, "strftime_now": now.strftime, **variables}
+
+    def render(self, messages: Sequence[Written], tools: list[Any] | None, prompts: bool) -> str:
+        """With `prompts`, it ends in the generation prompt."""
+        variables = self._variables | {"messages": messages, "add_generation_prompt": prompts}
+        try:
+            return self._compiled.render(variables | {"tools": tools} if tools else variables)  # type: ignore[no-any-return]
+        except Exception as error:  # a template may raise anything
+            raise BadChat(f"the chat template refuses this row ({error}).") from None
+
+    def trial(self, messages: Sequence[Message], tools: list[Any] | None = None, prompts: bool = False) -> str:
+        """The text of a made-up chat. Empty if the template refuses it."""
+        return self._trial(self.written(messages), tools, prompts)
+
+    def written(self, messages: Sequence[Message]) -> list[Written]:
+        if not self._takes_parts and all(message[3:] == ASKED[3:] for message in messages):
+            return [{"role": message.role, "content": message.content} for message in messages]
+        form = self._call_form if any(message.calls for message in messages) else _CallForm()
+        return self._in_form(messages, form)
+
+    def _trial(self, messages: Sequence[Written], tools: list[Any] | None = None, prompts: bool = False) -> str:
+        try:
+            return self.render(messages, tools, prompts)
+        except BadChat:
+            return ""
+
+    def _in_form(self, messages: Sequence[Message], form: _CallForm) -> list[Written]:
+        found, unanswered, numbers = [], list[Call](), itertools.count()
+        for message in messages:
+            if message.calls and form.needs_ids:  # some take only ids of nine letters or digits
+                calls = (call._replace(id=call.id or f"call{next(numbers):05}") for call in message.calls)
+                message = message._replace(calls=tuple(calls))
+            written = self._one(message, form)
+            if message.role == "tool" and unanswered and form.needs_ids:
+                call = unanswered.pop(0)
+                written = {"name": call.name, "tool_call_id": call.id} | written
+            unanswered = list(message.calls) if message.role == "assistant" else unanswered
+            found.append(written)
+        return found
+
+    def _one(self, message: Message, form: _CallForm) -> Written:
+        written, content = {**(message.extras or {}), "role": message.role}, message.content
+        if message.inline and self._keeps_inline:
+            content = message.whole_content
+        elif message.reasoning:
+            written[self._reasoning_key or "reasoning_content"] = message.reasoning
+        if message.calls:
+            written["tool_calls"] = [_written_call(call, form.as_text) for call in message.calls]
+            content = content if content or content in form.contents else form.contents[0]
+        if content is not None:
+            written["content"] = [{"type": "text", "text": content}] if self._takes_parts else content
+        return written
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """Whether content must be a list of parts, as for models that also see images."""
+        plain = [{"role": message.role, "content": message.content} for message in (ASKED, ANSWERED)]
+        parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in plain]
+        return ANSWER not in self._trial(plain) and ANSWER in self._trial(parts)
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        def works(form: _CallForm) -> bool:
+            text = self._trial(self._in_form([ASKED, CALLED], form), TOOLS)
+            is_garbled = f'\\"{ARGUMENT}' in text or "{'key'" in text  # escaped twice, or printed as Python would
+            has_result = form.needs_ids or self._trial(self._in_form([ASKED, CALLED, RETURNED], form), TOOLS, True)
+            return ARGUMENT in text and not is_garbled and bool(has_result)
+
+        for needs_ids, as_text in itertools.product((False, True), repeat=2):
+            if contents := tuple(own for own in ("", None) if works(_CallForm(as_text, needs_ids, (own,)))):
+                return _CallForm(as_text, needs_ids, contents)
+        return _CallForm()
+
+    @cached_property
+    def _reasoning_key(self) -> str | None:
+        for reply in (ANSWERED, CALLED):  # some show reasoning only before a call
+            question, answer = self.written([ASKED, reply])
+            for key in ("reasoning_content", "thinking", "reasoning"):
+                if THOUGHT in self._trial([question, answer | {key: THOUGHT}], TOOLS if reply.calls else None):
+                    return key
+        return None
+
+    @cached_property
+    def _keeps_inline(self) -> bool:
+        """Whether <think> may stay in the content: the template has no field for it, or writes the field just so."""
+        if self._reasoning_key is None:
+            return True
+        inline = self.trial([ASKED, Message("assistant", f"<think>{THOUGHT}</think>{ANSWER}")])
+        return inline.split() == self.trial([ASKED, ANSWERED._replace(reasoning=THOUGHT)]).split()
+
+
+def _written_call(call: Call, as_text: bool) -> dict[str, Any]:
+    arguments = (
+        call.as_given or json.dumps(call.arguments, ensure_ascii=False, default=str) if as_text else call.arguments
+    )
+    written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
+    return written if call.id is None else {"id": call.id, **written}

@@ -1,0 +1,55 @@
+"""The options of the sources that render rows with a chat template."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.encoding.chats.renderer import Templates
+from lm_datamodule.encoding.chats.rows import ChatColumns
+from lm_datamodule.encoding.tokenizer import Tokenizer
+from lm_datamodule.sources.examples import ExampleSource
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class ChatOptions(ExampleSource):
+    """A source of examples whose rows may be messages."""
+
+    system: str | None = "system"
+    """A column, used where rows have it. None ignores it."""
+    tools: str | None = "tools"
+    """Likewise."""
+    reasoning: bool = True
+    """False drops the reasoning of replies."""
+    chat_template: str | None = None
+    """Jinja text, in place of the tokenizer's own template."""
+    template_options: Mapping[str, Any] | None = field(default=None, hash=False)
+    """Variables for the template, such as `enable_thinking`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat_template is not None and "{" not in self.chat_template:
+            raise ConfigError("chat_template must be the template's text, not a name or a path.")
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._changed("system", "tools", "reasoning")
+
+    def _layout(self, names: Mapping[str, str | None]) -> ChatColumns:
+        return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning)
+
+    def _has_template(self, tokenizer: Tokenizer) -> bool:
+        found = bool(self.chat_template or tokenizer.settings["chat_template"])
+        if not found and tokenizer.unreachable:
+            raise ConfigError(
+                "The Hub could not be asked for the tokenizer's chat template. Try again once it can be reached, "
+                "or set chat_template."
+            )
+        return found
+
+    def _templates(self, tokenizer: Tokenizer) -> Templates:
+        if not self._has_template(tokenizer):
+            raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
+        for_tools = None if self.chat_template else tokenizer.settings.get("tool_use_template")
+        return Templates(
+            self.chat_template or tokenizer.settings["chat_template"], for_tools, self.template_options or {}
+        )
