@@ -7,7 +7,7 @@ import sys
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lm_datamodule import Chat, LMDataModule
 
@@ -32,7 +32,8 @@ class FineTune(LightningModule):
 
 
 def main(path, steps=100, seq_len=1024):
-    data = LMDataModule(Chat(path, pack=True), tokenizer=MODEL, seq_len=seq_len, batch_size=1, batch_format="hf")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    data = LMDataModule(Chat(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1, batch_format="hf")
     model, trainer = (
         FineTune(),
         Trainer(max_steps=steps, logger=False, enable_checkpointing=False, num_sanity_val_steps=0),

@@ -28,9 +28,13 @@ def order_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
+def text_hash(text: str) -> int:
+    """Of a text's first characters. It decides the split."""
+    return xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode())
+
+
 def text_hashes(texts: Iterable[str]) -> Array:
-    """Of each text's first characters. These decide the splits."""
-    return np.fromiter((xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode()) for text in texts), np.uint64)
+    return np.fromiter(map(text_hash, texts), np.uint64)
 
 
 class Checksum(NamedTuple):

@@ -141,6 +141,7 @@ class _Fastokens:
         added = [SimpleNamespace(content=t["content"], special=False, **{f: t[f] for f in _FLAGS}) for t in tokens]
         self._tokenizer.add_tokens(added)
         self._added += tokens
+        vars(self).pop("_reference", None)
         return [self._tokenizer.token_to_id(token["content"]) for token in tokens]
 
     def _in_halves(self, texts: Sequence[str]) -> tuple[Array, Ints]:

@@ -16,7 +16,7 @@ class Spellings(NamedTuple):
     """Their first characters. Looking for one character is ten times as fast as the pattern."""
 
     def is_in(self, text: str) -> bool:
-        return any(opener in text and self.pattern.search(text, text.index(opener)) for opener in self.openers)
+        return any(map(text.__contains__, self.openers)) and self.pattern.search(text) is not None
 
     def tally(self, columns: Sequence[Sequence[str]], tally: Tally) -> bool:
         """Count the rows in which some column holds one, and say whether any does."""

@@ -154,13 +154,15 @@ class Tokenizer:
                 at += 1
         return None
 
-    def mark(self, literal: str, unless_before: str = "") -> str:
+    def mark(self, literal: str, spellings: Spellings | None = None) -> str:
         """A template's own text, with each special token replaced by a mark that users' text does not hold.
 
         Marks are ordinary added tokens with their special token's flags. So a whole rendered text is encoded in one go,
         exactly as its tokenizer would, while whatever spells a special token between the marks stays text.
         """
-        return self._marked(literal, spellings_of(self.specials, unless_before))
+        parts = (spellings or spellings_of(self.specials)).pattern.split(literal)
+        parts[1::2] = map(self._marks.__getitem__, parts[1::2])
+        return "".join(parts)
 
     def with_specials(self, tokens: Iterable[str]) -> "Tokenizer":
         """One that takes these added tokens for special too, and so does not find them in text."""
@@ -229,14 +231,13 @@ class Tokenizer:
         return {content: f"{MARK_START}{token['id']}q" for content, token in self._spec.specials.items()}
 
     @cached_property
-    def _marking(self) -> tuple[Engine, Array]:
-        """An engine that knows the marks, and the real id for each id that it gives."""
-        engine = load_engine(self._spec.json)
+    def _real_ids(self) -> Array:
+        """Teaches the engine the marks, and gives the real id for each id of the engine's."""
         specials = self._spec.specials.values()
-        ids = engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
+        ids = self._engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
         real = np.arange(max([self.size - 1, *ids]) + 1, dtype=np.uint32)
         real[ids] = self.special_ids
-        return engine, real
+        return real
 
     @cached_property
     def _facts(self) -> dict[str, Any]:
@@ -267,16 +268,13 @@ class Tokenizer:
 
         return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
 
-    def _marked(self, text: str, spellings: Spellings) -> str:
-        parts = spellings.pattern.split(text)
-        parts[1::2] = map(self._marks.__getitem__, parts[1::2])
-        return "".join(parts)
-
     def _encode(self, texts: Sequence[str], marked: bool, allowed: Allowed) -> tuple[Array, Ints]:
         if not (marked or allowed):
             return self._engine.encode(texts)
-        engine, real_ids = self._marking
-        ids, edges = engine.encode([self._marked(text, spellings_of(allowed)) for text in texts] if allowed else texts)
+        real_ids = self._real_ids
+        ids, edges = self._engine.encode(
+            [self.mark(text, spellings_of(allowed)) for text in texts] if allowed else texts
+        )
         return real_ids[ids], edges
 
     def _encode_in_pieces(

@@ -39,6 +39,10 @@ class Tally:
         self.counts["spelt"] += documents
         self.spelt = self.spelt or token
 
+    def add(self, other: "Tally") -> None:
+        self.counts.update(other.counts)
+        self.spelt = self.spelt or other.spelt
+
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in (vars(self) | {"counts": dict(+self.counts)}).items() if value}
 

@@ -61,4 +61,4 @@ class Chat(ChatOptions):
         }
         tokenizer, layout = context.tokenizer, self._layout(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
-        return ChatEncoder(tokenizer, layout, self._templates(tokenizer), self.train_on == "last", allowed)
+        return ChatEncoder(tokenizer, layout, self._templates(tokenizer), allowed, self.train_on == "last")

@@ -154,7 +154,7 @@ def test_truncation_ends_the_last_reply_that_has_room():
         (
             talk("a", "b"),
             "{% for m in messages %}{{ messages[0].content }}<|im_end|>{% endfor %}",
-            "leaves out the content of message 2",
+            "leaves out some of a reply",
         ),
         (talk("a", "b"), "{{ raise_exception('no') }}", "refuses this row"),
         ([{"role": "bot", "content": "a"}], None, "the role 'bot'"),

@@ -1,6 +1,7 @@
 """The forms that rows of chats come in, and what a chat may not do."""
 
 import json
+import multiprocessing
 
 import datasets
 import pyarrow as pa
@@ -11,6 +12,7 @@ import transformers
 
 from lm_datamodule import Chat, ConfigError, DataError, ResumeError
 from lm_datamodule.cli.main import main
+from lm_datamodule.encoding.chats import encoder
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from tests.chat_templates import TOOLS, call, reply, result, tokenizer_for, user
 from tests.support import jsonl, module, stream
@@ -326,3 +328,20 @@ def test_a_model_that_is_fitted_on_calls_writes_one_and_stops():
     called, _, rest = written.partition("</tool_call>")
     assert json.loads(called)["name"] == "weather" and json.loads(called)["arguments"]["city"] in cities
     assert rest == "<|im_end|>"
+
+
+def test_other_processes_render_the_same_and_name_the_same_lines(monkeypatch):
+    rows = [
+        CALLED if i % 3 else {"messages": [user(f"{i}"), reply("A") if i != 30 else call("Oslo") | {"role": "x"}]}
+        for i in range(60)
+    ]
+    monkeypatch.setattr("lm_datamodule.reading.text.CHUNK_BYTES", 2000)
+    here, before = chats(rows, on_error="skip"), set(multiprocessing.active_children())
+    monkeypatch.setattr(encoder, "WORTH_FORKING", 0)
+    monkeypatch.setattr(encoder, "spare_processes", lambda: 2)
+    monkeypatch.setenv("LM_DATAMODULE_CACHE", "another")
+    with pytest.raises(DataError, match="line 31: a message has the role"):
+        chats(rows)
+    forked = chats(rows, on_error="skip")
+    assert (text(forked), targets(forked), str(forked.summary())) == (text(here), targets(here), str(here.summary()))
+    assert set(multiprocessing.active_children()) <= before

@@ -47,7 +47,7 @@ STOPS = re.compile(
     r"|<｜end▁of▁sentence｜>|<end_of_(turn|utterance)>|<turn\|>|<\|tool_response>|</assistant>|<\|endoftext\|>"
 )
 # Where trl's masks start elsewhere than the generation prompt ends, and what lies between.
-OPENINGS = {"nemotron": "<think>", "qwen3_[568]": "\n", "diffusion_gemma": "<|turn>model\n"}
+OPENINGS = {"nemotron": "<think>", "qwen3_([568]|thinking)": "\n", "diffusion_gemma": "<|turn>model\n"}
 
 
 def examples_of(messages, tokenizer, tools=None, **options):

@@ -1,33 +1,57 @@
 """Rows of chats to examples: documents with a span of targets for each reply."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from lm_datamodule.base.hashing import text_hashes
-from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.chats import spans
-from lm_datamodule.encoding.chats.messages import BadChat
+from lm_datamodule.base.forked import forked_map, spare_processes
+from lm_datamodule.base.hashing import text_hash
+from lm_datamodule.encoding.chats.examples import Example
+from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, chat_in
+from lm_datamodule.encoding.chats.rows import ChatColumns, Row, chat_in
+from lm_datamodule.encoding.chats.spans import MarkedTexts, Tokens, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
 
+WORTH_FORKING = 2 << 20
+"""The bytes of a job from which its chats are rendered on all cores."""
+_UNKNOWN = "a message encodes to a special token (the unknown token?), so its replies cannot be found. Fix the row."
 
-class _Rendered(NamedTuple):
-    """One example that waits for the tokenizer."""
 
-    example: spans.Located
-    line: int
-    hashed: str
-    opens_row: bool
-    are_empty: list[bool]
-    """Of its replies."""
+@dataclass
+class Rendered:
+    """The examples of a table, ready for the tokenizer."""
+
+    texts: MarkedTexts = field(default_factory=MarkedTexts)
+    lines: list[int] = field(default_factory=list)
+    hashes: list[int] = field(default_factory=list)
+    opens_row: list[bool] = field(default_factory=list)
+    """Whether it is the first of its row's examples."""
+    are_empty: list[bool] = field(default_factory=list)
+    """For each reply."""
+    tally: Tally = field(default_factory=Tally)
+    bad_rows: list[tuple[int, str]] = field(default_factory=list)
+
+    def add(self, example: Example, messages: Sequence[Message], line: int, hash: int, opens_row: bool) -> None:
+        self.texts.add(example)
+        self.lines.append(line)
+        self.hashes.append(hash)
+        self.opens_row.append(opens_row)
+        for span in example.spans:
+            reply = messages[span.message]
+            self.are_empty.append(not (reply.content or reply.calls or reply.reasoning))
+            if span.lacks_prompt:
+                self.tally.counts["cut prompts"] += 1
+            if reply.weight != 1:
+                self.tally.counts["weights"] += 1
 
 
 @dataclass(frozen=True)
@@ -37,8 +61,8 @@ class ChatEncoder:
     tokenizer: Tokenizer
     layout: ChatColumns
     templates: Templates
-    trains_on_last: bool
     allowed: Allowed
+    trains_on_last: bool
 
     @property
     def id_limit(self) -> int:
@@ -52,65 +76,58 @@ class ChatEncoder:
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         renderer = Renderer(self.tokenizer, self.templates, self.allowed)
-        with prefetch(
-            self._read(job, renderer), lambda item: sum(2 * len(own.example.text) for own in item[1])
-        ) as batches:
-            for origin, batch in batches:
+        render = functools.partial(self._render, renderer)
+        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.layout.columns))
+        is_large = sum(part.input.size // part.count for part in job) >= WORTH_FORKING
+        with forked_map(lambda item: render(item[1]), tables, spare_processes() if is_large else 0) as results:
+            for (origin, table), rendered in results:
                 try:
-                    tokens = spans.encode([own.example for own in batch], renderer.tokenizer)
-                except spans.Unplaceable as error:
-                    for line in (bad := sorted({batch[number].line for number in error.args[0]})):
-                        job[origin].reject(LineError(line, spans.UNKNOWN_TOKEN))
-                    batch = [own for own in batch if own.line not in bad]
-                    tokens = spans.encode([own.example for own in batch], renderer.tokenizer)
-                ids = tokens.ids.astype(self.tokenizer.dtype)
-                out.add(
-                    ids,
-                    tokens.edges[:-1],
-                    [own.line for own in batch],
-                    origin,
-                    hashes=text_hashes(own.hashed for own in batch),
-                    opens_row=np.array([own.opens_row for own in batch], bool),
-                    span_counts=tokens.span_counts.astype(np.int32),
-                    span_starts=tokens.span_starts.astype(np.int32),
-                    span_stops=tokens.span_stops.astype(np.int32),
-                    span_ends=ids[tokens.edges[:-1].repeat(tokens.span_counts) + tokens.span_stops - 1],
-                    span_is_empty=np.array([is_empty for own in batch for is_empty in own.are_empty], bool),
-                )
+                    tokens = rendered.texts.encode(renderer.tokenizer)
+                except Unplaceable as error:
+                    bad = {rendered.lines[number] for number in error.args[0]}
+                    rendered = render(table.take([i for i, line in enumerate(table.lines) if line not in bad]))
+                    rendered.bad_rows += [(line, _UNKNOWN) for line in bad]
+                    tokens = rendered.texts.encode(renderer.tokenizer)
+                for line, problem in sorted(rendered.bad_rows):
+                    job[origin].reject(LineError(line, problem))
+                job[origin].tally.add(rendered.tally)
+                self._write(rendered, tokens, origin, out)
 
-    def _read(self, job: Sequence[Part], renderer: Renderer) -> Iterator[tuple[int, list[_Rendered]]]:
-        for origin, part in enumerate(job):
-            for table in part.tables(self.layout.columns):
-                batch: list[_Rendered] = []
-                for line, row in zip(table.lines, self.layout.rows(table)):
-                    try:
-                        batch += self._render(chat_in(row, self.layout), line, renderer, part.tally)
-                    except BadChat as error:
-                        part.reject(LineError(line, str(error)))
-                if batch:
-                    yield origin, batch
+    def _render(self, renderer: Renderer, table: Table) -> Rendered:
+        rendered = Rendered()
+        for line, row in zip(table.lines, self.layout.rows(table)):
+            try:
+                self._render_row(row, line, renderer, rendered)
+            except BadChat as error:
+                rendered.bad_rows.append((line, str(error)))
+        return rendered
 
-    def _render(self, chat: Conversation, line: int, renderer: Renderer, tally: Tally) -> list[_Rendered]:
-        messages, hashed = chat.messages, chat.hashed
+    def _render_row(self, row: Row, line: int, renderer: Renderer, rendered: Rendered) -> None:
+        chat = chat_in(row, self.layout)
+        messages, hash = chat.messages, text_hash(chat.hashed)
         if not messages:
-            tally.counts["empty"] += 1
-            return []
+            rendered.tally.counts["empty"] += 1
+            return
         if self.trains_on_last:
             last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
-            chat = chat._replace(
-                messages=[*(message._replace(weight=0) for message in messages[:last]), *messages[last:]]
-            )
-        rendered: list[_Rendered] = []
-        if chat.messages[0].has_loss:
-            tally.counts["opening replies"] += 1
-        for example in renderer.examples(chat, tally):
-            are_empty = []
-            for span in example.spans:
-                reply = messages[span.message]
-                are_empty.append(not (reply.content or reply.calls or reply.reasoning))
-                if span.lacks_prompt:
-                    tally.counts["cut prompts"] += 1
-                if reply.weight != 1:
-                    tally.counts["weights"] += 1
-            rendered.append(_Rendered(spans.located(example), line, hashed, not rendered, are_empty))
-        return rendered
+            messages[:last] = [replace(message, weight=0) for message in messages[:last]]
+        for number, example in enumerate(renderer.examples(chat, rendered.tally)):
+            rendered.add(example, messages, line, hash, opens_row=not number)
+        if messages[0].has_loss:
+            rendered.tally.counts["opening replies"] += 1
+
+    def _write(self, rendered: Rendered, tokens: Tokens, origin: int, out: DocumentWriter) -> None:
+        ids, starts = tokens.ids.astype(self.tokenizer.dtype), tokens.edges[:-1]
+        out.add(
+            ids,
+            starts,
+            rendered.lines,
+            origin,
+            hashes=np.array(rendered.hashes, np.uint64),
+            opens_row=np.array(rendered.opens_row, bool),
+            span_counts=tokens.span_counts.astype(np.int32),
+            span_starts=tokens.span_starts.astype(np.int32),
+            span_stops=tokens.span_stops.astype(np.int32),
+            span_ends=ids[starts.repeat(tokens.span_counts) + tokens.span_stops - 1],
+            span_is_empty=np.array(rendered.are_empty, bool),
+        )

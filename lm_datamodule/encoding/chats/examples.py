@@ -66,7 +66,7 @@ class ExampleMaker:
         for number, message in enumerate(messages):
             if message.role != "assistant" or not number:
                 continue
-            is_plain = message[3:] == ANSWERED[3:] and messages[number - 1].role == "user"
+            is_plain = message.is_plain and messages[number - 1].role == "user"
             found = self._find_plain(message.content or "", whole, stop) if is_plain else None
             if (found := found or self._find(messages, written, number, tools, whole, stop)) is None:
                 return None

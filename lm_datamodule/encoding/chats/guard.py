@@ -6,9 +6,10 @@ template's. They become marks, which the tokenizer turns into their ids, and the
 
 import os
 import secrets
+from dataclasses import replace
 from typing import Any
 
-from lm_datamodule.encoding.chats.messages import THINK_TAGS, Message
+from lm_datamodule.encoding.chats.messages import THINK_TAGS, Message, are_plain
 from lm_datamodule.encoding.chats.rows import Conversation
 from lm_datamodule.encoding.chats.template import ANSWERED, ASKED, CALLED, RETURNED, TOOLS, ChatTemplate
 from lm_datamodule.encoding.spellings import spellings_of
@@ -25,22 +26,22 @@ class Guard:
         self.tokenizer = tokenizer.with_specials(turn_tokens)
         """It takes every token that opens or closes a turn for special. Not all tokenizers do."""
         self._spellings = self.tokenizer.spellings(tuple(token for token in allowed if token not in turn_tokens))
+        self._whole = spellings_of(self.tokenizer.specials, unless_before=_NONSENSE)
         self.spelt: str | None = None
         """A spelling in the latest chat."""
 
     def before(self, chat: Conversation) -> Conversation:
         self.spelt = None
-        is_plain = not (chat.tools or chat.variables) and all(message[3:] == ASKED[3:] for message in chat.messages)
+        is_plain = not (chat.tools or chat.variables) and are_plain(chat.messages)
         if is_plain and not self._spellings.is_in("".join([message.content or "" for message in chat.messages])):
             return chat
-        messages = [Message(*map(self._broken, message))._replace(inline=message.inline) for message in chat.messages]
+        fields = ("content", "reasoning", "calls", "extras")
+        messages = [replace(m, **{name: self._broken(getattr(m, name)) for name in fields}) for m in chat.messages]
         return chat._replace(messages=messages, tools=self._broken(chat.tools), variables=self._broken(chat.variables))
 
     def after(self, rendered: str) -> str:
-        return self.restored(self.tokenizer.mark(rendered, unless_before=_NONSENSE))
-
-    def restored(self, text: str) -> str:
-        return text.replace(_NONSENSE, "") if self.spelt else text
+        marked = self.tokenizer.mark(rendered, self._whole)
+        return marked.replace(_NONSENSE, "") if self.spelt else marked
 
     def _broken(self, value: Any) -> Any:
         if isinstance(value, str):

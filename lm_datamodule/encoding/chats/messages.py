@@ -1,7 +1,10 @@
 """A message, from any of the forms that data sets give it."""
 
 import json
+import operator
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
@@ -15,6 +18,7 @@ _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool"
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _INLINE = re.compile(r"(\s*<think>\n*)(.*?)(\n*</think>\s*)", re.DOTALL)
+_IS_PLAIN = operator.attrgetter("is_plain")
 _PLAIN_ROLES = ("user", "assistant", "system")
 
 
@@ -32,7 +36,8 @@ class Call(NamedTuple):
     id: str | None = None
 
 
-class Message(NamedTuple):
+@dataclass(slots=True)
+class Message:
     """One message, in no template's dialect."""
 
     role: str
@@ -46,6 +51,8 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     extras: dict[str, Any] | None = None
     """Its other keys, such as `name`, which go to the template as they are."""
+    is_plain: bool = False
+    """It is known to have nothing but a role, content and a weight. Most have, and take shorter ways."""
 
     @property
     def has_loss(self) -> bool:
@@ -55,6 +62,10 @@ class Message(NamedTuple):
     def whole_content(self) -> str:
         """As the data has it, with any inline reasoning."""
         return (self.reasoning.join(self.inline) if self.inline else "") + (self.content or "")
+
+
+def are_plain(messages: Iterable[Message]) -> bool:
+    return all(map(_IS_PLAIN, messages))
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -80,7 +91,7 @@ def message_of(given: Any) -> Message:
         raise BadChat(f"this is not a list of messages, since it holds {brief(given)}. Fix or remove the row.")
     role, content = given.get("role"), given.get("content")
     if len(given) == 2 and type(content) is str and role in _PLAIN_ROLES and "</think>" not in content:
-        return Message(role, content)
+        return Message(role, content, 1.0, "", None, (), None, True)
     rest = {key: value for key, value in given.items() if not is_null(value)}
     named_role, content = str(_take(rest, "role", "from")).strip().lower(), _take(rest, "content", "value")
     if (role := _ROLES.get(named_role)) is None:
@@ -104,7 +115,9 @@ def message_of(given: Any) -> Message:
         content, calls = "", calls + _calls(content)
     if role != "assistant" and (calls or reasoning):
         raise BadChat(f"a message of the {role} has a call or reasoning, as only a reply may. Fix or remove the row.")
-    return Message(role, content, weight, reasoning, inline, calls, rest or None)
+    return Message(
+        role, content, weight, reasoning, inline, calls, rest or None, not (reasoning or inline or calls or rest)
+    )
 
 
 def is_false(value: Any) -> bool:

@@ -4,6 +4,7 @@ It is found out once for each outline, on a made-up chat in which every field is
 """
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
@@ -74,7 +75,7 @@ class Outlines:
         """The fix, if the template takes the chat once one thing is dropped."""
         ways = {
             "system": (messages[has_system_column:], tools),
-            "reasoning": ([message._replace(reasoning="", inline=None) for message in messages], tools),
+            "reasoning": ([replace(message, reasoning="", inline=None) for message in messages], tools),
             "tools": (messages, None),
         }
         tried = (option for option, way in ways.items() if way != (messages, tools) and self._takes(*way))

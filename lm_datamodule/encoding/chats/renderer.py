@@ -62,7 +62,9 @@ class Renderer:
         return replies.render(replies.template.written(chat.messages), chat.tools, prompts=True)
 
     def _for(self, chat: Conversation) -> tuple[Replies, Outlines]:
-        return self._with_variables(bool(chat.tools), orjson.dumps(chat.variables or {}, default=str))
+        return self._with_variables(
+            bool(chat.tools), orjson.dumps(chat.variables, default=str) if chat.variables else b"{}"
+        )
 
     def _set_up(self, has_tools: bool, own_variables: bytes) -> tuple[Replies, Outlines]:
         source = self._templates.for_tools if has_tools and self._templates.for_tools else self._templates.default

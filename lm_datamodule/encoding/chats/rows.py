@@ -1,11 +1,11 @@
 """A chat, from any of the sets of columns that data sets give it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
-from lm_datamodule.encoding.chats.messages import BadChat, Message, is_false, message_of, messages_of, parsed
+from lm_datamodule.encoding.chats.messages import BadChat, Message, are_plain, is_false, message_of, messages_of, parsed
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.values import as_text
 
@@ -28,10 +28,11 @@ class Conversation(NamedTuple):
     @property
     def hashed(self) -> str:
         """What decides its split. Checkpoints imply it, so a column that was not always read plays no part."""
-        return "\0".join(
-            f"{message.role}\0{message.whole_content}{[call[:2] for call in message.calls] if message.calls else ''}"
-            for message in self.messages[self.has_system_column :]
-        )
+        messages = self.messages[self.has_system_column :]
+        if are_plain(messages):
+            return "\0".join([f"{message.role}\0{message.content}" for message in messages])
+        calls = ([call[:2] for call in message.calls] or "" for message in messages)
+        return "\0".join(f"{message.role}\0{message.whole_content}{own}" for message, own in zip(messages, calls))
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class ChatColumns:
     def conversation(self, row: Row, messages: list[Message]) -> Conversation:
         """These messages with the row's system prompt, tools and variables."""
         if not self.keeps_reasoning:
-            messages = [message._replace(reasoning="", inline=None) for message in messages]
+            messages = [replace(message, reasoning="", inline=None) for message in messages]
         if len(row) == 1:
             return Conversation(messages)
         system = _text(row, "system")
@@ -88,7 +89,7 @@ class ChatColumns:
         variables = parsed(row.get("chat_template_kwargs"), '"chat_template_kwargs"') or None
         if not isinstance(variables, dict | None):
             raise BadChat(f'"chat_template_kwargs" is {brief(variables)}, and no mapping. Fix or remove the row.')
-        first = [Message("system", system)] if system and messages else []
+        first = [Message("system", system, is_plain=True)] if system and messages else []
         return Conversation(first + messages, tools_of(row.get("tools")), variables, bool(first))
 
     def is_named(self, usual: str) -> bool:
@@ -116,7 +117,7 @@ def chat_in(row: Row, columns: ChatColumns) -> Conversation:
     is_whole = is_answered and "messages" in row and not (columns.is_named("prompt") or columns.is_named("completion"))
     if completion is not None and not is_whole:
         has_history = "history" in row and "instruction" in row
-        before = [message if has_history else message._replace(weight=0) for message in messages or []]
+        before = [message if has_history else replace(message, weight=0) for message in messages or []]
         messages = joined(before, turns_of(completion, "assistant"))
     elif not (is_answered or columns.is_named("completion")) and "chosen" in row and "rejected" in row:
         raise BadChat(
@@ -148,7 +149,7 @@ def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
     repeats = (
         completion
         and completion[0].role != "assistant"
-        and (question is None or question[:2] in [m[:2] for m in completion])
+        and (question is None or question.content in [m.content for m in completion])
     )
     if not repeats:
         return prompt + completion

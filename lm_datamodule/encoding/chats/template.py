@@ -4,11 +4,13 @@ import datetime
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lm_datamodule.base.errors import ConfigError, import_extra
-from lm_datamodule.encoding.chats.messages import BadChat, Call, Message
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.encoding.chats.jinja import compiled
+from lm_datamodule.encoding.chats.messages import BadChat, Call, Message, are_plain
 
 Written = dict[str, Any]
 """A message as the template is given it."""
@@ -40,14 +42,7 @@ class ChatTemplate:
     """Renders as transformers' `apply_chat_template` does."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        syntax_error = import_extra("jinja2", "chat").TemplateSyntaxError
-        try:
-            # The public function copies every message first, which takes as long as the rendering.
-            self._compiled = import_extra("transformers.utils.chat_template_utils", "chat")._compile_jinja_template(
-                source
-            )
-        except syntax_error as error:
-            raise ConfigError(f"The chat template is not valid Jinja ({error}). Fix chat_template.") from None
+        self._render = compiled(source)
         try:
             now = (
                 datetime.datetime.fromisoformat(variables["today"]) if "today" in variables else datetime.datetime.now()
@@ -58,9 +53,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Written], tools: list[Any] | None, prompts: bool) -> str:
         """With `prompts`, it ends in the generation prompt."""
-        variables = self._variables | {"messages": messages, "add_generation_prompt": prompts}
+        variables = {**self._variables, "messages": messages, "add_generation_prompt": prompts}
         try:
-            return self._compiled.render(variables | {"tools": tools} if tools else variables)  # type: ignore[no-any-return]
+            return self._render(variables | {"tools": tools} if tools else variables)
         except Exception as error:  # a template may raise anything
             raise BadChat(f"the chat template refuses this row ({error}).") from None
 
@@ -69,7 +64,7 @@ class ChatTemplate:
         return self._trial(self.written(messages), tools, prompts)
 
     def written(self, messages: Sequence[Message]) -> list[Written]:
-        if not self._takes_parts and all(message[3:] == ASKED[3:] for message in messages):
+        if not self._takes_parts and are_plain(messages):
             return [{"role": message.role, "content": message.content} for message in messages]
         form = self._call_form if any(message.calls for message in messages) else _CallForm()
         return self._in_form(messages, form)
@@ -85,7 +80,7 @@ class ChatTemplate:
         for message in messages:
             if message.calls and form.needs_ids:  # some take only ids of nine letters or digits
                 calls = (call._replace(id=call.id or f"call{next(numbers):05}") for call in message.calls)
-                message = message._replace(calls=tuple(calls))
+                message = replace(message, calls=tuple(calls))
             written = self._one(message, form)
             if message.role == "tool" and unanswered and form.needs_ids:
                 call = unanswered.pop(0)
@@ -142,7 +137,7 @@ class ChatTemplate:
         if self._reasoning_key is None:
             return True
         inline = self.trial([ASKED, Message("assistant", f"<think>{THOUGHT}</think>{ANSWER}")])
-        return inline.split() == self.trial([ASKED, ANSWERED._replace(reasoning=THOUGHT)]).split()
+        return inline.split() == self.trial([ASKED, replace(ANSWERED, reasoning=THOUGHT)]).split()
 
 
 def _written_call(call: Call, as_text: bool) -> dict[str, Any]:
