@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lm_datamodule.sources.qa import QA
     from lm_datamodule.sources.shards import Shards
     from lm_datamodule.sources.text import Text
+    from lm_datamodule.sources.tokenized import Tokenized
 
 __all__ = [
     "QA",
@@ -30,6 +31,7 @@ __all__ = [
     "ResumeError",
     "Shards",
     "Text",
+    "Tokenized",
     "check_isolation",
     "cu_seqlens",
     "flex_mask",
@@ -43,7 +45,7 @@ _MODULES = {
     "TransformersTrainer": "integrations.transformers",  # not in __all__, since it needs an extra
     "Batch": "loading.batches",
     **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "integrations.attention"),
-    **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Mix")},
+    **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Tokenized", "Mix")},
 }
 
 

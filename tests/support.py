@@ -66,7 +66,7 @@ def byte_tokenizer():
 def module(source, **options):
     """Unshuffled, with nothing held out and the byte tokenizer, unless the test says otherwise."""
     defaults = {"seq_len": 4, "batch_size": 1, "shuffle": False, "val_fraction": 0}
-    if not isinstance(source, lm.Shards | lm.Chars | lm.Mix):
+    if not isinstance(source, lm.Shards | lm.Chars | lm.Tokenized | lm.Mix):
         defaults["tokenizer"] = byte_tokenizer()
     data = lm.LMDataModule(source, **defaults | options)
     data.setup("fit")

@@ -1,7 +1,7 @@
 """What the encoders have in common: their interface, and the index that they write."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,6 +28,16 @@ class Encoder(Protocol):
     def encode(self, job: Sequence[Part], out: "DocumentWriter") -> None: ...
 
 
+class EncodedExamples(NamedTuple):
+    """Documents with spans of targets, which count from their own document's first token."""
+
+    tokens: Array
+    edges: Ints
+    span_counts: Ints
+    span_starts: Ints
+    span_stops: Ints
+
+
 class DocumentWriter:
     """Writes an entry's tokens and, for each document, where it starts and where it came from."""
 
@@ -49,6 +59,25 @@ class DocumentWriter:
         for name, array in {"tokens": tokens, **more}.items():
             if name in self.checksums:
                 self.checksums[name] = self.checksums[name].extended(array)
+
+    def add_examples(
+        self, examples: EncodedExamples, lines: Any, origin: int, hashes: Any, are_empty: Any, opens_row: Any = None
+    ) -> None:
+        """`are_empty` is for each span. `opens_row` is for sources that make several examples of one row of a table."""
+        tokens, edges, counts, starts, stops = examples
+        self.add(
+            tokens,
+            edges[:-1],
+            lines,
+            origin,
+            hashes=np.asarray(hashes, np.uint64),
+            span_counts=counts.astype(np.int32),
+            span_starts=starts.astype(np.int32),
+            span_stops=stops.astype(np.int32),
+            span_ends=tokens[edges[:-1].repeat(counts) + stops - 1],
+            span_is_empty=np.asarray(are_empty, bool),
+            **({} if opens_row is None else {"opens_row": np.asarray(opens_row, bool)}),
+        )
 
     def copy(self, entry: Entry, origin: int) -> None:
         """Add the documents that one input has in another entry."""

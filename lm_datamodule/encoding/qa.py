@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.encoder import DocumentWriter
+from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
@@ -69,28 +69,17 @@ class QAEncoder:
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def prompt(self, values: Sequence[str]) -> list[int]:
-        """The ids that have no loss, before an answer that begins with a letter."""
-        tokens, _, loss_starts = self._examples([[value] for value in values], ["A"])
-        return tokens[: loss_starts[0]].tolist()  # type: ignore[no-any-return]
+    def prompts(self, fields: Sequence[list[str]]) -> list[list[int]]:
+        """For each row, the ids that have no loss before an answer that begins with a letter."""
+        tokens, edges, _, loss_starts, _ = self.examples(fields, ["A"] * len(fields[0]))
+        return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         with prefetch(self._read(job), lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
             for origin, (lines, values) in tables:
                 *fields, answers = values
-                tokens, edges, loss_starts = self._examples(fields, answers)
-                out.add(
-                    tokens,
-                    edges[:-1],
-                    lines,
-                    origin,
-                    hashes=text_hashes(map("\0".join, zip(*fields))),
-                    span_counts=np.ones(len(lines), np.int32),
-                    span_starts=loss_starts.astype(np.int32),
-                    span_stops=np.diff(edges).astype(np.int32),
-                    span_ends=tokens[edges[1:] - 1],
-                    span_is_empty=np.fromiter(map(operator.not_, answers), bool, len(answers)),
-                )
+                hashes, are_empty = text_hashes(map("\0".join, zip(*fields))), list(map(operator.not_, answers))
+                out.add_examples(self.examples(fields, answers), lines, origin, hashes, are_empty)
 
     def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table]]:
         spellings = self.tokenizer.spellings(self.allowed)
@@ -103,15 +92,15 @@ class QAEncoder:
                     table = table.take(filled)
                 yield origin, table
 
-    def _examples(self, fields: Sequence[list[str]], answers: list[str]) -> tuple[Array, Ints, Ints]:
-        """The tokens of all examples, the edges between them, and the token of each at which its loss starts."""
-        tokenizer, (prompts, marked) = self.tokenizer, self._prompts(fields)
+    def examples(self, fields: Sequence[list[str]], answers: list[str]) -> EncodedExamples:
+        """`fields` has a list for each column of the prompt."""
+        tokenizer, (prompts, marked) = self.tokenizer, self._prompt_texts(fields)
         encode = partial(tokenizer.encode_all, allowed=self.allowed)
         if self.sep_token:
             ids, edges = encode(prompts, marked=marked)
             answer_ids, answer_edges = encode(answers)
             loss_starts = np.diff(edges) + 1
-            ids, edges = _between([], ids, edges, self.separator)
+            ids, edges = framed([], ids, edges, self.separator)
             ids = np.insert(answer_ids, answer_edges[:-1].repeat(loss_starts), ids)
             edges += answer_edges
         else:
@@ -120,10 +109,12 @@ class QAEncoder:
             heads = [prompt.removesuffix(" ") for prompt in prompts]
             past = tokenizer.tokens_past(tokenizer.lengths_of(heads, marked, self.allowed), ids, edges[:-1])
             loss_starts = np.minimum(past, edges[1:]) - edges[:-1]
-        tokens, edges = _between(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
-        return tokens, edges, loss_starts + len(tokenizer.bos)
+        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
+        return EncodedExamples(
+            tokens, edges, np.ones_like(loss_starts), loss_starts + len(tokenizer.bos), np.diff(edges)
+        )
 
-    def _prompts(self, fields: Sequence[list[str]]) -> tuple[list[str], bool]:
+    def _prompt_texts(self, fields: Sequence[list[str]]) -> tuple[list[str], bool]:
         """Each row's text before its answer, and whether that has marks for the template's special tokens."""
         if self.template is None:
             ending = "\n" if self.sep_token is None and self.separator else ""
@@ -133,7 +124,7 @@ class QAEncoder:
         return marked.fill(fields), marked != template
 
 
-def _between(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:
+def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:
     """The texts with these ids before and after each, and their new edges."""
     places = np.stack([edges[:-1]] * len(before) + [edges[1:]] * len(after), 1).ravel()
     added = np.tile(before + after, len(edges) - 1)

@@ -41,6 +41,8 @@ class _Batch:
         if (path := path_to(name, self.batch.schema.names)) is None:
             return [ABSENT] * len(self.batch)
         key, *steps = path
+        if not (steps or self.picker.columns.as_text) and _is_numbers(array := self.batch.column(key)):
+            return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
         values = stored_values(self.batch, key)
         if decode := decoder_for(
             self.batch.schema.field(key).type, self.features.get(key), self.picker.columns.as_text
@@ -54,6 +56,14 @@ class _Batch:
 
     def take(self, numbers: list[int]) -> "_Batch":
         return replace(self, batch=self.batch.take(pa.array(numbers, pa.int32())))
+
+
+def _is_numbers(array: Any) -> bool:
+    """Whether each value is a list of integers. As NumPy arrays, those are ten times as quick to make."""
+    import pyarrow.compute as pc
+
+    is_list = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
+    return bool(is_list and pa.types.is_integer(array.type.value_type) and not pc.list_flatten(array).null_count)
 
 
 def needed_keys(keys: list[str], picker: Picker) -> list[str]:

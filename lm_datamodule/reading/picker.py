@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 import orjson
 
 from lm_datamodule.base.hashing import content_key
@@ -115,7 +116,7 @@ class Picker:
     def _column(self, name: str, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[Any]:
         """The values as the encoder takes them. Each row's first problem goes into `problems`."""
         values, columns = records.values(name), self.columns
-        usual = {str} if columns.as_text else {str, list, dict}
+        usual = {str} if columns.as_text else {str, list, dict, np.ndarray}
         if (kinds := set(map(type, values))) <= usual:
             return values
         if name in columns.optional and kinds <= {type(ABSENT), type(None)}:
@@ -148,7 +149,9 @@ class Picker:
 
     def _mended(self, table: Table) -> Table:
         try:
-            orjson.dumps(table.values)  # the quickest way to find a lone surrogate at any depth
+            orjson.dumps(
+                table.values, option=orjson.OPT_SERIALIZE_NUMPY
+            )  # the quickest way to find a lone surrogate at any depth
         except TypeError:
             mended = without_surrogates(table.values)
             self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))

@@ -71,7 +71,9 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
     """Raises if the file is no token file, is cut short, or is not of `dtype`."""
     head = _head(file)
     if extensions(file.name)[0] in TABLE_FORMATS and not (dtype or "").endswith("int8"):
-        raise DataError(f"{file.name} is a table, and not a token file. Read it with Text.")
+        raise DataError(
+            f"{file.name} is a table, and not a token file. Read it with Text, or with Tokenized if its rows hold ids."
+        )
     if extensions(file.name)[1]:
         raise DataError(f"{file.name} is compressed, and token files are read in place. Decompress it first.")
     if index is not None:

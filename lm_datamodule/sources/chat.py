@@ -41,7 +41,11 @@ class Chat(ChatOptions):
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
         encoded, selection = self._encode(encoder, encoder.layout.columns, context)
-        identity = {"column": self.column, "chat_template": encoder.templates.key}
+        identity = {
+            "column": self.column,
+            "tokenizer": context.tokenizer.behaviour,
+            "chat_template": encoder.templates.key,
+        }
         opened = self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)
         correction = "Chat has come to train each reply in the context that it has at inference"
         return self._with_notes(dataclasses.replace(opened, correction=correction), selection)

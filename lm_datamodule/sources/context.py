@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection, Evidence
@@ -76,6 +77,13 @@ class OpenContext:
     def tokenizer(self) -> Tokenizer:
         chosen = "gpt2" if self.options.tokenizer is None else self.options.tokenizer
         return Tokenizer(define(chosen, self.cache), self.options.eos_token, self.cache)
+
+    def vocabulary_of_ids(self, vocab_size: int | None) -> Vocabulary:
+        """For data that is tokenized already. A tokenizer tells of its ids only if the user named one."""
+        known = Vocabulary() if self.options.tokenizer is None else self.tokenizer_vocabulary()
+        if vocab_size is not None and vocab_size < (known.size or 0):
+            raise ConfigError(f"vocab_size={vocab_size}, but the tokenizer has {known.size} ids. Fix one of them.")
+        return replace(known, size=vocab_size or known.size)
 
     def tokenizer_vocabulary(self) -> Vocabulary:
         tokenizer = self.tokenizer

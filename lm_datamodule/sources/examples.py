@@ -1,4 +1,4 @@
-"""What QA and Chat share: examples that are fitted to rows."""
+"""What the sources of examples share: those are fitted to rows."""
 
 import dataclasses
 import warnings
@@ -66,8 +66,7 @@ class ExampleSource(TableSource):
             "pack": self.pack,
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
         }
-        common = {"tokenizer": context.tokenizer.behaviour, "pad_token": pad_id, "targets": train.rows.usage().targets}
-        common["checksum"] = encoded["train"].checksum
+        common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:

@@ -95,7 +95,7 @@ class Mix(Source):
         members = self.members.values()
         reasons = [member.why_a_tokenizer_is_needed(options) for member in members]
         if any(member.is_encoded_already for member in members) and any(m.has_default_tokenizer for m in members):
-            reasons.append("a Mix of Shards and text: it must be the one that wrote the shards")
+            reasons.append("a Mix of token ids and text: it must be the one that wrote the ids")
         return next(filter(None, reasons), None)
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:

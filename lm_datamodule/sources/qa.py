@@ -49,17 +49,20 @@ class QA(ExampleSource):
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
         row = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
         try:
-            return encoder.prompt(
-                pick_row(row, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
-            )
+            values = pick_row(row, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
         except LineError as error:
             raise DataError(f"prompt(): {error.problem}") from None
+        return encoder.prompts([[value] for value in values])[0]
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
         encoded, selection = self._encode(encoder, encoder.columns, context)
         identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
-        identity |= {"sep_token": encoder.separator, "end_token": encoder.end_id}
+        identity |= {
+            "tokenizer": context.tokenizer.behaviour,
+            "sep_token": encoder.separator,
+            "end_token": encoder.end_id,
+        }
         opened = self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
         correction = None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
         return self._with_notes(dataclasses.replace(opened, correction=correction), selection)

@@ -64,12 +64,10 @@ class Shards(FileSource):
             )
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
-        known = Vocabulary() if context.options.tokenizer is None else context.tokenizer_vocabulary()
-        if self.vocab_size is not None and self.vocab_size < (known.size or 0):
-            raise ConfigError(f"vocab_size={self.vocab_size}, but the tokenizer has {known.size} ids. Fix one of them.")
+        known = context.vocabulary_of_ids(self.vocab_size)
         eos_id = known.eos_id if self.eos_id is None else self.eos_id
         pad_id = (eos_id or 0) if known.pad_id is None and (self.vocab_size or eos_id is not None) else known.pad_id
-        return dataclasses.replace(known, size=self.vocab_size or known.size, eos_id=eos_id, pad_id=pad_id)
+        return dataclasses.replace(known, eos_id=eos_id, pad_id=pad_id)
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
         return {option: value for option in ("eos_id", "bos_id") if (value := getattr(self, option)) is not None}

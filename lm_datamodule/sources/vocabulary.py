@@ -60,5 +60,5 @@ class Vocabulary:
 
 def _known(value: int | None, option: str) -> int:
     if value is None:
-        raise ConfigError(f"Token files do not say what their vocabulary is. Set {option} on Shards, or tokenizer.")
+        raise ConfigError(f"Token files do not say what their vocabulary is. Set {option} on the source, or tokenizer.")
     return value

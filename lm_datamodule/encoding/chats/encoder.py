@@ -5,15 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from lm_datamodule.base.forked import forked_map, spare_processes
 from lm_datamodule.base.hashing import text_hash
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns, Row, chat_in
-from lm_datamodule.encoding.chats.spans import MarkedTexts, Tokens, Unplaceable
+from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 from lm_datamodule.reading.columns import Table
@@ -91,7 +89,9 @@ class ChatEncoder:
                 for line, problem in sorted(rendered.bad_rows):
                     job[origin].reject(LineError(line, problem))
                 job[origin].tally.add(rendered.tally)
-                self._write(rendered, tokens, origin, out)
+                out.add_examples(
+                    tokens, rendered.lines, origin, rendered.hashes, rendered.are_empty, rendered.opens_row
+                )
 
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered = Rendered()
@@ -115,19 +115,3 @@ class ChatEncoder:
             rendered.add(example, messages, line, hash, opens_row=not number)
         if messages[0].has_loss:
             rendered.tally.counts["opening replies"] += 1
-
-    def _write(self, rendered: Rendered, tokens: Tokens, origin: int, out: DocumentWriter) -> None:
-        ids, starts = tokens.ids.astype(self.tokenizer.dtype), tokens.edges[:-1]
-        out.add(
-            ids,
-            starts,
-            rendered.lines,
-            origin,
-            hashes=np.array(rendered.hashes, np.uint64),
-            opens_row=np.array(rendered.opens_row, bool),
-            span_counts=tokens.span_counts.astype(np.int32),
-            span_starts=tokens.span_starts.astype(np.int32),
-            span_stops=tokens.span_stops.astype(np.int32),
-            span_ends=ids[starts.repeat(tokens.span_counts) + tokens.span_stops - 1],
-            span_is_empty=np.array(rendered.are_empty, bool),
-        )

@@ -1,23 +1,12 @@
 """The texts of examples to tokens, and their ranges of targets from characters to tokens."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.encoding.chats.examples import Example
+from lm_datamodule.encoding.encoder import EncodedExamples
 from lm_datamodule.encoding.tokenizer import MARK_START, Tokenizer
-
-
-class Tokens(NamedTuple):
-    """Some examples, encoded. The spans count from each example's first token."""
-
-    ids: Array
-    edges: Ints
-    span_counts: Ints
-    span_starts: Ints
-    span_stops: Ints
 
 
 class Unplaceable(Exception):
@@ -48,20 +37,21 @@ class MarkedTexts:
         self.specials.append(count + text.count(MARK_START, at))
         self.span_counts.append(len(example.spans))
 
-    def encode(self, tokenizer: Tokenizer) -> Tokens:
+    def encode(self, tokenizer: Tokenizer) -> EncodedExamples:
         """A token that joins a context and its reply is a target."""
         ids, edges = tokenizer.encode_all(self.texts, marked=True)
+        ids = ids.astype(tokenizer.dtype)
         specials = np.flatnonzero(tokenizer.is_special.take(ids))
         firsts = specials.searchsorted(edges)
         if (wrong := np.flatnonzero(np.diff(firsts) != self.specials)).size:
             raise Unplaceable(wrong.tolist())
         counts, before = np.array(self.span_counts, np.int64), np.array(self.specials_before, np.int64)
         if not self.leads:
-            return Tokens(ids, edges, counts, before, before)
+            return EncodedExamples(ids, edges, counts, before, before)
         owners = np.arange(len(counts)).repeat(counts)
         stops = specials[firsts[owners] + self.specials_through - 1] + 1
         lead_starts = np.where(before > 0, specials[firsts[owners] + before - 1], edges[owners])
         numbers = {lead: number for number, lead in enumerate(dict.fromkeys(self.leads))}
         lengths = tokenizer.lengths_of(list(numbers), marked=True)[list(map(numbers.__getitem__, self.leads))]
         starts = np.minimum(tokenizer.tokens_past(lengths, ids, lead_starts), stops - 1)
-        return Tokens(ids, edges, counts, starts - edges[owners], stops - edges[owners])
+        return EncodedExamples(ids, edges, counts, starts - edges[owners], stops - edges[owners])

@@ -1,0 +1,4 @@
+_target_: lm_datamodule.LMDataModule
+source:
+  backend: tokenized
+  path: null # or give dataset

@@ -1,0 +1,126 @@
+"""Rows of ids and masks to examples, with no tokenizer."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+import xxhash
+
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import brief
+from lm_datamodule.base.hashing import HASHED_CHARS
+from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
+from lm_datamodule.reading.columns import Columns
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.text import LineError
+
+_NO_LOSS = -100
+_MASKS = ("completion_mask", "assistant_masks")
+_OTHERS = ("labels", *_MASKS, "attention_mask", "seq_lengths")
+
+
+class _Row(NamedTuple):
+    """One row without its padding."""
+
+    ids: Array
+    has_loss: Array
+    lengths: list[int]
+    """Of its examples. There are several in a row that TRL has packed."""
+
+
+@dataclass(frozen=True)
+class TokenizedEncoder:
+    """Checks each row, and turns its mask into spans of targets."""
+
+    column: str
+    id_limit: int
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"kind": "tokenized", "tokenizer": None, "column": self.column, "id_limit": self.id_limit}
+
+    @property
+    def columns(self) -> Columns:
+        return Columns([self.column], optional=_OTHERS, as_text=False)
+
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
+        for origin, part in enumerate(job):
+            for table in part.tables(self.columns):
+                rows, lines = [], []
+                for line, *values in zip(table.lines, *table.values):
+                    try:
+                        row = self._row(values, line)
+                    except LineError as error:
+                        part.reject(error)
+                        continue
+                    part.tally.counts["empty"] += not row.lengths
+                    rows.append(row)
+                    lines += [line] * len(row.lengths)
+                if lines:
+                    self._write(rows, lines, origin, out)
+
+    def _row(self, values: list[Any], line: int) -> _Row:
+        given = {name: _numbers(own, name, line) for name, own in zip(self.columns.names, values) if own is not None}
+        ids, lengths = given[self.column], given.pop("seq_lengths", None)
+        for name, array in given.items():
+            if len(array) != len(ids):
+                problem = f'"{name}" has {len(array):,} values, and "{self.column}" has {len(ids):,}.'
+                raise LineError(line, f"{problem} Give each token one.")
+        if "attention_mask" in given:
+            given = {name: array[given["attention_mask"] != 0] for name, array in given.items()}
+            ids = given[self.column]
+        if len(ids) and (ids.min() < 0 or ids.max() >= self.id_limit):
+            bad = ids[(ids < 0) | (ids >= self.id_limit)][0]
+            problem = f"id {bad} is outside the vocabulary (0 to {self.id_limit - 1:,})."
+            raise LineError(line, f"{problem} Check vocab_size and the tokenizer, or fix the row.")
+        if lengths is not None and (lengths.sum() != len(ids) or (lengths < 0).any()):
+            raise LineError(line, f'"seq_lengths" do not add up to the {len(ids):,} tokens. Fix or remove the row.')
+        sizes = [len(ids)] if lengths is None else lengths.tolist()
+        return _Row(ids, _has_loss(ids, given, line), [size for size in sizes if size])
+
+    def _write(self, rows: list[_Row], lines: list[int], origin: int, out: DocumentWriter) -> None:
+        ids = np.concatenate([row.ids for row in rows]).astype("<u4")
+        edges = edges_of([length for row in rows for length in row.lengths])
+        has_loss = np.concatenate([row.has_loss for row in rows])
+        has_loss[edges[:-1]] = False  # nothing comes before an example's first token, so no span crosses an edge
+        starts, stops = np.flatnonzero(np.diff(has_loss, prepend=False, append=False)).reshape(-1, 2).T
+        owners = edges.searchsorted(starts, "right") - 1
+        heads = (ids[start : min(stop, start + HASHED_CHARS)] for start, stop in itertools.pairwise(edges))
+        examples = EncodedExamples(
+            ids.astype(np.uint16 if self.id_limit <= 2**16 else np.uint32),
+            edges,
+            np.bincount(owners, minlength=len(lines)),
+            starts - edges[owners],
+            stops - edges[owners],
+        )
+        hashes = [xxhash.xxh3_64_intdigest(head.data) for head in heads]
+        out.add_examples(examples, lines, origin, hashes, are_empty=[False] * len(starts))
+
+
+def _numbers(value: Any, name: str, line: int) -> Ints:
+    try:
+        array = np.asarray(orjson.loads(value or "[]") if isinstance(value, str) else value)
+    except ValueError:
+        array = np.array(None)
+    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iub"):
+        raise LineError(line, f'"{name}" is {brief(value)}, and no list of whole numbers. Fix or remove the row.')
+    return array.astype(np.int64, copy=False)
+
+
+def _has_loss(ids: Ints, given: dict[str, Ints], line: int) -> Array:
+    if "labels" not in given:
+        has_loss = np.ones(len(ids), bool)
+        for name in given.keys() & _MASKS:
+            has_loss &= given[name] != 0
+        return has_loss
+    is_labelled: Array = given["labels"] != _NO_LOSS
+    if (differing := np.flatnonzero(is_labelled & (given["labels"] != ids))).size:
+        raise LineError(
+            line,
+            f"label {differing[0] + 1} is {given['labels'][differing[0]]}, and that token is {ids[differing[0]]}. "
+            f"Each label must be its own token, not shifted, or {_NO_LOSS}.",
+        )
+    return is_labelled

@@ -1,0 +1,43 @@
+"""Rows that are already token ids."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from lm_datamodule.corpus.corpus import MAX_IDS
+from lm_datamodule.encoding.tokenized import TokenizedEncoder
+from lm_datamodule.reading.selection import Selection
+from lm_datamodule.rows.example_plan import Overlong
+from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Tokenized(ExampleSource):
+    """Each row is an example. `labels`, `completion_mask` or `assistant_masks` say which of its ids have loss."""
+
+    is_encoded_already = True
+
+    backend: Literal["tokenized"] = "tokenized"
+    column: str = "input_ids"
+    vocab_size: int | None = None
+    overlong: Overlong = "cut"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "vocab_size")
+
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
+        known = context.vocabulary_of_ids(self.vocab_size)
+        return dataclasses.replace(known, pad_id=known.pad_id or 0)
+
+    def open(self, context: OpenContext) -> OpenSource:
+        vocabulary = self.vocabulary(context)
+        encoder = TokenizedEncoder(self.column, vocabulary.size or context.vocabulary.size or MAX_IDS)
+        encoded, selection = self._encode(encoder, encoder.columns, context)
+        opened = self._open_examples(encoded, context, vocabulary.pad_id or 0, {"column": self.column})
+        return self._with_notes(opened, selection)
+
+    def _without_effect(self, selection: Selection) -> dict[str, str]:
+        return super()._without_effect(selection) | {"allowed_special": "the rows hold no text. Leave it out."}
