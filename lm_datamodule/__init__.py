@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from lm_datamodule.integrations.attention import cu_seqlens, flex_mask, sdpa_mask
     from lm_datamodule.integrations.isolation import check_isolation
     from lm_datamodule.integrations.lightning.datamodule import LMDataModule
+    from lm_datamodule.integrations.pair_sums import pair_sums
     from lm_datamodule.integrations.transformers import TransformersTrainer as TransformersTrainer
     from lm_datamodule.loading.batches import Batch
     from lm_datamodule.sources.chars import Chars
     from lm_datamodule.sources.chat import Chat
     from lm_datamodule.sources.mix import Mix
+    from lm_datamodule.sources.pairs import Pairs
     from lm_datamodule.sources.qa import QA
     from lm_datamodule.sources.shards import Shards
     from lm_datamodule.sources.text import Text
@@ -28,6 +30,7 @@ __all__ = [
     "DataError",
     "LMDataModule",
     "Mix",
+    "Pairs",
     "ResumeError",
     "Shards",
     "Text",
@@ -35,6 +38,7 @@ __all__ = [
     "check_isolation",
     "cu_seqlens",
     "flex_mask",
+    "pair_sums",
     "sdpa_mask",
 ]
 
@@ -43,9 +47,13 @@ _MODULES = {
     "LMDataModule": "integrations.lightning.datamodule",
     "check_isolation": "integrations.isolation",
     "TransformersTrainer": "integrations.transformers",  # not in __all__, since it needs an extra
+    "pair_sums": "integrations.pair_sums",
     "Batch": "loading.batches",
     **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "integrations.attention"),
-    **{name: f"sources.{name.lower()}" for name in ("Text", "Chars", "Shards", "QA", "Chat", "Tokenized", "Mix")},
+    **{
+        name: f"sources.{name.lower()}"
+        for name in ("Text", "Chars", "Shards", "QA", "Chat", "Pairs", "Tokenized", "Mix")
+    },
 }
 
 

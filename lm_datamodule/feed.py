@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_datamodule import config
-from lm_datamodule.base.errors import ConfigError, ResumeError
-from lm_datamodule.corpus.splits import Split
+from lm_datamodule.base.errors import ConfigError, ResumeError, brief, suggest
+from lm_datamodule.corpus.splits import SPLITS, Split
 from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.options import Options
@@ -27,6 +27,7 @@ from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # the loaders import torch, which only the commands that train should wait for
     from lm_datamodule.loading.loader import EvalLoader, Loader, TrainLoader
+    from lm_datamodule.loading.prompts import PromptLoader
 
 
 class Loop(NamedTuple):
@@ -80,10 +81,11 @@ class Feed:
         with ray_runner(ray_address) as runner, self.context.running_on(runner):
             return self.data
 
-    def prompt(self, question: str | Mapping[str, Any], member: str | None) -> list[int]:
+    def prompt(self, question: Any, member: str | None) -> list[int]:
         found = [own for name, own in self.source.members.items() if own.has_prompts and member in (None, name)]
         if len(found) != 1:
-            raise ConfigError(f"prompt() needs one QA source and finds {len(found)}. In a Mix, name it with source=.")
+            problem = f"prompt() needs one QA or Chat source and finds {len(found)}."
+            raise ConfigError(f"{problem} In a Mix, name it with source=.")
         return found[0].prompt_ids(question, self.context)
 
     # The loaders
@@ -97,12 +99,17 @@ class Feed:
     def eval_loader(self, split: Split, predicting: bool = False) -> "EvalLoader":
         from lm_datamodule.loading.loader import EvalLoader
 
-        if not self.data.has(split):
-            raise ConfigError(
-                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path."
-            )
+        self._check_has(split)
         self._loaders.add(loader := EvalLoader(self.data, split, self.batch_size, predicting))
         return loader
+
+    def prompt_loader(self, split: Split) -> "PromptLoader":
+        from lm_datamodule.loading.prompts import PromptLoader
+
+        if split not in SPLITS:
+            raise ConfigError(f"There is no split called {brief(split)}. {suggest(split, SPLITS)}")
+        self._check_has(split)
+        return PromptLoader(self.data, split, self.batch_size)
 
     def close_loaders(self, training_too: bool = True) -> None:
         """End their worker processes."""
@@ -189,6 +196,12 @@ class Feed:
             change = vocabulary_change(saved["vocabulary"], self.vocabulary)
             raise ResumeError(
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
+            )
+
+    def _check_has(self, split: Split) -> None:
+        if not self.data.has(split):
+            raise ConfigError(
+                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path."
             )
 
     def _restore(self, state: Mapping[str, Any]) -> None:

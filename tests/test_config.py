@@ -69,12 +69,13 @@ def test_hydra_instantiates_it():
     )
 
 
-@pytest.mark.parametrize("group", ["text", "chars", "shards", "qa", "chat", "mix"])
+@pytest.mark.parametrize("group", ["text", "chars", "shards", "qa", "chat", "pairs", "tokenized", "mix"])
 def test_a_users_hydra_app_finds_each_group(group):
     write("app/config.yaml", "defaults:\n  - data: text\n  - _self_\n")
     overrides = {
         "mix": ["+data.source.sources.a={backend:text,path:a}"],
         "chat": ["data.source.path=a", "data.tokenizer=gpt2"],
+        "pairs": ["data.source.path=a", "data.tokenizer=gpt2"],
     }.get(group, ["data.source.path=a"])
     with hydra.initialize_config_dir(str(Path("app").absolute()), version_base=None):
         config = hydra.compose("config", [f"data={group}", "+data.seq_len=9", *overrides])

@@ -8,7 +8,7 @@ import shlex
 
 import pytest
 
-from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Shards, Text
+from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
 from lm_datamodule.cli.main import main
 from lm_datamodule.options import Options
 from tests.support import PROSE, ROOT, jsonl, llmc, write
@@ -35,6 +35,8 @@ def files():
     jsonl("qa.jsonl", ({"question": f"What is {i} + 1?", "answer": str(i + 1)} for i in range(200)))
     talks = ([{"role": "user", "content": f"{i}?"}, {"role": "assistant", "content": "Yes."}] for i in range(200))
     jsonl("chat.jsonl", ({"messages": talk} for talk in talks))
+    jsonl("pairs.jsonl", ({"prompt": f"{i}?", "chosen": "Yes.", "rejected": "No."} for i in range(200)))
+    jsonl("ids.jsonl", ({"input_ids": [i, i + 1, i + 2]} for i in range(200)))
     fit(LMDataModule.from_config("mix.yaml"), save="last.ckpt", max_steps=2)
 
 
@@ -58,7 +60,11 @@ def test_the_tables_give_every_option_with_its_default():
     tables = re.findall(r"^\| Option \| Default .*?\n\n", "\n".join(PAGES.values()) + "\n", re.DOTALL | re.MULTILINE)
     rows = re.findall(r"^\| `(\w+)` \|(?: `(.*?)`)? \|", "".join(tables), re.MULTILINE)
     documented = {(name, ast.literal_eval(default) if default else dataclasses.MISSING) for name, default in rows}
-    fields = [field for kind in (Options, Text, Chars, Shards, QA, Chat, Mix) for field in dataclasses.fields(kind)]
+    fields = [
+        field
+        for kind in (Options, Text, Chars, Shards, QA, Chat, Pairs, Tokenized, Mix)
+        for field in dataclasses.fields(kind)
+    ]
     assert documented == {(field.name, field.default) for field in fields if field.name != "backend"}
 
 

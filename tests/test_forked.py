@@ -6,8 +6,9 @@ import pytest
 
 SCRIPT = """
 import time
-from lm_datamodule.base.forked import forked_map
-with forked_map(abs, range(-9, 0), 2) as results:
+from lm_datamodule.base import forked
+forked.spare_processes = lambda: 2
+with forked.forked_map(abs, range(-9, 0)) as results:
     print([result for _, result in results], flush=True)
     time.sleep(60)
 """

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_FEW = 2
 _MOST = 8  # with more, they would wait for the process that feeds them
 _function: Callable[[Any], Any]
 
@@ -29,12 +30,15 @@ def spare_processes() -> int:
 
 
 @contextlib.contextmanager
-def forked_map(function: Callable[[T], R], items: Iterable[T], processes: int) -> Iterator[Iterator[tuple[T, R]]]:
-    """Each item with its result, in order. With no processes, the work is done here.
+def forked_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[tuple[T, R]]]:
+    """Each item with its result, in order. A few items are not worth forking for, and are done here.
 
     `function` is inherited and not pickled. It may not use a library that has threads, such as a tokenizer.
     """
-    if not processes:
+    rest, processes = iter(items), spare_processes()
+    first = list(itertools.islice(rest, _FEW + 1))
+    items = itertools.chain(first, rest)
+    if not processes or len(first) <= _FEW:
         yield ((item, function(item)) for item in items)
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start, (function,))

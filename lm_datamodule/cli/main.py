@@ -20,7 +20,7 @@ _COMMANDS = {
 }
 _EXAMPLES = """\
 overrides:
-  data=GROUP              text, chars, shards, qa, chat or mix (default: a built-in demo corpus)
+  data=GROUP              text, chars, shards, qa, chat, pairs, tokenized or mix (default: a built-in demo corpus)
   data.source.KEY=VALUE   an option of the source, such as path
   data.KEY=VALUE          an option of LMDataModule, such as seq_len or tokenizer
   trainer.KEY=VALUE       for train: an argument of Lightning's Trainer

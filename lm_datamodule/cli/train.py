@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     data = LMDataModule(**config["data"])
     if data.options.batch_format != "dict":
         raise ConfigError('The built-in GPT takes "dict" batches. Add data.batch_format=dict.')
+    if data.source.is_paired:
+        raise ConfigError("The built-in GPT has no loss for pairs. To train on them, start from examples/dpo.py.")
     checkpoint = config["ckpt_path"]
     if checkpoint is not None:
         state_in(checkpoint := str(checkpoint))

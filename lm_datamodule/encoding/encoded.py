@@ -17,7 +17,8 @@ from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder
 from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.encoding.jobs import Runner, encode_missing
-from lm_datamodule.reading.inputs import Input, jobs_of
+from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.inputs import Input, Part, jobs_of
 
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
 
@@ -33,7 +34,7 @@ class Encoded:
         kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
         jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
         self.contents = [(input.name, input.digest) for input in inputs if input.size and input.name not in bad]
-        self._cache = cache
+        self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad]
         self._names = [[part.input.name for part in job] for job in jobs]
         self._parts = [job[0].index for job in jobs]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
@@ -72,6 +73,12 @@ class Encoded:
         """Of all the ids and masks that a tokenizer gave. Checkpoints store it."""
         parts = ([Checksum(*entry.manifest["checksums"][name]) for entry in self._entries] for name in CHECKED_ARRAYS)
         return content_key([list(functools.reduce(Checksum.followed_by, own, Checksum())) for own in parts])
+
+    def tables(self, columns: Columns) -> Iterator[Table]:
+        """The rows that it was encoded from, read again."""
+        for input in self._inputs:
+            yield from Part(input).tables(columns)
+            input.check_unchanged()
 
     def places(self, start: int, stop: int) -> list[Place]:
         starts = self.index["starts"]

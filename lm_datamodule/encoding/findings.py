@@ -15,6 +15,7 @@ _COUNTED: dict[Count, tuple[str, str]] = {
     "surrogates": ("row", "with half of a surrogate pair, which became U+FFFD"),
     "cut prompts": ("answer", "trained without the end of the generation prompt, which the finished turn lacks"),
     "opening replies": ("chat", "that the assistant opens, with no loss on that message"),
+    "unshared": ("pair", "with no prompt, since the sides start differently"),
     "weights": ("answer", "with a weight other than 0 or 1, which counts as 1"),
 }
 

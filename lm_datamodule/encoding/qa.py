@@ -1,7 +1,7 @@
 """Questions and answers to examples: documents with spans of targets."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -69,7 +69,14 @@ class QAEncoder:
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def prompts(self, fields: Sequence[list[str]]) -> list[list[int]]:
+    def prompts(self, tables: Iterable[Table], is_wanted: Callable[[int], bool]) -> Iterator[tuple[list[int], str]]:
+        """The prompt and the answer of each row whose hash is wanted."""
+        for table in tables:
+            rows = enumerate(zip(_hashes(table.values[:-1]).tolist(), zip(*table.values)))
+            *fields, answers = table.take([i for i, (hash, row) in rows if any(row) and is_wanted(hash)]).values
+            yield from zip(self.prompt_ids(fields), answers) if answers else ()
+
+    def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:
         """For each row, the ids that have no loss before an answer that begins with a letter."""
         tokens, edges, _, loss_starts, _ = self.examples(fields, ["A"] * len(fields[0]))
         return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
@@ -78,7 +85,7 @@ class QAEncoder:
         with prefetch(self._read(job), lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
             for origin, (lines, values) in tables:
                 *fields, answers = values
-                hashes, are_empty = text_hashes(map("\0".join, zip(*fields))), list(map(operator.not_, answers))
+                hashes, are_empty = _hashes(fields), list(map(operator.not_, answers))
                 out.add_examples(self.examples(fields, answers), lines, origin, hashes, are_empty)
 
     def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table]]:
@@ -122,6 +129,10 @@ class QAEncoder:
         template = Template.parse(self.template)
         marked = template.with_literals(self.tokenizer.mark)
         return marked.fill(fields), marked != template
+
+
+def _hashes(fields: Sequence[list[str]]) -> Array:
+    return text_hashes(map("\0".join, zip(*fields)))
 
 
 def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:

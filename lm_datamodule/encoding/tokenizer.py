@@ -42,6 +42,7 @@ class Tokenizer:
     def __init__(self, definition: Definition, eos_token: str | None, cache: Cache) -> None:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest
+        self._variants: dict[tuple[str, ...], Tokenizer] = {}
         self.settings, self.unreachable = definition.settings, definition.unreachable
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -168,8 +169,11 @@ class Tokenizer:
         """One that takes these added tokens for special too, and so does not find them in text."""
         if not (new := sorted(set(tokens) - set(self.specials))):
             return self
+        if (key := tuple(new)) in self._variants:
+            return self._variants[key]
         settings = self.settings | {"additional_special_tokens": self.settings["additional_special_tokens"] + new}
-        return Tokenizer(replace(self._definition, settings=settings), self._eos_token, self._cache)
+        variant = Tokenizer(replace(self._definition, settings=settings), self._eos_token, self._cache)
+        return self._variants.setdefault(key, variant)
 
     def allowed(self, option: Literal["all"] | Sequence[str] | None) -> Allowed:
         """The special tokens that the option `allowed_special` names."""

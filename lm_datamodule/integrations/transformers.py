@@ -194,7 +194,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         self._check_model()
         result = super().prediction_step(model, inputs, *arguments, **options)
-        if targets := inputs.get("num_items_in_batch"):  # in evaluation, the batch's own
+        if targets := inputs.get("num_pairs", inputs.get("num_items_in_batch")):  # in evaluation, the batch's own
             loss, count = self._eval_totals
             self._eval_totals = (loss + result[0].item() * targets, count + targets)
         return result

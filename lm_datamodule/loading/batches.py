@@ -14,6 +14,7 @@ import torch
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.loading.blocks import BlockRequest
+from lm_datamodule.loading.pair_keys import paired
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
 
@@ -33,6 +34,7 @@ class BatchSpec:
     padded: bool
     trim: bool
     pin: bool
+    paired: bool = False
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
@@ -40,6 +42,10 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
 
     Each is widened to int64 only when it is asked for, so that it is still in the processor's cache when it is used.
     """
+    pairs, row_ids = paired(block, len(request.rows), size) if spec.paired else None, request.row_ids
+    if pairs is not None:
+        block, size = pairs.block, size * len(block.tokens) // len(request.rows)
+        row_ids = None if row_ids is None else row_ids[pairs.rows]
     inputs = block.tokens[:, :-1]
     targets = block.tokens[:, 1:] if block.targets is None else block.targets
     rows, width = inputs.shape
@@ -64,7 +70,7 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
     if spec.format == "tuple":
         return map(Batch, tensors(inputs), tensors(targets))
     counts = np.maximum(1, block.target_counts().reshape(-1, size).sum(1)).tolist()
-    divisors = request.loss_divisors or map(float, counts)
+    divisors = request.loss_divisors or map(float, counts if pairs is None else np.maximum(1, pairs.pair_counts))
     columns: dict[str, Iterable[Any]] = {"input_ids": tensors(inputs)}
     if spec.format == "dict":
         columns |= {"targets": tensors(targets), "num_targets": counts, "loss_divisor": divisors}
@@ -78,7 +84,9 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
             columns |= {"use_cache": repeat(False), **_kernel_keys(split(block.position_ids))}
         elif spec.padded:
             columns["attention_mask"] = tensors(~padding())
-    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": request.row_ids}
+    if pairs is not None:
+        columns |= {"side_ids": tensors(pairs.side_ids), "num_pairs": pairs.pair_counts}
+    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": row_ids}
     columns |= {key: tensors(array) for key, array in optional.items() if array is not None}
     return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values())))
 

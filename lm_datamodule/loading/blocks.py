@@ -47,7 +47,7 @@ class Gatherer:
         block = self._rows.gather(request.rows)
         self._is_cold = disk_reads() != reads
         if request.target_slices is not None:
-            _slice_targets(block, request.target_slices)
+            _slice_targets(block, request.target_slices.repeat(len(block.tokens) // len(request.rows), 0))
         return block
 
     def blocks(self, requests: Iterator[BlockRequest]) -> Iterator[tuple[BlockRequest, Block]]:

@@ -1,6 +1,7 @@
 """Which rows of a held-out split go into which batch.
 
-Every target counts once, every rank gets the same number of full batches, and every batch has a target.
+Every target counts once, every rank gets the same number of full batches, and every batch has a target,
+except where rows cannot be divided.
 """
 
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ class EvalPlan:
     """Batch j, counted over all ranks, is number `j // ranks` of rank `j % ranks`. Each rank has `length` batches."""
 
     def __init__(
-        self, split: Split, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool
+        self, split: Split, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool, are_pairs: bool
     ) -> None:
         if not order.count:
             raise DataError(
@@ -39,8 +40,9 @@ class EvalPlan:
                 f"Raise seq_len or {split}_fraction, or set it to 0 and name no {split}_path."
             )
         self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
+        self._divides_rows = not (predicting or are_pairs)
         self.length = -(-order.count // (batch_size * ranks))
-        self._shared = _share_last_rows(split, order, rows, 0 if predicting else self.length * ranks)
+        self._shared = _share_last_rows(split, order, rows, self.length * ranks if self._divides_rows else 0)
 
     def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
         """Those of one rank, after its first `done` batches."""
@@ -57,7 +59,7 @@ class EvalPlan:
     def _batches(self, numbers: Ints) -> _Batches:
         each, extra = divmod(self._order.count, self.length * self._ranks)
         all_targets = np.tile([0, 1], (len(numbers), 1))
-        if each or self._predicting:  # a row is predicted once and whole, so there a batch may be all filler
+        if each or not self._divides_rows:  # where rows stay whole, a batch may be all filler
             positions = np.minimum(numbers * each + np.minimum(numbers, extra), self._order.count - 1)
             return _Batches(positions, each + (numbers < extra), all_targets)
         batches = _Batches(numbers.copy(), np.ones_like(numbers), all_targets)

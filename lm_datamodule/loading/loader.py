@@ -63,7 +63,7 @@ class Loader:
                 tokens *= 2
             if len(self._data.members) > 1:  # each is gathered on its own, and its calls should stay long
                 tokens *= 2
-        return max(1, tokens // (self.batch_size * options.seq_len))
+        return max(1, tokens // (self.batch_size * self._data.row_tokens))
 
     def _hand_out(
         self, requests: Iterator[BlockRequest], placement: Placement, counter: BatchCounter
@@ -80,7 +80,9 @@ class Loader:
     def _spec(self, placement: Placement) -> BatchSpec:
         options = self._data.options
         pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
-        return BatchSpec(options.batch_format, self._data.source.is_padded, options.trim_padding, pin)
+        return BatchSpec(
+            options.batch_format, self._data.source.is_padded, options.trim_padding, pin, self._data.source.is_paired
+        )
 
     def _batches_by_block(self, requests: Iterator[BlockRequest], spec: BatchSpec) -> Generator[Iterator[Any]]:
         # The idle workers are taken and not shared, since a second loop over this loader may run inside the first.
@@ -122,7 +124,9 @@ class EvalLoader(Loader):
         self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
 
     def plan(self, ranks: int) -> EvalPlan:
-        return EvalPlan(self._split, self.order, self._rows, self.batch_size, ranks, self._predicting)
+        return EvalPlan(
+            self._split, self.order, self._rows, self.batch_size, ranks, self._predicting, self._data.source.is_paired
+        )
 
     def batches(self, placement: Placement) -> Iterator[Any]:
         plan, done = self.plan(placement.ranks), 0

@@ -1,4 +1,4 @@
-"""The targets of each optimizer step, which every rank counts alone from the order."""
+"""The targets of each optimizer step, or its pairs, which every rank counts alone from the order."""
 
 from collections.abc import Iterator
 
@@ -55,4 +55,4 @@ def _targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: in
         is_counted = (np.arange(len(steps)) - edges_of(sizes)[steps]) % spacings[steps] == 0
         rows, steps = rows[is_counted], steps[is_counted]
     scales = sizes / np.maximum(1, np.bincount(steps, minlength=step_count))
-    return np.bincount(steps, source.count_targets(rows), step_count) * scales
+    return np.bincount(steps, source.count_loss_terms(rows), step_count) * scales

@@ -20,6 +20,7 @@ Count = Literal[
     "cut prompts",
     "opening replies",
     "weights",
+    "unshared",
 ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.reports.summary import near, own_documents
+from lm_datamodule.reports.summary import near
 from lm_datamodule.reports.trace import Kind, decoded_runs
 from lm_datamodule.sources.open_data import OpenData
 
@@ -19,9 +19,9 @@ def divided_chats(data: OpenData) -> Iterator[Shown]:
     """Each example of each source's first such chat, before any is cut to fit a row."""
     for name, member in data.members.items():
         collection, index = member.train.collection, member.train.collection.index
-        if index is None or "opens_row" not in index:
+        if index is None or "opens_row" not in index or data.source.is_paired:
             continue
-        opens, documents = index["opens_row"], own_documents(member.train, index)
+        opens, documents = index["opens_row"], member.train.documents(index)
         for second in documents[~opens[documents]][:1].tolist():
             count = 1 + int(np.append(opens[second:], True).argmax())
             edges = np.append(index["starts"], collection.corpus.size)[second - 1 : second + count].tolist()

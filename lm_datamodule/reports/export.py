@@ -43,7 +43,7 @@ def export_shards(
     if not 0 < shard_tokens < 2**31:
         raise ConfigError(f"shard_tokens must be from 1 to {2**31 - 1}, which a header can hold, not {shard_tokens}.")
     if data.source.is_padded:
-        raise ConfigError("Shards cannot hold the loss masks of QA or Chat. Copy the cache to the other machine.")
+        raise ConfigError("Shards cannot hold the loss masks of examples. Copy the cache to the other machine.")
     stems = [_stem(data, name, split) for name in data.members for split in SPLITS]
     if len(set(stems)) < len(stems):
         raise ConfigError(

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Ints, ragged
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
-from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenSplit
@@ -121,7 +120,7 @@ def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) 
     for name, member in data.members.items():
         for split, opened in member.splits.items():
             rows, index = opened.rows.count, opened.collection.index
-            usage, positions = opened.rows.usage(), max(1, rows * seq_len)
+            usage, positions = opened.rows.usage(), max(1, rows * data.row_tokens)
             splits.append(
                 SplitSummary(
                     source=name,
@@ -135,22 +134,17 @@ def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) 
                     padding_share=1 - usage.inputs / positions if rows else 0.0,
                     loss_share=usage.targets / positions,
                     passes=drawn.get(name, 0) / max(1, rows) if split == "train" else None,
-                    chats=int(index["opens_row"][own_documents(opened, index)].sum())
-                    if index and "opens_row" in index
+                    chats=int(index["opens_row"][opened.documents(index)].sum())
+                    if index and "opens_row" in index and not data.source.is_paired
                     else None,
                 )
             )
     notes = {name: list(member.notes) for name, member in data.members.items()}
-    return Summary(splits, steps, batch_size, seq_len, ranks, notes)
+    return Summary(splits, steps, batch_size * data.source.lines_per_row, seq_len, ranks, notes)
 
 
 def document_lengths(opened: OpenSplit) -> Ints | None:
     if (index := opened.collection.index) is None:
         return None
     lengths: Ints = np.diff(index["starts"], append=opened.stream.corpus.size)
-    return lengths[own_documents(opened, index)]
-
-
-def own_documents(opened: OpenSplit, index: Arrays) -> Ints:
-    """The numbers of those that have a token in the split."""
-    return ragged(*opened.stream.documents(index["starts"]))
+    return lengths[opened.documents(index)]

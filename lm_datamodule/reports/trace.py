@@ -16,7 +16,7 @@ from lm_datamodule.loading.placement import Placement
 from lm_datamodule.resume.restore import new_run, restored_run
 from lm_datamodule.resume.run import RunSegment
 from lm_datamodule.resume.state import state_in
-from lm_datamodule.rows.block import IGNORE
+from lm_datamodule.rows.block import IGNORE, Block
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Codec
 
@@ -36,6 +36,7 @@ class TracedRow:
     """Its number among the source's training rows, in corpus order."""
     places: list[Place] = field(default_factory=list)
     input_ids: list[int] = field(default_factory=list, repr=False)
+    """Of a padded pair: the line of the chosen side, and then that of the rejected."""
     targets: list[int] = field(default_factory=list, repr=False)
     runs: list[tuple[Kind, str]] = field(default_factory=list, repr=False)
     """The text, by whether it is a target, with the boundaries, the padding and spelt-out special tokens marked."""
@@ -88,11 +89,23 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
     train = data.members[name].train
     block = train.rows.gather(np.array([row]))
-    inputs, targets = block.tokens[0, :-1].tolist(), block.writable_targets()[0].tolist()
-    length = len(inputs) if block.lengths is None else int(block.lengths[0])
-    starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[0, :length] == 0).tolist()
     codec = data.vocabulary.codec if data.vocabulary.size is not None else None
+    runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *_runs(block, line, codec)]]
+    places = (place for start, stop in train.rows.ranges(row) for place in train.collection.places(start, stop))
+    return {
+        "source": name,
+        "row": row,
+        "places": list(places)[:: 2 if data.source.is_paired else 1],
+        "input_ids": block.tokens[:, :-1].ravel().tolist(),
+        "targets": block.writable_targets().ravel().tolist(),
+        "runs": runs[1:],
+    }
 
+
+def _runs(block: Block, line: int, codec: Codec | None) -> list[tuple[Kind, str]]:
+    inputs, targets = block.tokens[line, :-1].tolist(), block.writable_targets()[line].tolist()
+    length = len(inputs) if block.lengths is None else int(block.lengths[line])
+    starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[line, :length] == 0).tolist()
     runs: list[tuple[Kind, str]] = []
     for start, stop in zip(starts, [*starts[1:], length]):
         # Each input is shown as the target that it is of the position before it. The last target follows them.
@@ -103,14 +116,7 @@ def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
             runs += decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):
         runs.append(("padding", f"{len(inputs) - length} padding"))
-    return {
-        "source": name,
-        "row": row,
-        "places": [place for start, stop in train.rows.ranges(row) for place in train.collection.places(start, stop)],
-        "input_ids": inputs,
-        "targets": targets,
-        "runs": runs,
-    }
+    return runs
 
 
 def decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:

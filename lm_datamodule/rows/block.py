@@ -68,6 +68,11 @@ class Block:
         self.position_ids = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
 
 
+def lines_of(rows: Ints, lines_per_row: int) -> Ints:
+    """A padded pair is one row that takes two lines of a block, one after the other. Any other row takes one."""
+    return rows if lines_per_row == 1 else (rows[:, None] * lines_per_row + np.arange(lines_per_row)).ravel()
+
+
 def check_row_numbers(rows: Ints, count: int) -> None:
     """NumPy would wrap a negative number, and a window past the end could lie in another split."""
     if rows.min() < 0 or rows.max() >= count:
@@ -105,6 +110,9 @@ class SourceRows(Rows, Protocol):
 
     def count_targets(self, rows: Ints) -> Ints:
         """The targets of each row, found with as little reading as can be."""
+
+    def count_loss_terms(self, rows: Ints) -> Ints:
+        """What a step's loss is the mean over, in each row: its targets, or its pairs."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         """The ranges of the corpus that the row is made of."""

@@ -11,6 +11,7 @@ from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
+from lm_datamodule.rows.block import lines_of
 from lm_datamodule.rows.packing import pack
 
 Overlong = Literal["cut", "truncate", "drop", "error"]
@@ -25,6 +26,8 @@ class Fitting(NamedTuple):
     trains_on_all: bool
     """Every token is a target, and not only those of the answer. This needs examples of one span each."""
     packs: bool
+    are_pairs: bool
+    """Every two examples are a pair, which is kept or dropped as one, and packed into one row."""
 
 
 class RowTotals(NamedTuple):
@@ -70,16 +73,20 @@ class ExamplePlan:
     def make(cls, index: Arrays, corpus: Corpus, documents: Ints, fitting: Fitting) -> Self:
         """Plan rows for `documents`, which are numbers in `index`."""
         starts, lengths = index["starts"][documents], np.diff(index["starts"], append=corpus.size)[documents]
-        is_overlong = lengths > fitting.seq_len + 1
-        spans = _spans_that_fit(index, documents, is_overlong, fitting)
+        group = 2 if fitting.are_pairs else 1
+        rooms = _rooms(lengths, fitting)
+        is_overlong = lengths > rooms
+        spans = _spans_that_fit(index, documents, rooms, is_overlong, fitting)
 
         # An example with no span is dropped, and one that is too long ends with its last span that fits.
-        kept = np.flatnonzero(spans.counts)
+        kept = np.flatnonzero(_by_group(spans.counts > 0, group).all(1).repeat(group))
         last_spans = spans.counts.cumsum()[kept] - 1
         widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - 1
 
-        one_each = np.arange(len(kept)), np.arange(len(kept) + 1)
-        order, row_edges = pack(widths, fitting.seq_len) if fitting.packs else one_each
+        order, row_edges = np.arange(len(kept)), np.arange(len(kept) + 1)
+        if fitting.packs:
+            order, row_edges = pack(_by_group(widths, group).sum(1), fitting.seq_len)
+            order, row_edges = lines_of(order, group), row_edges * group
         kept, last_spans, widths = kept[order], last_spans[order], widths[order]
         input_edges = edges_of(widths)
         columns = input_edges[:-1] - input_edges[row_edges[:-1]].repeat(np.diff(row_edges))
@@ -97,15 +104,21 @@ class ExamplePlan:
             ends = Pieces(starts[kept[cut]] + widths[cut], np.ones_like(cut), np.arange(len(cut)))
             end_ids[cut] = corpus.read(ends, (len(cut), 1), None)[:, 0]
         placed = PlacedExamples(starts[kept], widths, columns, end_columns, end_ids)
-        empty, unanswered = index["span_is_empty"][spans.numbers], index["span_counts"][documents] == 0
-        flaws = Flaws(is_overlong[kept].sum(), len(documents) - len(kept), empty.sum(), unanswered.sum())
+        flaws = Flaws(
+            _by_group(is_overlong[kept], group).any(1).sum(),
+            (len(documents) - len(kept)) // group,
+            index["span_is_empty"][spans.numbers].sum(),
+            _by_group(index["span_counts"][documents] == 0, group).any(1).sum(),
+        )
+        first = np.flatnonzero(is_overlong)[:1]
+        needed = _by_group(lengths - 1, group).sum(1)[first // group] + 1 if fitting.packs else lengths[first]
         return cls(
             {
                 "rows": np.stack(totals, 1).ravel(),
                 "examples": np.stack(placed, 1, dtype=np.int64).ravel(),
                 "target_ranges": target_ranges.ravel(),
                 "flaws": np.array(flaws),
-                "first_overlong": np.stack([documents[is_overlong][:1], lengths[is_overlong][:1]]).ravel(),
+                "first_overlong": np.concatenate([documents[first], needed]),
             }
         )
 
@@ -151,16 +164,30 @@ class _Spans(NamedTuple):
     """How many each document has."""
 
 
-def _spans_that_fit(index: Arrays, documents: Ints, is_overlong: Array, fitting: Fitting) -> _Spans:
-    room, counts = fitting.seq_len + 1, index["span_counts"][documents]
+def _by_group(values: Array, group: int) -> Array:
+    return values.reshape(-1, group)
+
+
+def _rooms(lengths: Ints, fitting: Fitting) -> Ints:
+    """The most tokens that each example may keep. A side of a packed pair has half a row, and what the other leaves."""
+    if not (fitting.are_pairs and fitting.packs):
+        return np.broadcast_to(fitting.seq_len + 1, len(lengths))
+    halves = fitting.seq_len // 2, fitting.seq_len - fitting.seq_len // 2
+    taken = np.minimum(_by_group(lengths - 1, 2), halves)
+    return fitting.seq_len + 1 - taken[:, ::-1].ravel()
+
+
+def _spans_that_fit(index: Arrays, documents: Ints, rooms: Ints, is_overlong: Array, fitting: Fitting) -> _Spans:
+    counts = index["span_counts"][documents]
     numbers = ragged(edges_of(index["span_counts"])[documents], counts)
     owners = np.arange(len(documents)).repeat(counts)
     firsts, stops = np.maximum(index["span_starts"][numbers], 1), index["span_stops"][numbers]  # token 0 is no target
+    room = rooms[owners]
     least = 2 if fitting.overlong == "truncate" else 1  # one token of its own, and any end token
     has_room = (stops <= room) | (firsts + least <= room)
     fits = (firsts < stops) & has_room & ((fitting.overlong in ("cut", "truncate")) | ~is_overlong[owners])
     counts = np.bincount(owners[fits], minlength=len(documents))
-    return _Spans(numbers[fits], firsts[fits], np.minimum(stops[fits], room), counts)
+    return _Spans(numbers[fits], firsts[fits], np.minimum(stops, room)[fits], counts)
 
 
 def _target_ranges(spans: _Spans, last_spans: Ints, counts: Ints, columns: Ints, fitting: Fitting) -> Ints:

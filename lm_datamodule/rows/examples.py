@@ -35,6 +35,8 @@ class Examples:
     def count_targets(self, rows: Ints) -> Ints:
         return self.plan.extents(rows)[1].targets
 
+    count_loss_terms = count_targets
+
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)
         before, within = self.plan.extents(rows)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.rows.block import Block, Rows, check_row_numbers
+from lm_datamodule.rows.block import Block, Rows, check_row_numbers, lines_of
 
 
 class Mixed:
@@ -21,11 +21,13 @@ class Mixed:
         check_row_numbers(rows, self.count)
         sources = self._sources(rows)
         places, blocks = zip(*((where, member.gather(own)) for member, where, own in self._divide(rows, sources)))
+        lines_per_row = len(blocks[0].tokens) // len(places[0])
+        sources = sources.repeat(lines_per_row)
 
         def merged(arrays: list[Array]) -> Array:
-            out = np.empty((len(rows), *arrays[0].shape[1:]), np.result_type(*arrays))
+            out = np.empty((len(sources), *arrays[0].shape[1:]), np.result_type(*arrays))
             for where, array in zip(places, arrays):
-                out[where] = array
+                out[lines_of(where, lines_per_row)] = array
             return out
 
         mixed = Block(merged([block.tokens for block in blocks]), source_ids=sources)

@@ -76,6 +76,8 @@ class Windows:
         is_masked = (column > context[row]) & (column < sizes[row])  # the target that starts a document
         return sizes - 1 - context - np.bincount(row[is_masked], minlength=len(rows))
 
+    count_loss_terms = count_targets
+
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)
         return self._gather(self._numbers(rows))

@@ -8,7 +8,7 @@ from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.sources.source import Source
 
 BACKENDS = {"text": "Text", "chars": "Chars", "shards": "Shards", "qa": "QA", "chat": "Chat", "mix": "Mix"}
-BACKENDS |= {"tokenized": "Tokenized"}
+BACKENDS |= {"pairs": "Pairs", "tokenized": "Tokenized"}
 """Each backend's class, which is in the module of the backend's name."""
 
 

@@ -1,14 +1,21 @@
 """Conversations."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
+from lm_datamodule.encoding.chats.messages import BadChat
+from lm_datamodule.encoding.chats.rows import chats_in, last_replies_in
 from lm_datamodule.options import Options
+from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.json_rows import pick_row
+from lm_datamodule.reading.text import LineError
 from lm_datamodule.rows.example_plan import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -18,6 +25,8 @@ class Chat(ChatOptions):
 
     Each reply is trained in the context that an inference server would give it, on what the model must then write.
     """
+
+    has_prompts = True
 
     backend: Literal["chat"] = "chat"
     column: str = "messages"
@@ -37,6 +46,26 @@ class Chat(ChatOptions):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("prompt", "completion", "train_on")
+
+    def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
+        """`question` is a list of messages, a user's text, or a mapping of columns as in a row."""
+        encoder = self._encoder(context)
+        layout, renderer = encoder.layout, encoder.renderer()
+        try:
+            if isinstance(question, Mapping):
+                (row,) = layout.rows(Table([0], [[value] for value in pick_row(dict(question), layout.columns)]))
+            else:
+                row = {"prompt": question if isinstance(question, str) else list(question)}
+            if not (messages := layout.opening(row)):
+                raise BadChat(f"there are no messages in {brief(question)}.")
+            text = renderer.prompt(layout.conversation(row, messages))
+        except (BadChat, LineError) as error:
+            raise DataError(f"prompt(): {getattr(error, 'problem', error)}") from None
+        return renderer.tokenizer.encode_all([text], marked=True)[0].tolist()  # type: ignore[no-any-return]
+
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
+        encoder = self._encoder(context)
+        return encoder.prompts(*self._read_again(opened, encoder.layout.columns))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
@@ -65,4 +94,10 @@ class Chat(ChatOptions):
         }
         tokenizer, layout = context.tokenizer, self._layout(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
-        return ChatEncoder(tokenizer, layout, self._templates(tokenizer), allowed, self.train_on == "last")
+        return ChatEncoder(
+            tokenizer,
+            layout,
+            self._templates(tokenizer),
+            allowed,
+            last_replies_in if self.train_on == "last" else chats_in,
+        )

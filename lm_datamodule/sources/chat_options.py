@@ -34,8 +34,8 @@ class ChatOptions(ExampleSource):
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("system", "tools", "reasoning")
 
-    def _layout(self, names: Mapping[str, str | None]) -> ChatColumns:
-        return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning)
+    def _layout(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
+        return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning, required)
 
     def _has_template(self, tokenizer: Tokenizer) -> bool:
         found = bool(self.chat_template or tokenizer.settings["chat_template"])

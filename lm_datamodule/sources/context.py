@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
+from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection, Evidence
 from lm_datamodule.corpus.splits import Split
@@ -106,6 +108,10 @@ class OpenSplit:
     """Those of the dropped that have no target at any length."""
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
+
+    def documents(self, index: Arrays) -> Ints:
+        """The numbers of those that have a token in the split. `index` is the collection's."""
+        return ragged(*self.stream.documents(index["starts"]))
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
@@ -16,8 +18,10 @@ from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_do
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong
 from lm_datamodule.rows.examples import Examples
+from lm_datamodule.rows.pairs import PairRows
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.tables import TableSource
 
@@ -69,6 +73,20 @@ class ExampleSource(TableSource):
         common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
+    def _read_again(self, opened: OpenSplit, columns: Columns) -> tuple[Iterator[Table], Callable[[int], bool]]:
+        """The rows of a split's files, and what says of each in turn, by its hash, whether it is in the split."""
+        assert isinstance(opened.collection, Encoded)
+        index = opened.collection.index
+        own = opened.documents(index)
+        left = Counter(index["hashes"][own[index["opens_row"][own]] if "opens_row" in index else own].tolist())
+
+        def is_wanted(hash: int) -> bool:
+            if is_left := left[hash] > 0:  # `fraction` may keep only the first of two duplicates
+                left[hash] -= 1
+            return is_left
+
+        return opened.collection.tables(columns), is_wanted
+
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:
         """Each warning starts with the first file of the splits that it is about."""
 
@@ -88,7 +106,7 @@ class ExampleSource(TableSource):
             count = sum(opened.unanswered for opened in unanswered)
             warnings.warn(
                 f"{files(unanswered)}: {count:,} rows are dropped, since nothing in them has loss. "
-                "Check that they have a reply, and that it is not marked as having none.",
+                "Check that each has a reply with loss, and that the sides of a pair differ.",
                 stacklevel=2,
             )
         if empty := [opened for opened in splits.values() if opened.empty_answers]:
@@ -107,13 +125,11 @@ class ExampleSource(TableSource):
         trains_on_all: bool,
     ) -> OpenSplit:
         seq_len, size = context.options.seq_len, encoded.corpus.size
-        fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack)
+        fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
 
         def compute() -> list[Arrays]:
             index = encoded.index
-            chosen = chosen_documents(
-                index["hashes"], fractions, split, lambda held: bool(index["span_counts"][held].any())
-            )
+            chosen = _chosen(index, fractions, split)
             spans = spans_of_chosen(index["starts"], size, chosen)
             plan = ExamplePlan.make(index, encoded.corpus, np.flatnonzero(chosen), fitting)
             return [{**plan.arrays, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
@@ -122,8 +138,10 @@ class ExampleSource(TableSource):
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
         if self.overlong == "error" and plan.first_overlong:
             document, length = plan.first_overlong
+            what = "pair" if self.is_paired and self.pack else "example"
             raise DataError(
-                f"{encoded.place(document)}: this example has {length:,} tokens, and seq_len={seq_len} takes "
+                f"{encoded.place(document)}: this {what} has {length:,} tokens, "
+                f"and seq_len={seq_len} takes "
                 f'{seq_len + 1:,}. Raise seq_len, or set overlong to "cut" or "drop".'
             )
         stream = Stream(
@@ -133,7 +151,15 @@ class ExampleSource(TableSource):
         rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.keeps_documents_apart)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
-        return OpenSplit(rows, encoded, stream, *plan.flaws)
+        return OpenSplit(PairRows(rows, self.lines_per_row) if self.is_paired else rows, encoded, stream, *plan.flaws)
+
+
+def _chosen(index: Arrays, fractions: SplitFractions, split: Split) -> Array:
+    """Whether each document is in the split. The examples of one row of a table stay together, and count as one."""
+    hashes, span_counts = index["hashes"], index["span_counts"]
+    firsts = np.flatnonzero(index["opens_row"]) if "opens_row" in index else slice(None)
+    chosen = chosen_documents(hashes[firsts], fractions, split, lambda held: bool(span_counts[firsts][held].any()))
+    return chosen if isinstance(firsts, slice) else chosen.repeat(np.diff(firsts, append=len(hashes)))
 
 
 def _laid_out(rows: Examples, cache: Cache, key: Any) -> Examples:

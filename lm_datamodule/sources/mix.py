@@ -61,6 +61,10 @@ class Mix(Source):
             if isinstance(members[name], Mix):
                 raise ConfigError(f'Mix source "{name}" is a Mix. List its sources in the outer one.')
         object.__setattr__(self, "sources", members)
+        if self.is_paired and len({(member.is_paired, member.is_packed) for member in self.members.values()}) > 1:
+            raise ConfigError(
+                "Pairs mix only with other Pairs, and all need the same value of pack. Change the others."
+            )
         if self.weights is not None:
             self._check_weights(self.weights, "weights")
         start = -1.0
@@ -83,6 +87,10 @@ class Mix(Source):
     @property
     def is_packed(self) -> bool:
         return any(member.is_packed for member in self.members.values())
+
+    @property
+    def is_paired(self) -> bool:
+        return any(member.is_paired for member in self.members.values())
 
     @property
     def names_in_batches(self) -> list[str]:

@@ -37,6 +37,11 @@ class OpenData:
         """Whether rows can hold padding, masked targets or several documents that are kept apart."""
         return self.context.keeps_documents_apart or self.source.is_padded
 
+    @property
+    def row_tokens(self) -> int:
+        """The positions that a row takes in a batch."""
+        return self.options.seq_len * self.source.lines_per_row
+
     def has(self, split: Split) -> bool:
         return any(split in member.splits for member in self.members.values())
 
@@ -60,7 +65,7 @@ class OpenData:
         if not batches:
             (member,) = self.members.values()
             raise ConfigError(shortage(member.train, self.options, batch_size, ranks))
-        batching = Batching(batch_size, ranks, self.options.seq_len, self.epoch_rows, batches, accumulate)
+        batching = Batching(batch_size, ranks, self.row_tokens, self.epoch_rows, batches, accumulate)
         return batching.with_epochs_of(batches, self.epoch_rows)
 
     def schedule(self, cursor: Cursor = START, past: Sequence[Change] = (), restarted: Sequence[str] = ()) -> Schedule:
@@ -70,7 +75,7 @@ class OpenData:
                 raise DataError(
                     f'Mix source "{name}": {shortage(member.train, self.options, 1, 1)} Or give it the weight 0.'
                 )
-        return self.source.schedule(self.shuffles, self.options.seq_len, cursor, past, restarted)
+        return self.source.schedule(self.shuffles, self.row_tokens, cursor, past, restarted)
 
     def _shuffle(self, name: str) -> Shuffle:
         key = order_key(self.options.seed, self.source.stored_name(name)) if self.options.shuffle else None

@@ -1,17 +1,17 @@
 """Questions and answers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.encoding.qa import QAEncoder
 from lm_datamodule.reading.json_rows import pick_row
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
@@ -43,8 +43,10 @@ class QA(ExampleSource):
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return dataclasses.replace(context.tokenizer_vocabulary(), pad_id=self._pad_id(context))
 
-    def prompt_ids(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
+    def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         encoder = self._encoder(context)
+        if not isinstance(question, str | Mapping):
+            raise DataError(f"For QA, prompt() takes a question or a mapping of columns, not {brief(question)}.")
         if isinstance(question, str) and len(set(encoder.fields)) > 1:
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
         row = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
@@ -52,7 +54,11 @@ class QA(ExampleSource):
             values = pick_row(row, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
         except LineError as error:
             raise DataError(f"prompt(): {error.problem}") from None
-        return encoder.prompts([[value] for value in values])[0]
+        return encoder.prompt_ids([[value] for value in values])[0]
+
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
+        encoder = self._encoder(context)
+        return encoder.prompts(*self._read_again(opened, encoder.columns))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from lm_datamodule.base.errors import ConfigError
@@ -12,7 +12,7 @@ from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -38,12 +38,19 @@ class Source(Checked, ABC):
                 'batch_format="tuple" cannot say where documents start, so they would see each other. '
                 'Use "dict" or "hf", or turn off pack and isolate_documents.'
             )
+        if options.batch_format == "tuple" and self.is_paired:
+            raise ConfigError('batch_format="tuple" cannot say which targets are of which pair. Use "dict" or "hf".')
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
 
     def keeps_documents_apart(self, options: Options) -> bool:
         """Whether batches say where each document starts."""
         return options.isolate_documents or self.is_packed
+
+    @property
+    def lines_per_row(self) -> int:
+        """The lines of a batch that one row fills."""
+        return 2 if self.is_paired and not self.is_packed else 1
 
     @property
     @abstractmethod
@@ -59,6 +66,11 @@ class Source(Checked, ABC):
     @abstractmethod
     def is_packed(self) -> bool:
         """Whether a row can hold several examples."""
+
+    @property
+    @abstractmethod
+    def is_paired(self) -> bool:
+        """Whether its examples are the two sides of preference pairs."""
 
     @property
     @abstractmethod
@@ -135,8 +147,12 @@ class SingleSource(Source):
         """What checkpoints know it by, beyond what `open` gives."""
         return {"backend": self.backend}
 
-    def prompt_ids(self, question: str | Mapping[str, Any], context: OpenContext) -> list[int]:
-        """With `has_prompts`: the ids that training puts before an answer."""
+    def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
+        """With `has_prompts`: the ids to generate an answer from."""
+        raise NotImplementedError
+
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
+        """With `has_prompts`: those ids for each example of a split, and its answer."""
         raise NotImplementedError
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
@@ -153,6 +169,10 @@ class SingleSource(Source):
 
     @property
     def is_packed(self) -> bool:
+        return False
+
+    @property
+    def is_paired(self) -> bool:
         return False
 
     @property

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from lm_datamodule import Chat, ConfigError, DataError, ResumeError
+from lm_datamodule.base import forked
 from lm_datamodule.cli.main import main
-from lm_datamodule.encoding.chats import encoder
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from tests.chat_templates import TOOLS, call, reply, result, tokenizer_for, user
 from tests.support import jsonl, module, stream
@@ -336,12 +336,12 @@ def test_other_processes_render_the_same_and_name_the_same_lines(monkeypatch):
         for i in range(60)
     ]
     monkeypatch.setattr("lm_datamodule.reading.text.CHUNK_BYTES", 2000)
+    monkeypatch.setattr(forked, "spare_processes", lambda: 0)
     here, before = chats(rows, on_error="skip"), set(multiprocessing.active_children())
-    monkeypatch.setattr(encoder, "WORTH_FORKING", 0)
-    monkeypatch.setattr(encoder, "spare_processes", lambda: 2)
+    monkeypatch.setattr(forked, "spare_processes", lambda: 2)
     monkeypatch.setenv("LM_DATAMODULE_CACHE", "another")
     with pytest.raises(DataError, match="line 31: a message has the role"):
         chats(rows)
-    forked = chats(rows, on_error="skip")
-    assert (text(forked), targets(forked), str(forked.summary())) == (text(here), targets(here), str(here.summary()))
+    there = chats(rows, on_error="skip")
+    assert (text(there), targets(there), str(there.summary())) == (text(here), targets(here), str(here.summary()))
     assert set(multiprocessing.active_children()) <= before

@@ -115,7 +115,7 @@ def test_sources_must_share_a_vocabulary():
         module(Mix({"text": Text(path), "chars": Chars(path)}))
     with pytest.raises(ConfigError, match="different"):
         module(Mix({"chars": Chars(path), "ids": counting(9, vocab_size=200)}))
-    with pytest.raises(ConfigError, match="Set tokenizer.*wrote the shards"):
+    with pytest.raises(ConfigError, match="Set tokenizer.*wrote the ids"):
         module(Mix({"text": Text(path), "ids": counting(9)}))
     assert module(Mix({"ids": counting(9), "chars": Chars(path)})).vocab_size == 128
     with pytest.raises(DataError, match="outside the vocabulary"):

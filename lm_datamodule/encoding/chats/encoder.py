@@ -1,16 +1,19 @@
 """Rows of chats to examples: documents with a span of targets for each reply."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from lm_datamodule.base.forked import forked_map, spare_processes
+import numpy as np
+
+from lm_datamodule.base.forked import forked_map
 from lm_datamodule.base.hashing import text_hash
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns, Row, chat_in
+from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row
 from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
@@ -19,8 +22,6 @@ from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
 
-WORTH_FORKING = 2 << 20
-"""The bytes of a job from which its chats are rendered on all cores."""
 _UNKNOWN = "a message encodes to a special token (the unknown token?), so its replies cannot be found. Fix the row."
 
 
@@ -60,7 +61,8 @@ class ChatEncoder:
     layout: ChatColumns
     templates: Templates
     allowed: Allowed
-    trains_on_last: bool
+    chats_in: Callable[[Row, ChatColumns], tuple[str, list[Conversation]]]
+    """What decides a row's split, and its chats."""
 
     @property
     def id_limit(self) -> int:
@@ -69,15 +71,18 @@ class ChatEncoder:
     @property
     def options(self) -> dict[str, Any]:
         tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, "allowed": self.allowed}
-        rows = {"columns": self.layout.names, "reasoning": self.layout.keeps_reasoning, "last": self.trains_on_last}
+        rows = {"columns": self.layout.names, "reasoning": self.layout.keeps_reasoning, "rule": self.chats_in.__name__}
         return {"kind": "chat", **tokenizer, **rows, "template": self.templates.key}
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        renderer = Renderer(self.tokenizer, self.templates, self.allowed)
-        render = functools.partial(self._render, renderer)
         tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.layout.columns))
-        is_large = sum(part.input.size // part.count for part in job) >= WORTH_FORKING
-        with forked_map(lambda item: render(item[1]), tables, spare_processes() if is_large else 0) as results:
+        self.encode_tables(job, tables, out)
+
+    def encode_tables(self, job: Sequence[Part], tables: Iterable[tuple[int, Table]], out: DocumentWriter) -> None:
+        """Each table comes with its part's place in the job."""
+        renderer = self.renderer()
+        render = functools.partial(self._render, renderer)
+        with forked_map(lambda item: render(item[1]), tables) as results:
             for (origin, table), rendered in results:
                 try:
                     tokens = rendered.texts.encode(renderer.tokenizer)
@@ -93,6 +98,24 @@ class ChatEncoder:
                     tokens, rendered.lines, origin, rendered.hashes, rendered.are_empty, rendered.opens_row
                 )
 
+    def renderer(self) -> Renderer:
+        return Renderer(self.tokenizer, self.templates, self.allowed)
+
+    def prompts(self, tables: Iterable[Table], is_wanted: Callable[[int], bool]) -> Iterator[tuple[list[int], str]]:
+        """For each example whose hash is wanted: what a server would give the model, and its last reply."""
+        renderer = self.renderer()
+        for table in tables:
+            texts, references = [], []
+            for row in self.layout.rows(table):
+                with contextlib.suppress(BadChat):  # encoding has already refused it, or counted it
+                    hashed, chats = self.chats_in(row, self.layout)
+                    for chat in chats if is_wanted(text_hash(hashed)) else ():
+                        for number in [own.spans[-1].message for own in renderer.examples(chat)[0] if own.spans]:
+                            texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
+                            references.append(chat.messages[number].as_reference)
+            ids, edges = renderer.tokenizer.encode_all(texts, marked=True)
+            yield from zip((own.tolist() for own in np.split(ids, edges[1:-1])), references)
+
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered = Rendered()
         for line, row in zip(table.lines, self.layout.rows(table)):
@@ -103,15 +126,16 @@ class ChatEncoder:
         return rendered
 
     def _render_row(self, row: Row, line: int, renderer: Renderer, rendered: Rendered) -> None:
-        chat = chat_in(row, self.layout)
-        messages, hash = chat.messages, text_hash(chat.hashed)
-        if not messages:
-            rendered.tally.counts["empty"] += 1
-            return
-        if self.trains_on_last:
-            last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
-            messages[:last] = [replace(message, weight=0) for message in messages[:last]]
-        for number, example in enumerate(renderer.examples(chat, rendered.tally)):
-            rendered.add(example, messages, line, hash, opens_row=not number)
-        if messages[0].has_loss:
-            rendered.tally.counts["opening replies"] += 1
+        hashed, chats = self.chats_in(row, self.layout)
+        made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
+        hash, first, counts, spelt = text_hash(hashed), len(rendered.lines), rendered.tally.counts, None
+        for messages, examples, own_spelt in made:
+            for example in examples:
+                rendered.add(example, messages, line, hash, opens_row=len(rendered.lines) == first)
+            spelt = spelt or own_spelt
+            if messages[0].has_loss:
+                counts["opening replies"] += 1
+        if spelt:
+            rendered.tally.count_spelt(spelt)
+        if not chats:
+            counts["empty"] += 1

@@ -59,6 +59,14 @@ class Message:
         return self.role == "assistant" and self.weight != 0
 
     @property
+    def as_reference(self) -> str:
+        """What a generated reply is judged by: the content, and each call as a line of JSON."""
+        calls = ({"name": call.name, "arguments": call.arguments} for call in self.calls)
+        return "\n".join(
+            filter(None, [self.content, *(json.dumps(own, ensure_ascii=False, default=str) for own in calls)])
+        )
+
+    @property
     def whole_content(self) -> str:
         """As the data has it, with any inline reasoning."""
         return (self.reasoning.join(self.inline) if self.inline else "") + (self.content or "")

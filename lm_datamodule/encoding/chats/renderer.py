@@ -15,7 +15,6 @@ from lm_datamodule.encoding.chats.replies import Replies
 from lm_datamodule.encoding.chats.rows import Conversation
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
-from lm_datamodule.reading.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,10 @@ class Renderer:
         """The one for the texts that this gives."""
         self._with_variables = functools.lru_cache(maxsize=64)(self._set_up)
 
-    def examples(self, chat: Conversation, tally: Tally) -> list[Example]:
+    def examples(self, chat: Conversation) -> tuple[list[Example], str | None]:
+        """And a special token that the chat spells, if it does."""
         chat = self._guard.before(chat)
-        examples = self._for(chat)[1].examples(chat)
-        if self._guard.spelt:
-            tally.count_spelt(self._guard.spelt)
-        return examples
+        return self._for(chat)[1].examples(chat), self._guard.spelt
 
     def prompt(self, chat: Conversation) -> str:
         """What a server would give the model after these messages."""

@@ -1,5 +1,6 @@
 """A chat, from any of the sets of columns that data sets give it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ Row = dict[str, Any]
 """The values that are not null, by the usual name of their column."""
 
 _OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
+_MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
 _FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
 
 
@@ -42,11 +44,14 @@ class ChatColumns:
     names: dict[str, str | None]
     """The column that stands for each of "messages", "prompt", "system", "tools" and so on."""
     keeps_reasoning: bool
+    required: tuple[str, ...] = ()
+    """The first of `names`, which every row must have."""
 
     @property
     def columns(self) -> Columns:
         named = [name for usual, name in self.names.items() if name not in (usual, None)]
-        return Columns(optional=[name for _, name in self._read()], named=named, as_text=False)
+        read, count = [name for _, name in self._read()], len(self.required)
+        return Columns(read[:count], optional=read[count:], named=named, as_text=False)
 
     def rows(self, table: Table) -> Iterator[Row]:
         found = [
@@ -104,8 +109,8 @@ class ChatColumns:
         return found + [(name, name) for name in _FIXED]
 
 
-def chat_in(row: Row, columns: ChatColumns) -> Conversation:
-    """The chat of a row for supervised training. It has no messages if the row's list is empty."""
+def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+    """What decides the row's split, and its one chat for supervised training. It has none if its list is empty."""
     if "label" in row and is_false(row["label"]):
         raise BadChat(
             'its "label" is false, so the reply is one not to learn. Set filters=[["label", "==", True]] to keep the '
@@ -128,12 +133,26 @@ def chat_in(row: Row, columns: ChatColumns) -> Conversation:
         raise BadChat(
             f"the row has no {wanted}. Fix or remove it, or name its columns with column, prompt and completion."
         )
-    return columns.conversation(row, messages)
+    chat = columns.conversation(row, messages)
+    return chat.hashed, [chat] if messages else []
+
+
+def last_replies_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+    """The same, with loss on the last reply alone."""
+    hashed, chats = chats_in(row, columns)
+    for messages, *_ in chats:
+        last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
+        messages[:last] = [replace(message, weight=0) for message in messages[:last]]
+    return hashed, chats
+
+
+def looks_like_messages(text: str) -> bool:
+    return _MESSAGES.match(text) is not None
 
 
 def turns_of(value: Any, role: str) -> list[Message]:
     """A prompt or a completion: text, one message or a list of them."""
-    if isinstance(value, str) and value.lstrip(" \n[{").startswith(('"role"', '"content"', '"from"')):
+    if isinstance(value, str) and looks_like_messages(value):
         try:
             return turns_of(parsed(value, "a list of messages"), role)
         except BadChat:

@@ -12,6 +12,7 @@ from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.loading.loader import EvalLoader
+from lm_datamodule.loading.prompts import PromptLoader
 
 _NO_STATE_HERE = (
     "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
@@ -80,3 +81,17 @@ class EvalDataLoader:
 
     def close(self) -> None:
         self._loader.close()
+
+
+class PromptDataLoader:
+    """Each loop over it gives this rank's part of a split's prompts."""
+
+    def __init__(self, loader: PromptLoader, tracker: Tracker) -> None:
+        self._loader, self._tracker = loader, tracker
+        self.batch_size, self.dataset = loader.batch_size, range(loader.count)
+
+    def __len__(self) -> int:
+        return len(self._loader.ranges(self._tracker.placement()))
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from self._loader.batches(self._tracker.placement())

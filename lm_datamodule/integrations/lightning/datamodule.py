@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -12,10 +12,11 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.integrations.lightning import internals
-from lm_datamodule.integrations.lightning.dataloaders import EvalDataLoader, TrainDataLoader
+from lm_datamodule.integrations.lightning.dataloaders import EvalDataLoader, PromptDataLoader, TrainDataLoader
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.integrations.metrics import LossMetrics
 from lm_datamodule.options import BatchFormat, OnChange, Options
@@ -34,7 +35,7 @@ _OTHER_LIGHTNING = (
 class LMDataModule(LightningDataModule):
     """Batches for language-model training that depend only on the data, the config and a position.
 
-    `source` is a Text, Chars, Shards, QA, Chat or Mix, or a mapping with `backend` and the same options.
+    `source` is one such as a Text, a Chat or a Mix, or a mapping with `backend` and the same options.
     The other options are described in `lm_datamodule.options.Options`.
     """
 
@@ -160,9 +161,16 @@ class LMDataModule(LightningDataModule):
             )
         return codec.decode(kept)
 
-    def prompt(self, question: str | Mapping[str, Any], source: str | None = None) -> list[int]:
-        """The ids that training puts before an answer. In a Mix with several QA sources, name one."""
+    def prompt(self, question: str | Mapping[str, Any] | Sequence[Any], source: str | None = None) -> list[int]:
+        """The ids to generate from: for a question, for a list of messages, or for a mapping of a row's columns.
+
+        In a Mix with several QA or Chat sources, name one.
+        """
         return self.feed.prompt(question, source)
+
+    def prompt_dataloader(self, split: Split = "val") -> PromptDataLoader:
+        """For `model.generate`: left-padded `input_ids` and `attention_mask`, and the answers as `references`."""
+        return PromptDataLoader(self.feed.prompt_loader(split), self._tracker)
 
     def metrics(self, prefix: str = "") -> LossMetrics:
         """A torchmetrics Metric of loss, perplexity and bits per byte, and of each source's in a Mix."""

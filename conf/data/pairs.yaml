@@ -1,0 +1,5 @@
+_target_: lm_datamodule.LMDataModule
+source:
+  backend: pairs
+  path: null # or give dataset
+tokenizer: ???

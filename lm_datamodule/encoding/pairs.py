@@ -1,0 +1,99 @@
+"""Preference pairs to examples: two documents a row, the chosen side and then the rejected."""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from lm_datamodule.base.hashing import text_hashes
+from lm_datamodule.encoding.chats.encoder import ChatEncoder
+from lm_datamodule.encoding.chats.messages import BadChat
+from lm_datamodule.encoding.chats.pair_rows import TextPair, is_two_texts, sides_in, texts_in
+from lm_datamodule.encoding.chats.renderer import Templates
+from lm_datamodule.encoding.chats.rows import ChatColumns, Row
+from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
+from lm_datamodule.encoding.qa import QAEncoder, framed
+from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.text import LineError
+
+_Rule = Literal["chat", "qa", "two texts"]
+
+
+@dataclass(frozen=True)
+class PairEncoder:
+    """Encodes each row by the rule of Chat, by that of QA where there is no template, or as two whole texts."""
+
+    tokenizer: Tokenizer
+    layout: ChatColumns
+    templates: Templates | None
+    allowed: Allowed
+
+    @property
+    def id_limit(self) -> int:
+        return self.tokenizer.size
+
+    @property
+    def options(self) -> dict[str, Any]:
+        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, "allowed": self.allowed}
+        rows = {"columns": self.layout.names, "reasoning": self.layout.keeps_reasoning}
+        return {"kind": "pairs", **tokenizer, **rows, "template": self.templates and self.templates.key}
+
+    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
+        chats = self.templates and ChatEncoder(self.tokenizer, self.layout, self.templates, self.allowed, sides_in)
+        for rule, run in itertools.groupby(self._runs(job), lambda item: item[0]):
+            tables = (item[1] for item in run)
+            if rule == "chat" and chats:
+                chats.encode_tables(job, tables, out)
+                continue
+            for origin, table in tables:
+                self._encode_texts(table, job[origin], origin, out)
+
+    def _runs(self, job: Sequence[Part]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
+        """Tables whose rows all follow one rule."""
+        for origin, part in enumerate(job):
+            for table in part.tables(self.layout.columns):
+                rules = list(map(self._rule, self.layout.rows(table)))
+                for rule, numbers in itertools.groupby(range(len(rules)), rules.__getitem__):
+                    yield rule, (origin, table.take(list(numbers)))
+
+    def _rule(self, row: Row) -> _Rule:
+        return "two texts" if is_two_texts(row) else "chat" if self.templates else "qa"
+
+    def _encode_texts(self, table: Table, part: Part, origin: int, out: DocumentWriter) -> None:
+        pairs, lines = list[TextPair](), []
+        for line, row in zip(table.lines, self.layout.rows(table)):
+            try:
+                pairs.append(texts_in(row, self.layout))
+                lines += [line, line]
+            except BadChat as error:
+                part.reject(LineError(line, str(error)))
+        if not pairs:
+            return
+        sides = [side for pair in pairs for side in pair[1:]]
+        prompts = [os.path.commonprefix(pair[1:]) if pair.prompt is None else pair.prompt for pair in pairs]
+        self.tokenizer.spellings(self.allowed).tally([prompts, sides[::2], sides[1::2]], part.tally)
+        if pairs[0].prompt is None:
+            examples = self._two_texts(sides)
+            part.tally.counts["unshared"] += prompts.count("")
+        else:
+            qa = QAEncoder(self.tokenizer, "prompt", "answer", None, None, None, self.allowed)
+            examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
+        are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
+        out.add_examples(examples, lines, origin, text_hashes(prompts).repeat(2), are_empty, [True, False] * len(pairs))
+
+    def _two_texts(self, sides: list[str]) -> EncodedExamples:
+        """Loss starts at the first token that differs. Two texts that are the same have none."""
+        tokenizer = self.tokenizer
+        ids, edges = tokenizer.encode_all(sides, allowed=self.allowed)
+        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [tokenizer.require_eos()])
+        lengths, firsts = np.diff(edges), []
+        for start, middle, shorter in zip(edges[:-1:2], edges[1::2], np.minimum(lengths[::2], lengths[1::2])):
+            differing = np.flatnonzero(tokens[start : start + shorter] != tokens[middle : middle + shorter])
+            firsts.append(differing[0] if len(differing) else -1)
+        starts = np.repeat(firsts, 2)
+        return EncodedExamples(tokens, edges, (starts >= 0).astype(np.int64), starts[starts >= 0], lengths[starts >= 0])
