@@ -33,10 +33,11 @@ def test_a_loop_that_is_stopped_goes_on_as_if_it_had_not_been(name, devices, mon
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
         patch.setattr(torch.optim.Adam, "step", lambda *args, **options: (next(steps), step(*args, **options))[1])
         run_here(monkeypatch, name, "a.txt")
-    rest = subprocess.check_output(
-        [sys.executable, ROOT / "examples" / name, "a.txt", devices], env=os.environ | LOOPBACK
-    )
-    assert len(unbroken) in (14, 16) and losses(capsys.readouterr().out + rest.decode()) == pytest.approx(
+    command = [sys.executable, "-u", ROOT / "examples" / name, "a.txt", devices]
+    ended = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
+    # Any Fabric script on gloo can abort so as Python exits, after all its work.
+    assert ended.returncode == 0 or "terminate called without an active exception" in ended.stderr, ended.stderr
+    assert len(unbroken) in (14, 16) and losses(capsys.readouterr().out + ended.stdout) == pytest.approx(
         unbroken, abs=2e-4
     )
 
@@ -57,3 +58,15 @@ def test_transformers_trainer_goes_on_from_its_checkpoint(monkeypatch, capsys):
         run_here(monkeypatch, "transformers_trainer.py", "qa.jsonl", steps)
     first, second = re.findall(r"step (\d): validation loss (\S+)", capsys.readouterr().out)
     assert (first[0], second[0]) == ("1", "2") and float(second[1]) < float(first[1])
+
+
+def test_dpo_lowers_the_validation_loss(monkeypatch, capsys):
+    jsonl("pairs.jsonl", ({"prompt": f"{i}?", "chosen": "Quite so.", "rejected": "Go away."} for i in range(20)))
+    run_here(monkeypatch, "dpo.py", "pairs.jsonl", "2", "96")
+    assert float(re.search(r"validation loss: (\S+),", capsys.readouterr().out)[1]) < 0.65
+
+
+def test_accuracy_counts_the_answers_that_are_right(monkeypatch, capsys):
+    jsonl("test.jsonl", ({"question": "What is 2 + 2?", "answer": f"So.\n#### {number}"} for number in (4, 5, 4)))
+    run_here(monkeypatch, "gsm8k_accuracy.py", "test.jsonl", "3", "14")
+    assert "2 of 3 are right" in capsys.readouterr().out
