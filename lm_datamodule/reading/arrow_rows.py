@@ -74,7 +74,7 @@ def needed_keys(keys: list[str], picker: Picker) -> list[str]:
 
 def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Picker, line: int) -> Iterator[Table]:
     """`line` is the number of the first row."""
-    for batch in batches:
+    for batch in map(_without_views, batches):
         size = sum(map(_decoded_bytes, batch.columns))
         if size > 4 * text.CHUNK_BYTES and len(batch) > 1:
             halves = [batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)]
@@ -85,6 +85,15 @@ def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Pi
             has_json = "arrow.json" in str(batch.schema.types)  # whose escapes may spell a lone surrogate
             yield picker.table(_Batch(batch, features, picker), range(line, line + len(batch)), has_json)
         line += len(batch)
+
+
+def _without_views(batch: Any) -> Any:
+    """Polars writes text as views, from which Arrow cannot take rows."""
+    if pa.string_view() not in batch.schema.types:
+        return batch
+    return batch.cast(
+        pa.schema(own.with_type(pa.large_string()) if own.type == pa.string_view() else own for own in batch.schema)
+    )
 
 
 def _decoded_bytes(array: Any) -> int:

@@ -10,8 +10,9 @@ from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Table, match, no_column
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.reading.values import ABSENT
+from lm_datamodule.reading.values import ABSENT, Blank
 
+_BLANK = Blank()
 _HEADER_LINES = 50
 _DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|", "tsv-unquoted": "\t"}
 _UNQUOTED = ' If quotes are ordinary text in this file, set format="tsv-unquoted".'
@@ -28,7 +29,7 @@ class _Cells:
         if (key := match(name, self.header)) is None:
             return [ABSENT] * len(self.rows)
         place = self.header.index(key)
-        return [row[place] for row in self.rows]
+        return [row[place] or _BLANK for row in self.rows]
 
     def keys(self, number: int) -> list[str]:
         return self.header

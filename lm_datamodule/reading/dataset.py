@@ -17,6 +17,7 @@ from lm_datamodule.cache.memo import Memo
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
+from lm_datamodule.reading.file_names import BINARY_TABLES
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
@@ -39,6 +40,10 @@ class DatasetInput:
     size: int = 0
     reading: str = ""
     """It covers the other columns that are read, too."""
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        return {}
 
     def parts(self) -> int:
         return max(1, -(-len(self.dataset) // _PART_ROWS))
@@ -120,17 +125,22 @@ def is_a_download(dataset: Any) -> bool:
     return isinstance(dataset, str) and os.path.isdir(os.path.expanduser(dataset)) and not _is_saved(dataset)
 
 
-def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]]:
-    """The files of each split, as the folder's card or else its layout gives them."""
+def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]] | None:
+    """The files of each split, as the folder's card or else its layout gives them.
+
+    None if only the card knows the names of some classes. Then `datasets` has to load it.
+    """
     import datasets
 
     try:
-        files = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset).config.data_files
+        builder = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset)
     except Exception as error:
         raise DataError(
             f"dataset={folder!r} cannot be loaded: {error} Check subset, or read its files with path={folder!r}."
         ) from None
-    return {str(split): list(found) for split, found in files.items()}
+    if builder.name not in BINARY_TABLES and "ClassLabel" in str(builder.info.features):
+        return None
+    return {str(split): list(found) for split, found in builder.config.data_files.items()}
 
 
 def _is_saved(folder: str) -> bool:

@@ -1,9 +1,11 @@
 """A file as an input: the reader for its format, and the range of bytes of each part."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
+from urllib.parse import unquote
 
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
@@ -11,7 +13,12 @@ from lm_datamodule.reading.arrow_rows import arrow_file_tables, parquet_tables
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.csv_rows import csv_tables
 from lm_datamodule.reading.file_names import BINARY_TABLES, Format, extensions
-from lm_datamodule.reading.first_bytes import refuse_lfs_pointer, refuse_what_is_no_text
+from lm_datamodule.reading.first_bytes import (
+    has_several_json_lines,
+    head_of,
+    refuse_lfs_pointer,
+    refuse_what_is_no_text,
+)
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
 from lm_datamodule.reading.picker import Picker, RowRules
@@ -19,6 +26,7 @@ from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.text_rows import after_blank_line, text_tables
 
 PART_BYTES = 128 << 20
+_PARTITION = re.compile(r"([^/\\=]+)=([^/\\]*)[/\\]")
 _POINTER_BYTES = 1024  # Git LFS's limit
 
 Document = Literal["file", "line", "paragraph"]
@@ -49,11 +57,17 @@ class FileInput:
     @cached_property
     def reading(self) -> str:
         document = self.document if self.format == "text" else ""
-        return f"{self.format}{self.compression} {self.encoding} {document} {self.rules.key}"
+        return f"{self.format}{self.compression} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
 
     @cached_property
     def compression(self) -> str:
         return extensions(self.name)[1]
+
+    @property
+    def partition(self) -> dict[str, str | None]:
+        """Spark and pyarrow take a column out of a table, and write its value as a folder such as "lang=en"."""
+        found = _PARTITION.findall(self.name) if self.format != "text" else ()
+        return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in found}
 
     def parts(self) -> int:
         by_bytes = self.format in ("text", "jsonl") and not self.compression and text.is_utf8(self.encoding)
@@ -85,7 +99,11 @@ class FileInput:
             if self.format == "arrow":
                 return arrow_file_tables(self.file, picker)
             return parquet_tables(self.file, picker, part.index, part.count)
-        if self.format == "json":
+        # Spark and C4 name JSONL so. Read by line, a broken row costs no others.
+        is_by_line = (
+            self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.CHUNK_BYTES))
+        )
+        if self.format == "json" and not is_by_line:
             return json_tables(self.text(part, after_line_end), picker)
         if self.format == "text":
             by_paragraph = self.document == "paragraph"
@@ -93,7 +111,11 @@ class FileInput:
                 self.utf8(part, after_blank_line if by_paragraph else after_line_end), picker, by_paragraph
             )
         chunks = self.utf8(part, after_line_end)
-        return jsonl_tables(chunks, picker) if self.format == "jsonl" else csv_tables(chunks, picker, self.format)
+        return (
+            jsonl_tables(chunks, picker)
+            if self.format in ("jsonl", "json")
+            else csv_tables(chunks, picker, self.format)
+        )
 
     def utf8(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         """For readers that decode a line at a time, so that a bad byte spoils only its own row."""

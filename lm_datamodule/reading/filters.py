@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
-from lm_datamodule.reading.values import Label, is_null
+from lm_datamodule.reading.values import Blank, Label, is_null
 
 _COMPARISONS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
 _COMPARISONS |= {">": operator.gt, ">=": operator.ge}
@@ -26,7 +26,7 @@ class Condition(NamedTuple):
     def test(self, cells: list[Any]) -> list[bool | str]:
         """For each cell, whether it passes. For one that cannot be compared, why not."""
         kinds, wanted = set(map(type, cells)), set(map(type, self._values))
-        if kinds == wanted == {str} and "" not in cells:
+        if kinds == wanted == {str}:
             return list(map(self._passes, cells))
         if kinds | wanted <= {int, float}:
             passes = self._passes
@@ -51,7 +51,9 @@ class Condition(NamedTuple):
 
     def _look_closely(self, cell: Any) -> bool | str:
         like = next((value for value in self._values if value is not None), None)
-        spells_null = isinstance(cell, str) and cell.strip().lower() in (("",) if isinstance(like, str) else _NULLS)
+        spells_null = isinstance(cell, Blank) or (
+            not isinstance(like, str | None) and isinstance(cell, str) and cell.strip().lower() in _NULLS
+        )
         if is_null(cell) or (spells_null and cell not in self._values):
             return self._null_passes
         try:

@@ -20,12 +20,12 @@ _FIXES = {
 _JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
 
 
-def head_of(file: File) -> bytes:
+def head_of(file: File, size: int = HEAD_BYTES) -> bytes:
     """After any decompression. Empty if that fails, which is for the file's reader to report."""
     if not (compression := extensions(file.name)[1]):
-        return file.read(0, HEAD_BYTES)
+        return file.read(0, size)
     try:
-        return next(byte_chunks(file, compression), b"")[:HEAD_BYTES]
+        return next(byte_chunks(file, compression), b"")[:size]
     except FileError:
         return b""
 
@@ -68,6 +68,10 @@ def is_plain_text(head: bytes) -> bool:
 def is_json_lines(head: bytes) -> bool:
     """Whether the first line is an object that another follows, or that is alone, or that goes on past the head."""
     return _JSON_ROWS.match(head) is not None
+
+
+def has_several_json_lines(head: bytes) -> bool:
+    return re.match(rb"(\xef\xbb\xbf)?\s*\{[^\r\n]*\}\s*[\r\n]\s*\{", head) is not None
 
 
 def _wide_encoding(head: bytes) -> str | None:

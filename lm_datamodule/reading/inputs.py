@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -41,6 +41,10 @@ class Input(Protocol):
 
     @property
     def rules(self) -> RowRules: ...
+
+    @property
+    def partition(self) -> Mapping[str, str | None]:
+        """The columns that its path gives."""
 
     def parts(self) -> int: ...
 
@@ -105,10 +109,12 @@ class Part:
         return f"{self.input.place(error.line, self.start)}{column}: {error.problem}"
 
     def _tables(self, columns: Columns) -> Iterator[Table]:
-        picker = Picker(columns, self.input.rules, self.tally)
+        picker = Picker(columns, self.input.rules, self.tally, self.input.partition)
         yield from (table for table in self.input.tables(picker, self) if table.lines)
         if picker.unseen and self.count > 1:  # another part may have those columns
-            picker = Picker(columns, dataclasses.replace(self.input.rules, on_error="skip"), Tally())
+            picker = Picker(
+                columns, dataclasses.replace(self.input.rules, on_error="skip"), Tally(), self.input.partition
+            )
             for _ in self.input.tables(picker, Part(self.input)):
                 if not picker.unseen:
                     break

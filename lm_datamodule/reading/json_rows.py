@@ -25,17 +25,17 @@ class Objects:
     rows: list[dict[str, Any]]
     sources: Sequence[bytes] = ()
     """Each row's JSON, if orjson parsed it and so lost the spelling of its numbers."""
-    text_columns: Sequence[str] = ()
-    """Those in which the spelling matters."""
+    spelt_columns: Sequence[str] = ()
+    """Those in which the spelling matters: all but the columns of filters."""
 
     def values(self, name: str) -> list[Any]:
         try:
             values = [row[name] for row in self.rows]
         except KeyError:
             values = self._looked_up(name)
-        if self.sources and name in self.text_columns and float in map(type, values):
-            self.rows, self.sources = [JSON_AS_SPELT.decode(line.decode("utf-8-sig")) for line in self.sources], ()
-            return self.values(name)
+        if self.sources and name in self.spelt_columns and float in map(type, values):
+            spelt = Objects([JSON_AS_SPELT.decode(line.decode("utf-8-sig")) for line in self.sources]).values(name)
+            return [again if type(value) is float else value for value, again in zip(values, spelt)]
         return values
 
     def keys(self, number: int) -> list[str]:
@@ -43,7 +43,7 @@ class Objects:
 
     def take(self, numbers: list[int]) -> "Objects":
         sources = self.sources and [self.sources[i] for i in numbers]
-        return Objects([self.rows[i] for i in numbers], sources, self.text_columns)
+        return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns)
 
     @cached_property
     def _shapes(self) -> tuple[list[tuple[str, ...]], set[tuple[str, ...]]]:
@@ -76,9 +76,7 @@ def jsonl_tables(chunks: Iterator[bytes], picker: Picker) -> Iterator[Table]:
             parsed = {number: _parse(line, number, picker) for number, line in zip(numbers, lines)}
             numbers = [number for number, row in parsed.items() if row is not ABSENT]
             rows, lines, is_clean = [parsed[n] for n in numbers], [lines[n - first] for n in numbers], False
-        yield _table(
-            Objects(rows, lines, picker.columns.names if picker.columns.as_text else ()), numbers, picker, not is_clean
-        )
+        yield _table(Objects(rows, lines, picker.columns.names), numbers, picker, not is_clean)
 
 
 def json_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:

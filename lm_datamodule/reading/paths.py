@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_datamodule.base import remote, storage, urls
-from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading.patterns import IsExcluded, without_braces
 from lm_datamodule.reading.web_folders import web_files
@@ -27,6 +27,8 @@ class Listing:
     files: list[File] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
     """Files, and whole folders."""
+    unreadable: list[str] = field(default_factory=list)
+    """The message about each."""
 
     def below(self, file: File) -> str:
         return self.name_below(file.name)
@@ -36,9 +38,12 @@ class Listing:
 
 
 def list_files(
-    path: str, option: str, options: Mapping[str, Any] | None, cache: str, is_excluded: IsExcluded | None
+    path: str, option: str, options: Mapping[str, Any] | None, cache: str, is_excluded: IsExcluded | None, skips: bool
 ) -> Listing:
-    """In natural order, and without hidden files. Nothing under `cache` is data."""
+    """In natural order, and without hidden files. Nothing under `cache` is data.
+
+    With `skips`, what cannot be read in a local folder is left out.
+    """
     listing = Listing(f"{option}={urls.redact(path)!r}")
 
     def is_kept(name: str, is_folder: bool = False) -> bool:
@@ -55,11 +60,24 @@ def list_files(
         seen: set[str] = set()
         names = dict.fromkeys(name for match in matches for name in _walk(match, os.path.isdir(match), seen, is_kept))
         is_in_cache = listing.folder is None or path.startswith(cache + os.sep)
-        files = [storage.stat(name) for name in names if is_in_cache or not name.startswith(cache + os.sep)]
+        files = []
+        for name in (name for name in names if is_in_cache or not name.startswith(cache + os.sep)):
+            try:
+                files.append(_local_file(name))
+            except DataError as error:
+                if not (skips and listing.folder):
+                    raise DataError(f"{error} Or leave it out with exclude." if listing.folder else error) from None
+                listing.unreadable.append(str(error))
     listing.files = sorted(files, key=lambda file: _natural(file.name))
     if not files and not listing.excluded:
         raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")
     return listing
+
+
+def _local_file(name: str) -> File:
+    if not name.isascii() and name.encode(errors="replace").decode() != name:
+        raise DataError(f"{printable(name)} has a name that is not UTF-8. Rename it.")
+    return storage.stat(name)
 
 
 def _natural(name: str) -> tuple[str, str]:

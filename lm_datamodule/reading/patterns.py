@@ -29,8 +29,9 @@ def excluding(patterns: str | Sequence[str] | None) -> IsExcluded | None:
         line for pattern in ([patterns] if isinstance(patterns, str) else patterns) for line in without_braces(pattern)
     ]
     try:
-        return pathspec.GitIgnoreSpec.from_lines(
-            line.removeprefix(".") if line.startswith("./") else line for line in lines
-        ).match_file
+        spec = pathspec.GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in lines)
     except ValueError as error:
         raise ConfigError(f"exclude: {error}. Write patterns as in a .gitignore file.") from None
+    if any(line.startswith("!") for line in lines):  # which may take back a file from any folder
+        return lambda name: not name.endswith("/") and spec.match_file(name)
+    return spec.match_file

@@ -1,7 +1,7 @@
 """The one way from parsed rows to an encoder, whatever their format: filters, columns, empty fields and bad rows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from lm_datamodule.reading.columns import Columns, Records, Table, no_column, pa
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.tally import LISTED, Tally
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.reading.values import ABSENT, as_text, is_null, without_surrogates
+from lm_datamodule.reading.values import ABSENT, Blank, as_text, is_null, without_surrogates
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,36 @@ class RowRules:
             tally.bad_rows.append((error.line, error.problem))
 
 
+@dataclass
+class _WithPartition:
+    """`Records` with more columns, which are the same in every row."""
+
+    records: Records
+    partition: Mapping[str, Any]
+
+    def values(self, name: str) -> list[Any]:
+        values = self.records.values(name)
+        return (
+            [self.partition[name] if value is ABSENT else value for value in values]
+            if name in self.partition
+            else values
+        )
+
+    def keys(self, number: int) -> list[str]:
+        return self.records.keys(number)
+
+    def take(self, numbers: list[int]) -> "_WithPartition":
+        return _WithPartition(self.records.take(numbers), self.partition)
+
+
 class Picker:
     """Makes tables of the wanted columns from the records of one part."""
 
-    def __init__(self, columns: Columns, rules: RowRules, tally: Tally) -> None:
-        self.columns, self._rules, self.tally = columns, rules, tally
+    def __init__(
+        self, columns: Columns, rules: RowRules, tally: Tally, partition: Mapping[str, Any] | None = None
+    ) -> None:
+        """`partition` has the columns that a file's path gives, as "lang=en/" does."""
+        self.columns, self._rules, self.tally, self._partition = columns, rules, tally, partition or {}
         filtered = rules.filters.columns if rules.filters else []
         self.needed = list(dict.fromkeys([*columns.fields, *columns.required, *columns.named, *filtered]))
         """The columns that a file must have."""
@@ -65,6 +90,7 @@ class Picker:
 
     def lacking(self, keys: Sequence[str]) -> str | None:
         """A column that a file with these columns would need."""
+        keys = [*keys, *(name for name in self._partition if name not in keys)]
         has_any = len(self.columns.optional) < len(self.columns.names)
         if not has_any and not any(path_to(name, keys) for name in self.columns.optional):
             return self.columns.optional[0]
@@ -88,6 +114,7 @@ class Picker:
         if not lines:
             return Table([], [[] for _ in self.columns.names])
         self.tally.counts["rows"] += len(lines)
+        records = _WithPartition(records, self._partition) if self._partition else records
         self._first = self._first or (lines[0], records.keys(0))
         self.unseen = [name for name in self.unseen if all(value is ABSENT for value in records.values(name))]
         if self._rules.filters is not None:
@@ -126,7 +153,9 @@ class Picker:
             try:
                 if type(value) in usual:
                     continue
-                if not is_null(value):
+                if isinstance(value, Blank):
+                    values[number] = None if name in columns.optional else ""
+                elif not is_null(value):
                     values[number] = as_text(value, name, lines[number]) if columns.as_text else value
                 elif name in columns.required:
                     null = f'"{name}" is null. Fix or remove the row.'

@@ -48,6 +48,7 @@ def select_files(
     for split, given in reversed(list(paths.items())):  # `path` is last, since the others take their files from it
         listings = [list_files(path, PATH_OPTIONS[split]) for path in ([given] if isinstance(given, str) else given)]
         excluded += [name for listing in listings for name in listing.excluded]
+        selection.note("left out as unreadable", [message for listing in listings for message in listing.unreadable])
         if not any(listing.files for listing in listings):
             raise DataError(f"exclude leaves no file of {listings[0].label}. Narrow it.")
         if isinstance(given, str) and listings[0].folder is not None:

@@ -7,6 +7,7 @@ from lm_datamodule.corpus.splits import Split
 
 _WORDS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")
+_WORDS |= {word + "set": split for word, split in _WORDS.items()}
 _MAY_HOLD_ONE = re.compile("train|test|val|dev")
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
@@ -22,15 +23,24 @@ def splits_by_name(names: Sequence[str], are_plain_text: Sequence[bool]) -> list
 
 
 def named_split(name: str) -> Split | None:
-    """The last step that is just a split word decides, as in "test/training_tips.txt". Or else the last such word."""
+    """The last step that is just a split word decides, as in "test/training_tips.txt".
+
+    Or else the file's first word does, as in "train_without_test.txt", or else the last such word.
+    """
     if not _MAY_HOLD_ONE.search(name.lower()):
         return None
     whole = map(_whole_word, reversed(name.split("/")))
-    within = (_WORDS.get(word.lower()) for word in reversed(_WORD.findall(name)))
-    return next(filter(None, whole), None) or next(filter(None, within), None)
+    words = [*_WORD.findall(name.rpartition("/")[2])[:1], *reversed(_WORD.findall(name))]
+    return next(filter(None, whole), None) or next(filter(None, (_WORDS.get(word.lower()) for word in words)), None)
+
+
+def split_of_folder(name: str) -> Split | None:
+    """That of the nearest subfolder that is called just a split word."""
+    steps = name.split("/")[:-1] if _MAY_HOLD_ONE.search(name.lower()) else []
+    return next(filter(None, map(_whole_word, reversed(steps))), None)
 
 
 def _whole_word(step: str) -> Split | None:
     """As in "test.jsonl" or "test-00001-of-00004.parquet"."""
     stem = re.sub(r"(\.[a-z]\w*)?(\.(gz|bz2|xz|zstd?))?$", "", step.lower(), count=1)
-    return _WORDS.get(re.sub(r"-of-|[-_.\d]", "", stem.removesuffix(".snappy")))
+    return _WORDS.get(re.sub(r"-of-|-[0-9a-f]{16}$|[-_.\d]", "", stem.removesuffix(".snappy")))

@@ -26,6 +26,10 @@ class SpeltNumber(float):
         return self.spelling
 
 
+class Blank(str):
+    """An empty cell of a CSV file, which has no other way to write null."""
+
+
 class Label(str):
     """The name of a class, which the data set stores as a number."""
 

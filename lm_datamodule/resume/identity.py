@@ -74,6 +74,7 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         is_corrected = old["version"] == 1 and member.correction is not None
         problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
         if problems and old["version"] == 1 and member.whole_path:
+            problems = list(_changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]

@@ -100,12 +100,12 @@ class FileSource(SingleSource):
         return {split: paths for split, option in PATH_OPTIONS.items() if (paths := getattr(self, option)) is not None}
 
     def _select(
-        self, context: OpenContext, wanted: Wanted, take_whole: Callable[[list[File]], list[File]]
+        self, context: OpenContext, wanted: Wanted, take_whole: Callable[[list[File]], list[File]], skips: bool = False
     ) -> Selection:
         is_excluded, memo = excluding(self.exclude), context.cache.memo
 
         def listing(path: str, option: str) -> Listing:
-            return list_files(path, option, self.storage_options, str(context.cache.root), is_excluded)
+            return list_files(path, option, self.storage_options, str(context.cache.root), is_excluded, skips)
 
         def looks_binary(file: File) -> bool:
             return is_binary(head_of(file), self.encoding, by_any_nul=True)

@@ -75,9 +75,8 @@ class TableSource(TextFileSource):
         return super()._with_notes(opened, selection)
 
     def _paths(self) -> dict[Split, Any]:
-        if not is_a_download(self.dataset):
+        if not is_a_download(self.dataset) or (files := downloaded_files(self.dataset, self.subset)) is None:
             return super()._paths()
-        files = downloaded_files(self.dataset, self.subset)
         names = chosen_splits(self.dataset, list(files), self.split, self.val_split, self.test_split)
         return {split: files[name] for split, name in names.items()} | super()._paths()
 

@@ -43,8 +43,10 @@ class TextFileSource(FileSource):
         return "file"
 
     def _selection(self, context: OpenContext) -> Selection:
-        wanted: Wanted = "any" if self.format not in (None, "text") else "tables" if self._needs_tables else "text"
-        selection = self._select(context, wanted, self._take_whole)
+        wanted: Wanted = "tables" if self._needs_tables else "text"
+        if self.format is not None:
+            wanted = "plain text" if self.format == "text" else "any"
+        selection = self._select(context, wanted, self._take_whole, skips=self.on_error == "skip")
         names = (file.name for files in selection.files.values() for file in files)
         selection.formats = {name: "text" if name in selection.as_text else self._format_of(name) for name in names}
         return selection
@@ -72,7 +74,8 @@ class TextFileSource(FileSource):
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         """The options that do nothing to these files, each with the reason and the fix."""
         is_stored_as_text = any(format not in BINARY_TABLES for format in selection.formats.values())
-        return {} if is_stored_as_text else {"encoding": "Parquet and data sets are always UTF-8. Leave it out."}
+        idle = {} if is_stored_as_text else {"encoding": "Parquet and data sets are always UTF-8. Leave it out."}
+        return idle if selection.files else idle | {"format": "there are no files. Leave it out."}
 
     def _format_of(self, name: str) -> Format:
         if self.format is not None:

@@ -130,3 +130,18 @@ def test_a_download_from_the_hub_is_read_as_its_card_says(monkeypatch):
     assert text_of(Text("hub")) == "de/train|NA|en/train|NA|"
     with pytest.raises(ConfigError, match="Write path='hub/en/train.csv'"):
         module(Text(dataset="hub/en/train.csv"))
+
+
+def test_the_shards_of_an_earlier_save_are_left_out():
+    datasets.Dataset.from_dict({"text": ["old", "older"]}).save_to_disk("saved", num_shards=2)
+    datasets.Dataset.from_dict({"text": ["newer"]}).save_to_disk("saved")
+    assert text_of(Text("saved")) == "newer|"
+
+
+def test_classes_that_only_the_card_names(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("datasets").absolute())
+    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a connection was opened"))
+    names = "      class_label:\n        names: [never, always]\n"
+    write("hub/README.md", f"---\ndataset_info:\n  features:\n  - name: text\n    dtype:\n{names}---\n")
+    write("hub/train.jsonl", '{"text": 1}\n')
+    assert text_of(Text(dataset="hub")) == "always|"

@@ -1,4 +1,5 @@
 import json
+import os
 import py_compile
 import sysconfig
 from pathlib import Path
@@ -47,7 +48,9 @@ def splits(source):
         ("README.md a.txt", "", "", "cover.png"),
         ("data/train-00000-of-00002.parquet", "data/validation-00000-of-00001.parquet", "", "README.md"),
         ("README.md test.py tests/a.py train.py", "", "", ""),
-        ("a.md b.md c.md test.txt train.txt", "", "", ""),
+        ("a.py b.py c.py d.py e.py f.py fixtures/test.txt fixtures/train.txt main.py setup.py util.py", "", "", ""),
+        ("train_no_test_overlap.jsonl", "", "testset.jsonl", "requirements.txt CONTRIBUTING.md film.mp4"),
+        ("a.jsonl", "", "test-00000-of-00001-a09b74b3ef9c3b56.jsonl", ""),
     ],
 )
 def test_a_folder_means_what_its_names_say(train, val, test, left_out):
@@ -126,6 +129,50 @@ def test_a_script_does_not_make_text_of_a_data_set():
     jsonl("data/rows.jsonl", [{"text": "row"}] * 50)
     with pytest.warns(UserWarning, match="not named as tables .* such as .*make.py"):
         assert text_of(Text(folder("make.py"))) == "row|" * 50
+
+
+@pytest.mark.parametrize(("train", "test"), [("train.txt", "test.txt"), ("data.json", "test.json")])
+def test_nor_does_it_hide_its_splits(train, test):
+    for name in (train, test):
+        write(f"data/{name}", json.dumps([name] * 50))
+    write("data/embeddings.dat", b"\0\1\2" * 9999)
+    with pytest.warns(UserWarning, match='format="text"'):
+        assert set(splits(Text(folder("a.py", "b.sh", "c.md")))) == {"train", "test"}
+    if train == "data.json":
+        assert "a.py|" in text_of(Text("data", format="text"))
+
+
+def test_tables_of_splits_beside_larger_code_do_not_train_as_text():
+    write("data/explore.ipynb", "cell " * 9999)
+    with pytest.raises(ConfigError, match="several splits"):
+        module(Text(folder("train.csv", "test.csv", "model.py")))
+    with pytest.warns(UserWarning, match="not named as tables"):
+        assert text_of(Text(folder("train.parquet"), exclude="*.csv")) == "train.parquet|"
+
+
+def test_a_subfolder_that_trains_in_spite_of_its_name_is_pointed_out():
+    with pytest.warns(UserWarning, match="test/a.jsonl trains"):
+        assert set(splits(Text(folder("corpus/a.jsonl", "test/a.jsonl")))) == {"train"}
+
+
+def test_the_folders_of_a_partitioned_export_are_columns():
+    pyarrow.parquet.write_to_dataset(
+        pa.table({"text": ["a", "a", "b"], "lang": ["en", "de", "de"], "n": [1, 2, 3]}), "data", ["lang", "n"]
+    )
+    assert text_of(Text("data", template="{lang}:{text}")) == "de:a|de:b|en:a|"
+    assert text_of(Text("data", filters=[["lang", "==", "de"], ["n", ">", 2]]), seq_len=1) == "b|"
+    write("data/_delta_log/0.json", "{}")
+    with pytest.warns(UserWarning, match="Delta table"):
+        assert text_of(Text("data")) == "a|b|a|"
+
+
+def test_what_cannot_be_opened_is_named_or_skipped():
+    os.symlink("gone", folder("a.md", "b.md") + "/link.md")
+    Path(os.fsdecode(b"data/caf\xe9.md")).write_text("x")
+    with pytest.raises(DataError, match="is not UTF-8. Rename it. Or leave it out with exclude"):
+        module(Text("data"))
+    assert text_of(Text("data", on_error="skip")) == text_of(Text("data", exclude=["caf*", "link.md"])) == "a.md|b.md|"
+    assert "2 files left out as unreadable" in str(module(Text("data", on_error="skip")).summary())
 
 
 def test_a_folder_of_nothing_but_archives_does_not_train_on_its_card():

@@ -65,6 +65,7 @@ def test_a_glob_takes_braces_unless_they_are_in_a_name():
         (["docs/"], "a.py|b.md|"),
         (["/docs", "./b.md"], "a.py|sub/docs/d.py|"),
         (["*.{py,md}", "!d.py"], "sub/docs/d.py|"),
+        (["*", "!*/", "!*.py"], "a.py|docs/c.py|sub/docs/d.py|"),
     ],
 )
 def test_exclude_takes_the_patterns_of_gitignore(exclude, kept):

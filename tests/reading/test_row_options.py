@@ -213,3 +213,21 @@ def test_the_options_work_as_overrides():
     overrides = ["source.filters=[[n,'>=',3],[lang,in,[en,de]]]", "source.exclude=b.*", "source.allowed_special=[]"]
     data = LMDataModule.from_config({"source": {"backend": "text", "path": "data"}, "val_fraction": 0}, overrides)
     assert data.summary().splits[0].documents == 2
+
+
+def test_lines_under_the_name_json_are_skipped_one_by_one():
+    assert text_of(Text(write("a.json.gz", gzip.compress(BAD["a.jsonl"])), on_error="skip")) == "a|c|d|e|"
+
+
+def test_empty_text_is_null_only_in_csv():
+    rows = [{"text": "aaaa", "note": ""}, {"text": "bbbb", "note": "y"}]
+    for format, expected in (("jsonl", "aaaa|bbbb|"), ("csv", "bbbb|")):
+        assert text_of(Text(**saved(rows, format), filters=[["note", "!=", "x"]])) == expected
+        assert text_of(Text(**saved(rows, format), filters=[["note", "==", ""]])) == "aaaa|"
+
+
+def test_text_that_arrow_stores_as_views_is_filtered_too():
+    table = pa.table({"text": pa.array(["aaaa", "bbbb"], pa.string_view()), "n": [0, 1]})
+    with pa.ipc.new_file("a.arrow", table.schema) as file:
+        file.write(table)
+    assert text_of(Text("a.arrow", filters=[["n", "==", 1]])) == "bbbb|"
