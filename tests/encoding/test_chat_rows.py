@@ -15,7 +15,7 @@ from lm_datamodule.base import forked
 from lm_datamodule.cli.main import main
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from tests.chat_templates import TOOLS, call, reply, result, tokenizer_for, user
-from tests.support import jsonl, module, stream
+from tests.support import jsonl, module, stream, write
 
 SYSTEM = {"role": "system", "content": "S"}
 FUNCTION = {"name": "weather", "arguments": {"city": "Oslo"}}
@@ -345,3 +345,76 @@ def test_other_processes_render_the_same_and_name_the_same_lines(monkeypatch):
     there = chats(rows, on_error="skip")
     assert (text(there), targets(there), str(there.summary())) == (text(here), targets(here), str(here.summary()))
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"name": "weather", "args": {"city": "Oslo"}}, {"function": {"name": "weather"}, "arguments": {"city": "Oslo"}}],
+)
+def test_arguments_under_other_keys_are_read_or_refused(given):
+    (found,) = targets(chats([{"messages": [user("Q"), reply("", tool_calls=[given])]}]))
+    assert json.dumps(FUNCTION) in found
+    with pytest.raises(DataError, match='has no "arguments", but other keys'):
+        chats([{"messages": [user("Q"), reply("", tool_calls=[{"name": "weather", "kwargs": {"city": "Oslo"}}])]}])
+
+
+def test_the_parameters_of_a_tool_are_read_or_refused():
+    schema, expected = TOOLS[0]["function"]["parameters"], text(chats([CALLED], "gptoss"))
+    described = {"name": "weather", "description": "Looks up the weather."}
+    for more in ({"parameters": json.dumps(schema)}, {"input_schema": schema}):
+        assert text(chats([CALLED | {"tools": [described | more]}], "gptoss")) == expected
+    with pytest.raises(DataError, match="leaves out the parameter 'town'"):
+        chats([CALLED | {"tools": [described | {"parameters": {"town": {"type": "str"}}}]}], "gptoss")
+
+
+def test_a_completion_about_messages_is_text_and_a_number_stays_as_typed():
+    about = json.dumps([user("a"), reply("b")])
+    assert targets(chats([{"prompt": "Q", "completion": about}], "smollm2")) == [f"{about}<|im_end|>"]
+    cells = {"prompt": json.dumps([user("Q")]), "completion": json.dumps([reply("A")])}
+    assert targets(chats([cells], "smollm2")) == ["A<|im_end|>"]
+    source = Chat(write("b.jsonl", '{"prompt": "Q", "completion": 1.50}'))
+    assert targets(module(source, tokenizer=tokenizer_for("smollm2"), seq_len=200)) == ["1.50<|im_end|>"]
+    with pytest.raises(DataError, match="no prompt. Name its column with prompt"):
+        chats([{"question": "Q", "answer": "A"}], completion="answer")
+
+
+def test_a_completion_may_repeat_its_prompt():
+    talk = [user("yes"), reply("A"), user("R"), reply("B")]
+    whole = chats([{"prompt": talk[:3], "completion": talk}], "smollm2")
+    assert targets(whole) == ["B<|im_end|>"] and text(whole).count("yes") == 1
+    rows = [{"prompt": [user("yes"), call("Oslo")], "completion": [result("Fog."), reply("A"), *talk[:2]]}]
+    assert text(chats(rows, "qwen2_5")).count("yes") == 2
+
+
+@pytest.mark.parametrize("content", ["Первый абзац. <think>мысль</think> Второй.", "A b c. <think>x</think> A b c."])
+def test_lost_content_is_found_in_any_script(content):
+    source = Chat(jsonl("a.jsonl", [{"messages": [user("Q"), reply(content)]}]))
+    with pytest.raises(DataError, match="leaves out some of a reply's content"):
+        module(source, tokenizer=tokenizer_for("qwen3", special=False), seq_len=200)
+
+
+def test_reasoning_with_no_opening_tag_is_reasoning():
+    rows = [{"messages": [user("Q"), reply("R\n</think>\n\nA")]}]
+    assert targets(chats(rows)) == targets(chats([REASONED]))
+    for row in (*rows, {"messages": [user("Q"), reply("<think>R</think>A", reasoning="R")]}):
+        assert targets(chats([row], "smollm2", reasoning=False)) == ["A<|im_end|>"]
+
+
+def test_two_replies_in_a_row_follow_the_rule_or_are_refused():
+    rows = [{"messages": [user("Q"), reply("A"), reply("B")]}]
+    assert targets(chats(rows, "olmo3_instruct")) == ["A</s>B</s>"]
+    with pytest.raises(DataError, match="joins a reply to the message before it"):
+        chats(rows, "mistral_large_4")
+
+
+def test_no_token_that_ends_a_message_can_be_allowed():
+    tokenizer, source = (
+        tokenizer_for("llama3_1"),
+        Chat(jsonl("a.jsonl", [{"messages": [user("<|eom_id|>"), reply("A")]}]), allowed_special="all"),
+    )
+    assert tokenizer.convert_tokens_to_ids("<|eom_id|>") not in stream(source, tokenizer=tokenizer, seq_len=300)
+
+
+def test_a_result_with_no_id_answers_the_call_before_it():
+    bare = CALLED | {"messages": [user("Q"), call("Oslo"), {"role": "tool", "content": "Fog."}, reply("A")]}
+    assert text(chats([bare], "gemma4")) == text(chats([CALLED], "gemma4"))

@@ -5,6 +5,7 @@ template's. They become marks, which the tokenizer turns into their ids, and the
 """
 
 import os
+import re
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from lm_datamodule.encoding.chats.template import ANSWERED, ASKED, CALLED, RETUR
 from lm_datamodule.encoding.spellings import spellings_of
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 
+_ENDS = re.compile(r"(?i)(?<![a-z])eo[mst](?![a-z])")
 _NONSENSE = "q" + secrets.token_hex(6)
 
 
@@ -67,4 +69,6 @@ def _turn_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
     found = {token for chat in plain for token in find(template.trial(chat, prompts=chat[-1] is ASKED))}
     called, returned = template.trial([ASKED, CALLED], TOOLS), template.trial([ASKED, CALLED, RETURNED], TOOLS, True)
     result = find(returned[len(os.path.commonprefix([called, returned])) :])
+    # Trials do not reach every way to end a message, such as Llama's <|eom_id|>.
+    found |= {token for token in find(template.source) if token in tokenizer.specials and _ENDS.search(token)}
     return found | {*find(called)[-1:], *result[:1], *result[-1:]}

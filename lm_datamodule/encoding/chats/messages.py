@@ -4,7 +4,7 @@ import json
 import operator
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
@@ -17,6 +17,9 @@ _ROLES |= {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "functio
 _ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_ABOUT_A_CALL = ("name", "id", "type", "index", "function")
+# Where a model's prompt opened the tag, its output has only the closing one, at the edge of a line.
+_UNOPENED = re.compile(r"()((?:(?!<think>).)*?)(\n+</think>\s*|</think>\n\s*)", re.DOTALL)
 _INLINE = re.compile(r"(\s*<think>\n*)(.*?)(\n*</think>\s*)", re.DOTALL)
 _IS_PLAIN = operator.attrgetter("is_plain")
 _PLAIN_ROLES = ("user", "assistant", "system")
@@ -117,7 +120,7 @@ def message_of(given: Any) -> Message:
     elif not calls:
         raise BadChat(f"a message of the {role} has no content. Fix or remove the row.")
     inline = None
-    if role == "assistant" and content and not reasoning and (found := _INLINE.match(content)):
+    if role == "assistant" and not reasoning and content and (found := _inline_reasoning(content)):
         reasoning, inline, content = found[2], (found[1], found[3]), content[found.end() :]
     if named_role == "function_call":
         content, calls = "", calls + _calls(content)
@@ -126,6 +129,17 @@ def message_of(given: Any) -> Message:
     return Message(
         role, content, weight, reasoning, inline, calls, rest or None, not (reasoning or inline or calls or rest)
     )
+
+
+def without_reasoning(message: Message) -> Message:
+    found = _inline_reasoning(message.content) if message.reasoning and message.content else None
+    return replace(
+        message, content=found.string[found.end() :] if found else message.content, reasoning="", inline=None
+    )
+
+
+def _inline_reasoning(content: str) -> re.Match[str] | None:
+    return (_INLINE.match(content) or _UNOPENED.match(content)) if "</think>" in content else None
 
 
 def is_false(value: Any) -> bool:
@@ -182,7 +196,10 @@ def _call(given: Any) -> Call:
     function = given.get("function") or given if isinstance(given, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadChat(f'{brief(given)} is no tool call with a "name". Fix or remove the row.')
-    arguments = function.get("arguments", function.get("parameters"))
+    rest = {key: value for key, value in (given | function).items() if key not in _ABOUT_A_CALL and value is not None}
+    arguments = next((rest[key] for key in ("arguments", "parameters", "args", "input") if key in rest), None)
+    if rest and arguments is None:
+        raise BadChat(f'the call {brief(given)} has no "arguments", but other keys. Rename the one that holds them.')
     as_given = arguments if isinstance(arguments, str) and arguments.strip() else None
     if not isinstance(arguments := parsed(arguments, "the arguments of a call") or {}, dict):
         raise BadChat(f"the arguments of a call are {brief(arguments)}, and no mapping. Fix or remove the row.")

@@ -4,9 +4,11 @@ It is found out once for each outline, on a made-up chat in which every field is
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from lm_datamodule.base.errors import brief
 from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
 from lm_datamodule.encoding.chats.messages import THINK_TAGS, BadChat, Call, Message
 from lm_datamodule.encoding.chats.rows import Conversation
@@ -50,9 +52,17 @@ class Outlines:
             raise BadChat(problem)
         try:
             example = self._maker.at_once(chat.messages, chat.tools) if is_one_example else None
-            return [example] if example else self._maker.reply_by_reply(chat.messages, chat.tools)
+            examples = [example] if example else self._maker.reply_by_reply(chat.messages, chat.tools)
         except BadChat as error:
             raise BadChat(_with_a_fix(str(error), "Fix the row, or give another chat_template.")) from None
+        if chat.tools and (
+            lost := next((name for name in _parameters(chat.tools) if name not in examples[0].text), None)
+        ):
+            raise BadChat(
+                f"the chat template leaves out the parameter {brief(lost)} of a tool. Give the parameters as a JSON "
+                'schema with "properties", or set tools=None.'
+            )
+        return examples
 
     def _judge(self, outline: Outline) -> _Verdict:
         fields, has_tools, has_system_column = outline
@@ -83,6 +93,14 @@ class Outlines:
 
     def _takes(self, messages: list[Message], tools: list[Any] | None) -> bool:
         return bool(self._maker.replies.template.trial(messages, tools))
+
+
+def _parameters(tools: list[Any]) -> Iterator[str]:
+    """Their names. Some data sets list them with no schema around them, and some templates then print none."""
+    for tool in tools:
+        given = tool["function"].get("parameters") if isinstance(tool.get("function"), dict) else None
+        if isinstance(given, dict) and "properties" not in given:
+            yield from (name for name, own in given.items() if isinstance(own, dict) and own and name.isidentifier())
 
 
 def _with_a_fix(problem: str, fix: str) -> str:

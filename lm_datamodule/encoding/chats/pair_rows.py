@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lm_datamodule.encoding.chats.messages import BadChat, Message
-from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row, joined, looks_like_messages, turns_of
+from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row, joined, turns_of
 
 SIDES = ("chosen", "rejected")
 _PROMPTS = ("prompt", "messages", "instruction")
@@ -55,8 +55,7 @@ def texts_in(row: Row, columns: ChatColumns) -> TextPair:
 
 
 def _is_text(value: object) -> bool:
-    """A CSV cell may hold messages as JSON."""
-    return not (isinstance(value, list | dict) or (isinstance(value, str) and looks_like_messages(value)))
+    return not isinstance(value, list | dict)
 
 
 def _shared(chosen: list[Message], rejected: list[Message]) -> list[Message]:

@@ -28,7 +28,7 @@ from lm_datamodule.encoding.chats.template import (
 from lm_datamodule.encoding.tokenizer import MARK, MARK_START
 
 _TAG = re.compile(rf"{MARK.pattern}|<[^<>]*>")
-_WORD = re.compile("[a-z0-9]+")
+_WORD = re.compile(r"\w+")
 _ANCHOR = "zqanchorqz"
 _NO_STOP = (
     "the chat template puts no special token right after a reply, so a model could not learn to stop. "
@@ -75,20 +75,39 @@ class Replies:
         prompt = self.render(messages[:-1], tools, prompts=True)
         finished = finished or self.finished(messages, tools)
         shared = _shared_length(prompt, finished)
-        if shared < len(prompt) and not self._generation_prompt.endswith(prompt[shared:]):
-            # The history differs too. So compare only what follows the message before the reply.
-            prompt_end, finished = self._tails(messages, tools)
-            if not prompt.endswith(prompt_end):
-                raise BadChat("the chat template hides where a reply starts. Give another chat_template.")
-            shared = _shared_length(prompt_end, finished)
-            return self._reply(prompt, len(prompt_end) - shared, finished[shared:])
-        return self._reply(prompt, len(prompt) - shared, finished[shared:])
+        if self._generation_prompt.endswith(prompt[shared:]):
+            return self._reply(prompt[:shared], finished[shared:], shared < len(prompt))
+        # The history differs too. So compare only what follows the message before the reply.
+        prompt_end, finished_end = self._tails(messages, tools)
+        if not prompt.endswith(prompt_end):
+            raise BadChat("the chat template hides where a reply starts. Give another chat_template.")
+        reply = self._aligned(prompt_end, finished_end)
+        return reply._replace(context=prompt[: len(prompt) - len(prompt_end)] + reply.context)
 
     def last_in_short(self, messages: Sequence[Written], tools: list[Any] | None) -> Reply:
         """The same, but its context is only what follows the message before it."""
-        prompt_end, finished = self._tails(messages, tools)
-        shared = _shared_length(prompt_end, finished)
-        return self._reply(prompt_end, len(prompt_end) - shared, finished[shared:])
+        return self._aligned(*self._tails(messages, tools))
+
+    def refuse_cut_content(self, message: Message, reply: Reply) -> None:
+        """Some templates drop all that comes before a closing tag. They may trim or escape, so words are compared."""
+        if message.content and message.content.strip() not in reply.text:
+            text, at = reply.text.lower(), 0
+            for word in _WORD.findall(self._guard.after(message.content).lower()):
+                if (at := text.find(word, at)) < 0:
+                    raise BadChat("the chat template leaves out some of a reply's content. Give another chat_template.")
+                at += len(word)
+
+    def _aligned(self, prompt_end: str, finished_end: str) -> Reply:
+        """Both start where the message before the reply ends."""
+        shared, opening = _shared_length(prompt_end, finished_end), self._generation_prompt
+        if opening.endswith(prompt_end[shared:]):
+            return self._reply(prompt_end[:shared], finished_end[shared:], shared < len(prompt_end))
+        # That message is closed in another way once a reply follows it. The reply's own turn opens as ever.
+        header = MARK.match(opening.lstrip())
+        if header is None or not prompt_end.endswith(opening) or header[0] not in finished_end:
+            raise BadChat("the chat template joins a reply to the message before it. Give another chat_template.")
+        reply = self._aligned(opening.lstrip(), finished_end[finished_end.index(header[0]) :])
+        return reply._replace(context=prompt_end[: len(prompt_end) - len(opening.lstrip())] + reply.context)
 
     def _tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
         """What follows the message before the last: in the prompt for the last, and in the finished chat."""
@@ -105,29 +124,17 @@ class Replies:
             raise BadChat("the chat template leaves out the message before a reply. Give another chat_template.")
         return texts[0].rpartition(_ANCHOR)[2], texts[1].rpartition(_ANCHOR)[2]
 
-    def refuse_cut_content(self, message: Message, reply: Reply) -> None:
-        """Some templates drop all that comes before a closing tag. They may trim or escape, so words are compared."""
-        if message.content and message.content.strip() not in reply.text:
-            words, text = _WORD.findall(self._guard.after(message.content).lower()), reply.text.lower()
-            if not all(word in text for word in words[:3] + words[-3:]):
-                raise BadChat("the chat template leaves out some of a reply's content. Give another chat_template.")
-
-    def _reply(self, prompt: str, left_out: int, written: str) -> Reply:
+    def _reply(self, context: str, written: str, lacks_prompt: bool) -> Reply:
         written_on = written.removesuffix(self._ending.trailer)
         text = written_on.rstrip()
         if not MARK.fullmatch(text, max(0, text.rfind(MARK_START))):
             raise BadChat(_NO_STOP)
-        return Reply(prompt[: len(prompt) - left_out], text, written[len(text) :], left_out > 0)
+        return Reply(context, text, written[len(text) :], lacks_prompt)
 
     def _unwritten_stop(self, message: Written) -> str:
         ending = self._ending
-        return (
-            ""
-            if message["role"] != "assistant"
-            else ending.next_role_after_call
-            if "tool_calls" in message
-            else ending.next_role
-        )
+        stop = ending.next_role_after_call if "tool_calls" in message else ending.next_role
+        return stop if message["role"] == "assistant" else ""
 
     def _trial(self, *arguments: Any, **options: Any) -> str:
         return self._guard.after(self.template.trial(*arguments, **options))

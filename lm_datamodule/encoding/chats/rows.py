@@ -1,12 +1,23 @@
 """A chat, from any of the sets of columns that data sets give it."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
-from lm_datamodule.encoding.chats.messages import BadChat, Message, are_plain, is_false, message_of, messages_of, parsed
+from lm_datamodule.encoding.chats.messages import (
+    BadChat,
+    Message,
+    are_plain,
+    is_false,
+    message_of,
+    messages_of,
+    parsed,
+    without_reasoning,
+)
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.values import as_text
 
@@ -15,6 +26,7 @@ Row = dict[str, Any]
 
 _OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
 _MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
+_TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
 
 
@@ -60,8 +72,10 @@ class ChatColumns:
             if any(v is not None for v in values)
         ]
         found.reverse()  # so that a column's own name wins over its other one
+        turns = [usual for usual, _ in found if usual in _TURNS]
         for number in range(len(table.lines)):
-            yield {usual: value for usual, values in found if (value := values[number]) is not None}
+            row = {usual: value for usual, values in found if (value := values[number]) is not None}
+            yield _with_turns_parsed(row, turns) if len(turns) > 1 else row
 
     def opening(self, row: Row) -> list[Message] | None:
         """The messages of the row before any completion. None if it has no column for them."""
@@ -81,7 +95,7 @@ class ChatColumns:
     def conversation(self, row: Row, messages: list[Message]) -> Conversation:
         """These messages with the row's system prompt, tools and variables."""
         if not self.keeps_reasoning:
-            messages = [replace(message, reasoning="", inline=None) for message in messages]
+            messages = list(map(without_reasoning, messages))
         if len(row) == 1:
             return Conversation(messages)
         system = _text(row, "system")
@@ -121,6 +135,8 @@ def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     completion = row.get("completion", row.get("output") if "instruction" in row else None)
     is_whole = is_answered and "messages" in row and not (columns.is_named("prompt") or columns.is_named("completion"))
     if completion is not None and not is_whole:
+        if not messages and not isinstance(completion, list):
+            raise BadChat("the row has a completion, and no prompt. Name its column with prompt, or fix the row.")
         has_history = "history" in row and "instruction" in row
         before = [message if has_history else replace(message, weight=0) for message in messages or []]
         messages = joined(before, turns_of(completion, "assistant"))
@@ -146,33 +162,33 @@ def last_replies_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversat
     return hashed, chats
 
 
-def looks_like_messages(text: str) -> bool:
-    return _MESSAGES.match(text) is not None
+def _with_turns_parsed(row: Row, names: list[str]) -> Row:
+    """A CSV file has messages as JSON text, in two columns at least. In just one, that is text about JSON."""
+    spelt = [name for name in names if isinstance(text := row.get(name), str) and _MESSAGES.match(text)]
+    with contextlib.suppress(BadChat):
+        return row | {name: parsed(row[name], "") for name in spelt} if len(spelt) > 1 else row
+    return row
 
 
 def turns_of(value: Any, role: str) -> list[Message]:
     """A prompt or a completion: text, one message or a list of them."""
-    if isinstance(value, str) and looks_like_messages(value):
-        try:
-            return turns_of(parsed(value, "a list of messages"), role)
-        except BadChat:
-            pass  # it is text that happens to start so
     if isinstance(value, list):
         return messages_of(value)
     return [message_of(value if isinstance(value, dict) else {"role": role, "content": value})]
 
 
 def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
-    """A completion may be the whole chat, and so repeat the prompt."""
-    question = next((message for message in prompt if message.role == "user"), None)
-    repeats = (
-        completion
-        and completion[0].role != "assistant"
-        and (question is None or question.content in [m.content for m in completion])
-    )
-    if not repeats:
+    """A completion may be the whole chat, and so repeat the prompt. What it repeats has no loss."""
+
+    def said(messages: list[Message]) -> list[tuple[str, str]]:
+        return [(message.role, (message.content or "").strip()) for message in messages if message.role != "system"]
+
+    while_asking = list(itertools.dropwhile(lambda message: message.role == "assistant", prompt[::-1]))[::-1]
+    if not (asked := said(while_asking)) or said(completion)[: len(asked)] != asked:
         return prompt + completion
-    return [message for message in prompt[:1] if message.role == "system" != completion[0].role] + completion
+    count = [number for number, message in enumerate(completion) if message.role != "system"][len(asked) - 1] + 1
+    system = [message for message in prompt[:1] if message.role == "system" != completion[0].role]
+    return [*system, *(replace(message, weight=0) for message in completion[:count]), *completion[count:]]
 
 
 def tools_of(value: Any) -> list[Any] | None:
@@ -181,11 +197,18 @@ def tools_of(value: Any) -> list[Any] | None:
     tools = [parsed(tool, "a tool") for tool in (found if isinstance(found, list) else [found])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadChat(f'"tools" is {brief(found)}, and no list of schemas. Fix the row, or set tools=None.')
-    return [tool if "function" in tool or "name" not in tool else _wrapped(tool) for tool in tools] or None
+    return list(map(_wrapped, tools)) or None
 
 
 def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "function", "function": {k: v for k, v in tool.items() if (k, v) != ("type", "function")}}
+    if not isinstance(function := tool.get("function", tool), dict) or "name" not in function:
+        return tool  # one of a kind that only its own template knows
+    schema = {
+        "parameters" if key == "input_schema" else key: parsed(value, '"parameters"') if key == "parameters" else value
+        for key, value in function.items()
+        if function is not tool or (key, value) != ("type", "function")
+    }
+    return {"type": "function", "function": schema} if function is tool else tool | {"function": schema}
 
 
 def _text(row: Row, name: str) -> str:

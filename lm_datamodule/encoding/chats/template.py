@@ -42,7 +42,7 @@ class ChatTemplate:
     """Renders as transformers' `apply_chat_template` does."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._render = compiled(source)
+        self.source, self._render = source, compiled(source)
         try:
             now = (
                 datetime.datetime.fromisoformat(variables["today"]) if "today" in variables else datetime.datetime.now()
@@ -82,8 +82,8 @@ class ChatTemplate:
                 calls = (call._replace(id=call.id or f"call{next(numbers):05}") for call in message.calls)
                 message = replace(message, calls=tuple(calls))
             written = self._one(message, form)
-            if message.role == "tool" and unanswered and form.needs_ids:
-                call = unanswered.pop(0)
+            call = unanswered.pop(0) if message.role == "tool" and unanswered else None
+            if call and call.id and (form.needs_ids or not message.extras):
                 written = {"name": call.name, "tool_call_id": call.id} | written
             unanswered = list(message.calls) if message.role == "assistant" else unanswered
             found.append(written)
