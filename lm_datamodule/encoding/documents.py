@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.file_input import FileInput
@@ -52,23 +52,16 @@ class _Texts:
 
 
 @dataclass(frozen=True)
-class DocumentEncoder:
+class DocumentEncoder(TextEncoder):
     """Encodes the documents of Text, each between BOS and EOS."""
 
-    tokenizer: Tokenizer
     column: str
     template: str | None
     append_eos: bool
-    allowed: Allowed
-
-    @property
-    def id_limit(self) -> int:
-        return self.tokenizer.size
 
     @property
     def options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("column", "template", "append_eos", "allowed")}
-        return {"kind": "text", "tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, **options}
+        return self._options("text", column=self.column, template=self.template, append_eos=self.append_eos)
 
     @property
     def columns(self) -> Columns:

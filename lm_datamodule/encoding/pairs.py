@@ -16,7 +16,7 @@ from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns, Row
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.qa import QAEncoder, framed
-from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError
@@ -25,26 +25,18 @@ _Rule = Literal["chat", "qa", "two texts"]
 
 
 @dataclass(frozen=True)
-class PairEncoder:
+class PairEncoder(TextEncoder):
     """Encodes each row by the rule of Chat, by that of QA where there is no template, or as two whole texts."""
 
-    tokenizer: Tokenizer
     layout: ChatColumns
     templates: Templates | None
-    allowed: Allowed
-
-    @property
-    def id_limit(self) -> int:
-        return self.tokenizer.size
 
     @property
     def options(self) -> dict[str, Any]:
-        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, "allowed": self.allowed}
-        rows = {"columns": self.layout.names, "reasoning": self.layout.keeps_reasoning}
-        return {"kind": "pairs", **tokenizer, **rows, "template": self.templates and self.templates.key}
+        return self._options("pairs", rows=vars(self.layout), template=self.templates and self.templates.key)
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        chats = self.templates and ChatEncoder(self.tokenizer, self.layout, self.templates, self.allowed, sides_in)
+        chats = self.templates and ChatEncoder(self.tokenizer, self.allowed, self.layout, self.templates, sides_in)
         for rule, run in itertools.groupby(self._runs(job), lambda item: item[0]):
             tables = (item[1] for item in run)
             if rule == "chat" and chats:
@@ -81,7 +73,9 @@ class PairEncoder:
             examples = self._two_texts(sides)
             part.tally.counts["unshared"] += prompts.count("")
         else:
-            qa = QAEncoder(self.tokenizer, "prompt", "answer", None, None, None, self.allowed)
+            qa = QAEncoder(
+                self.tokenizer, self.allowed, "prompt", "answer", template=None, sep_token=None, end_token=None
+            )
             examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         out.add_examples(examples, lines, origin, text_hashes(prompts).repeat(2), are_empty, [True, False] * len(pairs))

@@ -13,35 +13,27 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
-from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.template import Template
 
 
 @dataclass(frozen=True)
-class QAEncoder:
+class QAEncoder(TextEncoder):
     """Encodes each row as one example, with a span of targets for its answer."""
 
-    tokenizer: Tokenizer
     question: str
     answer: str
     template: str | None
     sep_token: str | None
     end_token: str | None
-    allowed: Allowed
-
-    @property
-    def id_limit(self) -> int:
-        return self.tokenizer.size
 
     @property
     def options(self) -> dict[str, Any]:
-        options = {
-            name: getattr(self, name)
-            for name in ("question", "answer", "template", "sep_token", "end_token", "allowed")
-        }
-        return {"kind": "qa", "tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, **options}
+        return self._options(
+            "qa", **{name: getattr(self, name) for name in ("question", "answer", "template", "sep_token", "end_token")}
+        )
 
     @cached_property
     def fields(self) -> list[str]:

@@ -17,7 +17,7 @@ from lm_datamodule.cache.memo import Memo
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
-from lm_datamodule.reading.file_names import BINARY_TABLES
+from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
@@ -109,42 +109,12 @@ class DatasetSplits:
 def chosen_splits(label: str, names: list[str], train: str, val: str | None, test: str | None) -> dict[Split, str]:
     """Which of a data set's splits is for what. Its own validation split is used unless another is named."""
     own = next((name for name in _VALIDATION_NAMES if name in names), None)
-    given: dict[Split, str | None] = {
-        "train": train,
-        "val": val or (own not in (train, test) and own) or None,
-        "test": test,
-    }
+    val = val or (None if own in (train, test) else own)
+    given: dict[Split, str | None] = {"train": train, "val": val, "test": test}
     for name in given.values():
         if name is not None and name not in names:
             raise ConfigError(f'{label} has no split "{name}". {suggest(name, names)}')
     return {split: name for split, name in given.items() if name is not None}
-
-
-def is_a_download(dataset: Any) -> bool:
-    """Whether it names a folder of files, as the Hub has them."""
-    return isinstance(dataset, str) and os.path.isdir(os.path.expanduser(dataset)) and not _is_saved(dataset)
-
-
-def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]] | None:
-    """The files of each split, as the folder's card or else its layout gives them.
-
-    None if only the card knows the names of some classes. Then `datasets` has to load it.
-    """
-    import datasets
-
-    try:
-        builder = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset)
-    except Exception as error:
-        raise DataError(
-            f"dataset={folder!r} cannot be loaded: {error} Check subset, or read its files with path={folder!r}."
-        ) from None
-    if builder.name not in BINARY_TABLES and "ClassLabel" in str(builder.info.features):
-        return None
-    return {str(split): list(found) for split, found in builder.config.data_files.items()}
-
-
-def _is_saved(folder: str) -> bool:
-    return any(os.path.exists(os.path.join(os.path.expanduser(folder), f)) for f in ("state.json", "dataset_dict.json"))
 
 
 def _hash_columns(dataset: Any, keys: list[str], names: list[str], is_text: bool) -> list[Any]:
@@ -178,11 +148,15 @@ def _is_on_disk(table: Any) -> bool:
 def _load(name: str, subset: str | None, revision: str | None) -> Any:
     import datasets
 
-    folder, is_saved = os.path.expanduser(name), _is_saved(name)
+    folder = os.path.expanduser(name)
     if os.path.isfile(folder):
         raise ConfigError(f"dataset={name!r} is a file. Write path={name!r}.")
     try:
-        return datasets.load_from_disk(folder) if is_saved else datasets.load_dataset(name, subset, revision=revision)
+        return (
+            datasets.load_from_disk(folder)
+            if is_saved(name)
+            else datasets.load_dataset(name, subset, revision=revision)
+        )
     except Exception as error:
         problem = f"dataset={name!r} cannot be loaded: {error}".replace(name, urls.redact(name))
     raise DataError(f"{problem} Check the name, subset and revision.")

@@ -65,7 +65,7 @@ def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Fold
             settled = {file.name for file in folder.left_out.get("binary", ())}
             files = _without_binary(folder, [f for f in listing.files if f.name not in settled], kinds, are_binary)
             _refuse_split_layout(listing, [file for file in files if file.name not in cards])
-            folder.splits, folder.is_text = {"train": files}, True
+            folder.splits, folder.is_text = {"train": files or listing.files}, True
             return folder
     data = data or others or listing.files  # if none can be read, the reader says why
     data = folder.leave_out("left over from an earlier save", data, _are_stale(data, listing))

@@ -178,9 +178,8 @@ class Picker:
 
     def _mended(self, table: Table) -> Table:
         try:
-            orjson.dumps(
-                table.values, option=orjson.OPT_SERIALIZE_NUMPY
-            )  # the quickest way to find a lone surrogate at any depth
+            # This is the quickest way to find a lone surrogate at any depth.
+            orjson.dumps(table.values, option=orjson.OPT_SERIALIZE_NUMPY)
         except TypeError:
             mended = without_surrogates(table.values)
             self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))

@@ -36,7 +36,7 @@ class Pairs(ChatOptions):
         names = {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
         layout = self._layout(names | {"messages": "messages"}, required=("chosen", "rejected"))
         templates = self._templates(tokenizer) if self._has_template(tokenizer) else None
-        encoder = PairEncoder(tokenizer, layout, templates, tokenizer.allowed(self.allowed_special))
+        encoder = PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), layout, templates)
         encoded, selection = self._encode(encoder, layout.columns, context)
         if 4 * encoded["train"].findings.counts["unshared"] > encoded["train"].documents:
             warnings.warn(

@@ -79,7 +79,7 @@ class QA(ExampleSource):
 
     def _encoder(self, context: OpenContext) -> QAEncoder:
         tokenizer, allowed = context.tokenizer, context.tokenizer.allowed(self.allowed_special)
-        return QAEncoder(tokenizer, self.question, self.answer, self.template, self.sep_token, self.end_token, allowed)
+        return QAEncoder(tokenizer, allowed, self.question, self.answer, self.template, self.sep_token, self.end_token)
 
     def _pad_id(self, context: OpenContext) -> int:
         if self.pad_token is not None:

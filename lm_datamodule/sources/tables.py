@@ -11,7 +11,8 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.dataset import DatasetSplits, chosen_splits, downloaded_files, is_a_download
+from lm_datamodule.reading.dataset import DatasetSplits, chosen_splits
+from lm_datamodule.reading.dataset_folders import downloaded_files, is_a_download
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.picker import RowRules

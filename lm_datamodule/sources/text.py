@@ -53,7 +53,7 @@ class Text(TableSource):
     def open(self, context: OpenContext) -> OpenSource:
         tokenizer = context.tokenizer
         allowed = tokenizer.allowed(self.allowed_special)
-        encoder = DocumentEncoder(tokenizer, self.column, self.template, self.append_eos, allowed)
+        encoder = DocumentEncoder(tokenizer, allowed, self.column, self.template, self.append_eos)
         encoded, selection = self._encode(encoder, encoder.columns, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
 
@@ -85,15 +85,9 @@ class Text(TableSource):
         if "text" not in formats:
             idle["document"] = "there is no plain text, and a table's documents are its rows. Leave it out."
         if self.dataset is None and formats == {"text"}:
-            first, is_mixed = (
-                selection.files["train"][0].name,
-                any(format_of(name) != "text" for name in selection.as_text),
-            )
-            fix = (
-                "To read only the folder's tables, name them with a glob"
-                if is_mixed
-                else "If they are tables, set format"
-            )
+            first, fix = selection.files["train"][0].name, "If they are tables, set format"
+            if any(format_of(name) != "text" for name in selection.as_text):
+                fix = "To read only the folder's tables, name them with a glob"
             reason = f"the files are read as plain text, such as {first}. {fix}. Or leave the option out."
             idle |= dict.fromkeys(("column", "template", "filters"), reason)
         return idle

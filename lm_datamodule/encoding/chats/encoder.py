@@ -16,7 +16,7 @@ from lm_datamodule.encoding.chats.renderer import Renderer, Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row
 from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import Tally
@@ -54,25 +54,17 @@ class Rendered:
 
 
 @dataclass(frozen=True)
-class ChatEncoder:
+class ChatEncoder(TextEncoder):
     """Encodes each row as one example, or as several where the template rewrites history."""
 
-    tokenizer: Tokenizer
     layout: ChatColumns
     templates: Templates
-    allowed: Allowed
     chats_in: Callable[[Row, ChatColumns], tuple[str, list[Conversation]]]
     """What decides a row's split, and its chats."""
 
     @property
-    def id_limit(self) -> int:
-        return self.tokenizer.size
-
-    @property
     def options(self) -> dict[str, Any]:
-        tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token, "allowed": self.allowed}
-        rows = {"columns": self.layout.names, "reasoning": self.layout.keeps_reasoning, "rule": self.chats_in.__name__}
-        return {"kind": "chat", **tokenizer, **rows, "template": self.templates.key}
+        return self._options("chat", rows=vars(self.layout), template=self.templates.key, rule=self.chats_in.__name__)
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.layout.columns))
