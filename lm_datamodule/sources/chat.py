@@ -94,10 +94,5 @@ class Chat(ChatOptions):
         }
         tokenizer, layout = context.tokenizer, self._layout(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
-        return ChatEncoder(
-            tokenizer,
-            layout,
-            self._templates(tokenizer),
-            allowed,
-            last_replies_in if self.train_on == "last" else chats_in,
-        )
+        rule = last_replies_in if self.train_on == "last" else chats_in
+        return ChatEncoder(tokenizer, allowed, layout, self._templates(tokenizer), rule)
