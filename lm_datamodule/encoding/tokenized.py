@@ -105,7 +105,10 @@ def _numbers(value: Any, name: str, line: int) -> Ints:
         array = np.asarray(orjson.loads(value or "[]") if isinstance(value, str) else value)
     except ValueError:
         array = np.array(None)
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iub"):
+    is_whole = array.dtype.kind in "iub" or (
+        array.dtype.kind == "f" and np.isfinite(array).all() and not (array % 1).any()
+    )
+    if array.ndim != 1 or not is_whole:
         raise LineError(line, f'"{name}" is {brief(value)}, and no list of whole numbers. Fix or remove the row.')
     return array.astype(np.int64, copy=False)
 

@@ -132,7 +132,7 @@ def test_arrow_adds_no_nulls_to_schemas_or_arguments():
         *({key: 0} for key in ("weight", "loss_weight", "loss_mask")),
         *({key: False} for key in ("loss", "train", "training", "trainable")),
         {"masked": True},
-        {"weight": "0"},
+        {"Weight": "0"},
     ],
 )
 def test_each_spelling_of_no_loss(flag):

@@ -20,7 +20,7 @@ def targets(source, **options):
     [
         ({}, IDS[1:]),
         ({"labels": [5, *MASKED]}, MASKED),
-        ({"completion_mask": MASK}, MASKED),
+        ({"completion_mask": list(map(float, MASK))}, MASKED),
         ({"assistant_masks": list(map(bool, MASK))}, MASKED),
         ({"completion_mask": [0, 1, 0, 1, 1], "assistant_masks": [1, 1, 1, 1, 0]}, [6, -100, 8, -100]),
         ({"input_ids": [0, *IDS, 0], "attention_mask": [0, 1, 1, 1, 1, 1, 0], "labels": [0, 5, *MASKED, 0]}, MASKED),

@@ -103,7 +103,7 @@ def message_of(given: Any) -> Message:
     role, content = given.get("role"), given.get("content")
     if len(given) == 2 and type(content) is str and role in _PLAIN_ROLES and "</think>" not in content:
         return Message(role, content, 1.0, "", None, (), None, True)
-    rest = {key: value for key, value in given.items() if not is_null(value)}
+    rest = {key.strip().lower(): value for key, value in given.items() if not is_null(value)}
     named_role, content = str(_take(rest, "role", "from")).strip().lower(), _take(rest, "content", "value")
     if (role := _ROLES.get(named_role)) is None:
         raise BadChat(f"a message has the role {brief(named_role)}. Use one of: {', '.join(_ROLES)}.")
@@ -147,9 +147,8 @@ def is_false(value: Any) -> bool:
 
 
 def _take(message: dict[str, Any], *names: str) -> Any:
-    """Remove the first of these keys that it has, in any case, and give the value."""
-    keys = {key.strip().lower(): key for key in message}
-    return next((message.pop(keys[name]) for name in names if name in keys), None)
+    """Remove the first of these keys that it has, and give the value."""
+    return next((message.pop(name) for name in names if name in message), None)
 
 
 def _weight(message: dict[str, Any]) -> float:
