@@ -201,7 +201,8 @@ class Feed:
     def _check_has(self, split: Split) -> None:
         if not self.data.has(split):
             raise ConfigError(
-                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path."
+                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path, "
+                f"or with a data set a {split}_split."
             )
 
     def _restore(self, state: Mapping[str, Any]) -> None:

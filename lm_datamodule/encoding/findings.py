@@ -15,7 +15,8 @@ _COUNTED: dict[Count, tuple[str, str]] = {
     "surrogates": ("row", "with half of a surrogate pair, which became U+FFFD"),
     "cut prompts": ("answer", "trained without the end of the generation prompt, which the finished turn lacks"),
     "opening replies": ("chat", "that the assistant opens, with no loss on that message"),
-    "unshared": ("pair", "with no prompt, since the sides start differently"),
+    "unshared": ("pair", "with no prompt, since the sides share hardly a word at their start"),
+    "same sides": ("pair", "with the same reply on both sides"),
     "weights": ("answer", "with a weight other than 0 or 1, which counts as 1"),
 }
 

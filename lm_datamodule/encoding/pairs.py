@@ -21,6 +21,7 @@ from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError
 
+_PROMPT_WORDS = 3  # two replies may well start with fewer in common
 _Rule = Literal["chat", "qa", "two texts"]
 
 
@@ -71,12 +72,17 @@ class PairEncoder(TextEncoder):
         self.tokenizer.spellings(self.allowed).tally([prompts, sides[::2], sides[1::2]], part.tally)
         if pairs[0].prompt is None:
             examples = self._two_texts(sides)
-            part.tally.counts["unshared"] += prompts.count("")
+            part.tally.counts["unshared"] += sum(
+                len(prompt.split(maxsplit=_PROMPT_WORDS)) < _PROMPT_WORDS for prompt in prompts
+            )
+            # The line in which they part is likely the reply's. With no line before it, there is no prompt to go by.
+            prompts = [prompt.rpartition("\n")[0].strip() or chosen for prompt, chosen in zip(prompts, sides[::2])]
         else:
             qa = QAEncoder(
                 self.tokenizer, self.allowed, "prompt", "answer", template=None, sep_token=None, end_token=None
             )
             examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
+            part.tally.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         out.add_examples(examples, lines, origin, text_hashes(prompts).repeat(2), are_empty, [True, False] * len(pairs))
 

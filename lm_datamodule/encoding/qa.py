@@ -1,7 +1,8 @@
 """Questions and answers to examples: documents with spans of targets."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -61,11 +62,15 @@ class QAEncoder(TextEncoder):
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def prompts(self, tables: Iterable[Table], is_wanted: Callable[[int], bool]) -> Iterator[tuple[list[int], str]]:
-        """The prompt and the answer of each row whose hash is wanted."""
+    def prompts(self, tables: Iterable[Table], wanted: Counter[int]) -> Iterator[tuple[list[int], str]]:
+        """The prompt and the answer of each row. `wanted` says how many rows to take of each hash, and is used up."""
         for table in tables:
-            rows = enumerate(zip(_hashes(table.values[:-1]).tolist(), zip(*table.values)))
-            *fields, answers = table.take([i for i, (hash, row) in rows if any(row) and is_wanted(hash)]).values
+            numbers = []
+            for number, (hash, *row) in enumerate(zip(_hashes(table.values[:-1]).tolist(), *table.values)):
+                if wanted[hash] and any(row):
+                    wanted[hash] -= 1
+                    numbers.append(number)
+            *fields, answers = table.take(numbers).values
             yield from zip(self.prompt_ids(fields), answers) if answers else ()
 
     def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:

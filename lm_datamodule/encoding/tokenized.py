@@ -18,8 +18,8 @@ from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError
 
 _NO_LOSS = -100
-_MASKS = ("completion_mask", "assistant_masks")
-_OTHERS = ("labels", *_MASKS, "attention_mask", "seq_lengths")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_OTHERS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths")
 
 
 class _Row(NamedTuple):
@@ -28,7 +28,7 @@ class _Row(NamedTuple):
     ids: Array
     has_loss: Array
     lengths: list[int]
-    """Of its examples. There are several in a row that TRL has packed."""
+    """Of its examples. There are several in a row that is packed already."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class TokenizedEncoder:
                 problem = f'"{name}" has {len(array):,} values, and "{self.column}" has {len(ids):,}.'
                 raise LineError(line, f"{problem} Give each token one.")
         if "attention_mask" in given:
+            if given["attention_mask"].max(initial=0) > 1:
+                raise LineError(line, '"attention_mask" is not all 0 and 1. Give packed examples as "seq_lengths".')
             given = {name: array[given["attention_mask"] != 0] for name, array in given.items()}
             ids = given[self.column]
         if len(ids) and (ids.min() < 0 or ids.max() >= self.id_limit):
@@ -78,6 +80,8 @@ class TokenizedEncoder:
             raise LineError(line, f"{problem} Check vocab_size and the tokenizer, or fix the row.")
         if lengths is not None and (lengths.sum() != len(ids) or (lengths < 0).any()):
             raise LineError(line, f'"seq_lengths" do not add up to the {len(ids):,} tokens. Fix or remove the row.')
+        if lengths is None and "position_ids" in given:
+            lengths = np.diff(np.flatnonzero(given["position_ids"] == 0), prepend=0, append=len(ids))
         sizes = [len(ids)] if lengths is None else lengths.tolist()
         return _Row(ids, _has_loss(ids, given, line), [size for size in sizes if size])
 

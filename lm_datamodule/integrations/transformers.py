@@ -53,6 +53,11 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self.feed: Feed = data.feed
         args = copy.copy(args) or transformers.TrainingArguments()
         _refuse_what_cannot_work(self.feed, args, options)
+        if self.feed.source.is_paired and type(self).compute_loss is transformers.Trainer.compute_loss:
+            raise ConfigError(
+                "A language model's own loss would also train on the rejected sides of Pairs. Subclass "
+                "TransformersTrainer, and write a compute_loss with pair_sums, as in examples/dpo.py."
+            )
         args.per_device_train_batch_size = args.per_device_eval_batch_size = self.feed.batch_size
         super().__init__(model, args, eval_dataset="val", **options)
         if self.get_cp_size() * self.get_sp_size() > 1:

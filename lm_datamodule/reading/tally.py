@@ -21,6 +21,7 @@ Count = Literal[
     "opening replies",
     "weights",
     "unshared",
+    "same sides",
 ]
 
 

@@ -55,7 +55,7 @@ class Chat(ChatOptions):
             if isinstance(question, Mapping):
                 (row,) = layout.rows(Table([0], [[value] for value in pick_row(dict(question), layout.columns)]))
             else:
-                row = {"prompt": question if isinstance(question, str) else list(question)}
+                row = {"prompt": list(question) if isinstance(question, tuple) else question}
             if not (messages := layout.opening(row)):
                 raise BadChat(f"there are no messages in {brief(question)}.")
             text = renderer.prompt(layout.conversation(row, messages))

@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,19 +73,13 @@ class ExampleSource(TableSource):
         common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
-    def _read_again(self, opened: OpenSplit, columns: Columns) -> tuple[Iterator[Table], Callable[[int], bool]]:
-        """The rows of a split's files, and what says of each in turn, by its hash, whether it is in the split."""
+    def _read_again(self, opened: OpenSplit, columns: Columns) -> tuple[Iterator[Table], Counter[int]]:
+        """The rows of a split's files, and how many of each hash are in the split. Those are always the first."""
         assert isinstance(opened.collection, Encoded)
         index = opened.collection.index
         own = opened.documents(index)
-        left = Counter(index["hashes"][own[index["opens_row"][own]] if "opens_row" in index else own].tolist())
-
-        def is_wanted(hash: int) -> bool:
-            if is_left := left[hash] > 0:  # `fraction` may keep only the first of two duplicates
-                left[hash] -= 1
-            return is_left
-
-        return opened.collection.tables(columns), is_wanted
+        firsts = own[index["opens_row"][own]] if "opens_row" in index else own
+        return opened.collection.tables(columns), Counter(index["hashes"][firsts].tolist())
 
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:
         """Each warning starts with the first file of the splits that it is about."""

@@ -97,3 +97,11 @@ def test_a_mix_gives_those_of_its_sources_that_have_prompts():
             data.prompt_dataloader(split)
     with pytest.raises(ConfigError, match="needs a QA or Chat source"):
         module(Text("a.jsonl")).prompt_dataloader("train")
+
+
+def test_a_skipped_row_does_not_take_the_place_of_its_twin():
+    path = jsonl("a.jsonl", ({"messages": [user("Q"), reply("A", **more)]} for more in ({"reasoning": "R"}, {})))
+    data = module(Chat(path, on_error="skip"), tokenizer=tokenizer_for("smollm2"), seq_len=200)
+    assert references(data.prompt_dataloader("train")) == ["A"]
+    with pytest.raises(DataError, match="has no content"):
+        data.prompt(None)

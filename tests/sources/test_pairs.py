@@ -8,7 +8,7 @@ import transformers
 from lightning.pytorch import LightningModule
 from torch.nn.functional import cross_entropy, logsigmoid
 
-from lm_datamodule import QA, ConfigError, DataError, LMDataModule, Mix, Pairs, pair_sums
+from lm_datamodule import QA, ConfigError, DataError, LMDataModule, Mix, Pairs, TransformersTrainer, pair_sums
 from lm_datamodule.cli.main import main
 from tests.chat_templates import reply, tokenizer_for, user
 from tests.support import SMOL, byte_tokenizer, jsonl, module, plain, rows, spelt, write
@@ -258,3 +258,59 @@ def test_log_probabilities_and_the_dpo_loss_are_those_of_trl():
             -logsigmoid(0.1 * (chosen - chosen_before - rejected + rejected_before)).sum() / batch["num_items_in_batch"]
         )
         assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("prompt", ["R", "", "S\n\nQ", None])
+def test_sides_that_are_whole_chats_stand_as_they_are(prompt):
+    before = [{"role": "system", "content": "S"}, user("Q"), reply("old"), user("R")]
+    whole, options = (
+        {"chosen": [*before, reply("A")], "rejected": [*before, reply("B")]},
+        {"tokenizer": tokenizer_for("smollm2"), "seq_len": 99},
+    )
+    expected = plain(module(Pairs(jsonl("a.jsonl", [whole])), **options).train_dataloader())
+    row = (
+        whole | {"prompt": prompt}
+        if prompt is not None
+        else {"prompt": "R", "messages": whole["chosen"], "chosen": "A", "rejected": "B"}
+    )
+    assert plain(module(Pairs(jsonl("b.jsonl", [row])), **options).train_dataloader()) == expected
+    with pytest.raises(DataError, match="the prompt is not in it"):
+        module(Pairs(jsonl("c.jsonl", [whole | {"prompt": "Other"}])), **options)
+    with pytest.raises(DataError, match="as Python prints them"):
+        module(Pairs(jsonl("d.jsonl", [{"prompt": "Q"} | {side: str(own) for side, own in whole.items()}])), **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*start differently")
+def test_two_texts_are_split_by_their_question_or_else_evenly():
+    def split(texts):
+        data = module(
+            Pairs(jsonl("a.jsonl", ({"chosen": a, "rejected": b} for a, b in texts))), seq_len=64, val_fraction=0.2
+        )
+        return [
+            [spelt(row) for row in rows(loader)[::2]] for loader in (data.train_dataloader(), data.val_dataloader())
+        ]
+
+    assert 25 < len(split((f"Good {i}", f"Bad {i}") for i in range(200))[1]) < 55
+    asked = [f"\n\nHuman: {i}?\n\nAssistant: {start}" for i in range(100) for start in ("", "Well, ", "So ")]
+    train, val = ({text.partition("?")[0] for text in own} for own in split((f"{a}yes", f"{a}no") for a in asked))
+    assert val and not train & val
+
+
+def test_the_same_reply_on_both_sides_is_counted():
+    for tokenizer in (byte_tokenizer(), tokenizer_for("smollm2")):
+        data = module(Pairs(pairs(("p", "a", "a"), ("p", "a", "b"))), tokenizer=tokenizer, seq_len=200)
+        assert "1 pair with the same reply on both sides" in str(data.summary())
+
+
+def test_the_trainer_of_transformers_needs_a_loss_for_pairs():
+    data = module(Pairs(varied()), seq_len=32, batch_format="hf")
+    args = transformers.TrainingArguments("out", use_cpu=True, report_to=[], max_steps=1, save_strategy="no")
+    with pytest.raises(ConfigError, match="compute_loss"):
+        TransformersTrainer(model=Preferring().model, args=args, data=data)
+
+    class Own(TransformersTrainer):
+        def compute_loss(self, model, inputs, **_):
+            chosen, rejected = log_probabilities(model, inputs)
+            return -logsigmoid(0 * (chosen - rejected)).sum() / inputs["num_items_in_batch"]
+
+    assert Own(model=Preferring().model, args=args, data=data).train().training_loss == pytest.approx(0.693, abs=1e-3)

@@ -89,3 +89,10 @@ def test_rows_that_trl_prepared_give_the_targets_of_its_collator(packing):
     ours = targets(Tokenized(dataset=trainer.train_dataset), seq_len=200)
     assert len(ours) == 8 and [i for row in ours for i in row if i >= 0] == [i for row in theirs for i in row if i >= 0]
     assert packing or [row[: len(own)] for row, own in zip(ours, theirs)] == theirs
+
+
+def test_a_row_that_is_packed_already_is_taken_apart_or_refused():
+    path = jsonl("a.jsonl", [{"input_ids": IDS, "position_ids": [0, 1, 0, 1, 2], "loss_mask": [1, 1, 1, 0, 1]}])
+    assert targets(Tokenized(path), seq_len=2) == [[6, -100], [-100, 9]]
+    with pytest.raises(DataError, match="seq_lengths"):
+        module(Tokenized(jsonl("b.jsonl", [{"input_ids": IDS, "attention_mask": [1, 1, 2, 2, 2]}])))

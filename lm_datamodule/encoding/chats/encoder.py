@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,18 +94,22 @@ class ChatEncoder(TextEncoder):
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer, self.templates, self.allowed)
 
-    def prompts(self, tables: Iterable[Table], is_wanted: Callable[[int], bool]) -> Iterator[tuple[list[int], str]]:
-        """For each example whose hash is wanted: what a server would give the model, and its last reply."""
+    def prompts(self, tables: Iterable[Table], wanted: Counter[int]) -> Iterator[tuple[list[int], str]]:
+        """For each example: what a server would give the model, and its last reply.
+
+        `wanted` says how many rows to take of each hash, and is used up.
+        """
         renderer = self.renderer()
         for table in tables:
             texts, references = [], []
             for row in self.layout.rows(table):
                 with contextlib.suppress(BadChat):  # encoding has already refused it, or counted it
                     hashed, chats = self.chats_in(row, self.layout)
-                    for chat in chats if is_wanted(text_hash(hashed)) else ():
+                    for chat in chats if wanted[hash := text_hash(hashed)] else ():
                         for number in [own.spans[-1].message for own in renderer.examples(chat)[0] if own.spans]:
                             texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
                             references.append(chat.messages[number].as_reference)
+                        wanted[hash] -= 1
             ids, edges = renderer.tokenizer.encode_all(texts, marked=True)
             yield from zip((own.tolist() for own in np.split(ids, edges[1:-1])), references)
 
@@ -129,5 +134,7 @@ class ChatEncoder(TextEncoder):
                 counts["opening replies"] += 1
         if spelt:
             rendered.tally.count_spelt(spelt)
+        if len(chats) == 2 and chats[0].messages[-1] == chats[1].messages[-1]:
+            counts["same sides"] += 1
         if not chats:
             counts["empty"] += 1

@@ -26,10 +26,13 @@ def is_two_texts(row: Row) -> bool:
 
 def sides_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """What decides the pair's split, and a chat for each side, with loss on its last reply alone."""
-    prompt = columns.opening({"prompt": row["prompt"]} if "prompt" in row else row) or []
+    replies = {side: turns_of(row[side], "assistant") for side in SIDES}
+    prompt = columns.opening(row) or []
+    if prompt and any(prompt[-1:] == own[-1:] for own in replies.values()) and prompt[-1].role == "assistant":
+        prompt = prompt[:-1]  # the column of messages is the whole chosen chat
     sides = []
     for side in SIDES:
-        messages = joined(prompt, turns_of(row[side], "assistant"))
+        messages = joined(prompt, replies[side])
         if len(messages) < 2 or messages[-1].role != "assistant":
             raise BadChat(f'"{columns.names[side]}" does not end in a reply to a prompt. Set prompt, or fix the row.')
         sides.append([*(replace(message, weight=0) for message in messages[:-1]), replace(messages[-1], weight=1)])
@@ -44,6 +47,7 @@ def texts_in(row: Row, columns: ChatColumns) -> TextPair:
         if is_given:
             raise BadChat(
                 f'"{columns.names[option]}" would be lost, since no chat template renders this row. Set {option}=None.'
+                + " Or, if its prompt is in a column, name that with prompt." * (prompt is None)
             )
     if not all(map(_is_text, values)) or [message.role for message in chat.messages] != ["user"]:
         raise BadChat(

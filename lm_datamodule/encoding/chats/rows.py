@@ -1,7 +1,6 @@
 """A chat, from any of the sets of columns that data sets give it."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,6 +26,7 @@ Row = dict[str, Any]
 _OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
 _MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
 _TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
+_PRINTED = ("[{'role': ", "[{'content': ", "[{'from': ")  # as pandas writes them into a CSV file
 _FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
 
 
@@ -174,21 +174,34 @@ def turns_of(value: Any, role: str) -> list[Message]:
     """A prompt or a completion: text, one message or a list of them."""
     if isinstance(value, list):
         return messages_of(value)
+    if isinstance(value, str) and value.startswith(_PRINTED):
+        raise BadChat(f"{brief(value)} is messages as Python prints them. Save the rows as JSONL or Parquet.")
     return [message_of(value if isinstance(value, dict) else {"role": role, "content": value})]
 
 
 def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
-    """A completion may be the whole chat, and so repeat the prompt. What it repeats has no loss."""
-
-    def said(messages: list[Message]) -> list[tuple[str, str]]:
-        return [(message.role, (message.content or "").strip()) for message in messages if message.role != "system"]
-
-    while_asking = list(itertools.dropwhile(lambda message: message.role == "assistant", prompt[::-1]))[::-1]
-    if not (asked := said(while_asking)) or said(completion)[: len(asked)] != asked:
+    """A completion may be the whole chat, and so repeat the prompt or its question. What it repeats has no loss."""
+    if not (prompt and completion) or completion[0].role not in ("system", "user"):
         return prompt + completion
-    count = [number for number, message in enumerate(completion) if message.role != "system"][len(asked) - 1] + 1
+
+    def said(message: Message) -> str:
+        return (message.content or "").strip()
+
+    questions = [said(message) for message in prompt if message.role == "user"]
+    asked = [number for number, message in enumerate(completion) if message.role == "user"]
+    if questions and [said(completion[number]) for number in asked[: len(questions)]] == questions:
+        last = asked[len(questions) - 1]
+    elif prompt[-1].role != "user":
+        return prompt + completion
+    else:  # the prompt may be only a later question, or a system prompt and a question in one text
+        repeated = [number for number in asked if not questions[-1] or questions[-1].endswith(said(completion[number]))]
+        if not repeated:
+            raise BadChat(
+                "the reply's column holds a whole chat, and the prompt is not in it. Leave out or fix the prompt."
+            )
+        last = repeated[-1] if questions[-1] else 0
     system = [message for message in prompt[:1] if message.role == "system" != completion[0].role]
-    return [*system, *(replace(message, weight=0) for message in completion[:count]), *completion[count:]]
+    return [*system, *(replace(message, weight=0) for message in completion[:last]), *completion[last:]]
 
 
 def tools_of(value: Any) -> list[Any] | None:
