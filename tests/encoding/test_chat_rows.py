@@ -382,6 +382,7 @@ def test_a_completion_may_repeat_its_prompt():
     talk = [user("yes"), reply("A"), user("R"), reply("B")]
     whole = chats([{"prompt": talk[:3], "completion": talk}], "smollm2")
     assert targets(whole) == ["B<|im_end|>"] and text(whole).count("yes") == 1
+    assert text(chats([{"messages": talk, "chosen": "B"}], "smollm2", completion="chosen")) == text(whole)
     rows = [{"prompt": [user("yes"), call("Oslo")], "completion": [result("Fog."), reply("A"), *talk[:2]]}]
     assert text(chats(rows, "qwen2_5")).count("yes") == 2
 
@@ -418,3 +419,11 @@ def test_no_token_that_ends_a_message_can_be_allowed():
 def test_a_result_with_no_id_answers_the_call_before_it():
     bare = CALLED | {"messages": [user("Q"), call("Oslo"), {"role": "tool", "content": "Fog."}, reply("A")]}
     assert text(chats([bare], "gemma4")) == text(chats([CALLED], "gemma4"))
+
+
+def test_columns_of_other_types_are_passed_over_or_named():
+    pyarrow.parquet.write_table(
+        pa.table({"prompt": ["Q", "R"], "completion": [b"A", b"\xe9"], "label": [[0, 1]] * 2}), "a.parquet"
+    )
+    with pytest.raises(DataError, match="a.parquet, row 2: .* not valid UTF-8"):
+        module(Chat("a.parquet"), tokenizer=tokenizer_for("smollm2"), seq_len=200)

@@ -3,11 +3,12 @@
 import json
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
+from lm_datamodule.reading.text import LineError
 from lm_datamodule.reading.values import JSON, as_text, is_null, without_surrogates
 
 THINK_TAGS = ("<think>", "</think>")
@@ -108,7 +109,7 @@ def message_of(given: Any) -> Message:
     if (role := _ROLES.get(named_role)) is None:
         raise BadChat(f"a message has the role {brief(named_role)}. Use one of: {', '.join(_ROLES)}.")
     weight = _weight(rest)
-    reasoning = next(filter(None, [_text(rest.pop(key, "")) for key in _REASONING_KEYS]), "")
+    reasoning = next(filter(None, [text_of(rest.pop(key, "")) for key in _REASONING_KEYS]), "")
     calls = _calls(rest.pop("tool_calls", None)) + _calls(rest.pop("function_call", None))
     if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
         content, thought, called = _from_parts(content)
@@ -116,7 +117,7 @@ def message_of(given: Any) -> Message:
     elif isinstance(content, list | dict) and (role == "tool" or named_role == "function_call"):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif content is not None:
-        content = _text(content)
+        content = text_of(content)
     elif not calls:
         raise BadChat(f"a message of the {role} has no content. Fix or remove the row.")
     inline = None
@@ -142,8 +143,17 @@ def _inline_reasoning(content: str) -> re.Match[str] | None:
     return (_INLINE.match(content) or _UNOPENED.match(content)) if "</think>" in content else None
 
 
+def text_of(value: Any, name: str = "content") -> str:
+    if (isinstance(value, Sized) and not isinstance(value, str | bytes)) or is_null(value):
+        raise BadChat(f'"{name}" is {brief(value)}, not text. Fix or remove the row.')
+    try:
+        return as_text(value, name, 0)
+    except LineError as error:
+        raise BadChat(error.problem) from None
+
+
 def is_false(value: Any) -> bool:
-    return value.strip().lower() in ("false", "0", "0.0") if isinstance(value, str) else value == 0
+    return isinstance(value, str | int | float) and str(value).strip().lower() in ("false", "0", "0.0")
 
 
 def _take(message: dict[str, Any], *names: str) -> Any:
@@ -156,12 +166,6 @@ def _weight(message: dict[str, Any]) -> float:
     if not is_false(message.pop("masked", False)) or any(map(is_false, weights)):
         return 0.0
     return next((float(weight) for weight in weights if isinstance(weight, int | float) and weight != 1), 1.0)
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, list | dict) or is_null(value):
-        raise BadChat(f"a message holds {brief(value)} where text belongs. Fix or remove the row.")
-    return as_text(value, "content", 0)
 
 
 def _is_text_part(part: Any) -> bool:
@@ -179,9 +183,9 @@ def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
         if kind == "tool_call":
             calls += _calls(part if value is None else value)
         elif kind == "text":
-            content += _text(value)
+            content += text_of(value)
         else:
-            reasoning += _text(value)
+            reasoning += text_of(value)
     return content, reasoning, tuple(calls)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lm_datamodule.encoding.chats.messages import BadChat, Message
-from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row, joined, turns_of
+from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row, joined, turns_of, without_final_reply
 
 SIDES = ("chosen", "rejected")
 _PROMPTS = ("prompt", "messages", "instruction")
@@ -27,9 +27,7 @@ def is_two_texts(row: Row) -> bool:
 def sides_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """What decides the pair's split, and a chat for each side, with loss on its last reply alone."""
     replies = {side: turns_of(row[side], "assistant") for side in SIDES}
-    prompt = columns.opening(row) or []
-    if prompt and any(prompt[-1:] == own[-1:] for own in replies.values()) and prompt[-1].role == "assistant":
-        prompt = prompt[:-1]  # the column of messages is the whole chosen chat
+    prompt = without_final_reply(columns.opening(row) or [], *replies.values())
     sides = []
     for side in SIDES:
         messages = joined(prompt, replies[side])

@@ -15,10 +15,10 @@ from lm_datamodule.encoding.chats.messages import (
     message_of,
     messages_of,
     parsed,
+    text_of,
     without_reasoning,
 )
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.values import as_text
 
 Row = dict[str, Any]
 """The values that are not null, by the usual name of their column."""
@@ -138,8 +138,9 @@ def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
         if not messages and not isinstance(completion, list):
             raise BadChat("the row has a completion, and no prompt. Name its column with prompt, or fix the row.")
         has_history = "history" in row and "instruction" in row
-        before = [message if has_history else replace(message, weight=0) for message in messages or []]
-        messages = joined(before, turns_of(completion, "assistant"))
+        replies = turns_of(completion, "assistant")
+        prompt = without_final_reply(messages or [], replies)
+        messages = joined([message if has_history else replace(message, weight=0) for message in prompt], replies)
     elif not (is_answered or columns.is_named("completion")) and "chosen" in row and "rejected" in row:
         raise BadChat(
             'this is a preference pair, with no reply of its own. Read it with Pairs, or set completion="chosen".'
@@ -177,6 +178,12 @@ def turns_of(value: Any, role: str) -> list[Message]:
     if isinstance(value, str) and value.startswith(_PRINTED):
         raise BadChat(f"{brief(value)} is messages as Python prints them. Save the rows as JSONL or Parquet.")
     return [message_of(value if isinstance(value, dict) else {"role": role, "content": value})]
+
+
+def without_final_reply(prompt: list[Message], *completions: list[Message]) -> list[Message]:
+    """A column of messages may hold the whole chat, with the reply that another column has too."""
+    is_repeated = prompt and prompt[-1].role == "assistant" and any(prompt[-1:] == own[-1:] for own in completions)
+    return prompt[:-1] if is_repeated else prompt
 
 
 def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
@@ -225,6 +232,4 @@ def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(row: Row, name: str) -> str:
-    if isinstance(value := row.get(name, ""), list | dict):
-        raise BadChat(f'"{name}" is {brief(value)}, not text. Fix or remove the row.')
-    return as_text(value, name, 0)
+    return text_of(row.get(name, ""), name)
