@@ -67,6 +67,8 @@ def test_dpo_lowers_the_validation_loss(monkeypatch, capsys):
 
 
 def test_accuracy_counts_the_answers_that_are_right(monkeypatch, capsys):
-    jsonl("test.jsonl", ({"question": "What is 2 + 2?", "answer": f"So.\n#### {number}"} for number in (4, 5, 4)))
-    run_here(monkeypatch, "gsm8k_accuracy.py", "test.jsonl", "3", "14")
+    jsonl(
+        "test.jsonl", ({"question": "Repeat this number: 7", "answer": f"So.\n#### {number}"} for number in (7, 5, 7))
+    )
+    run_here(monkeypatch, "gsm8k_accuracy.py", "test.jsonl", "3", "4")
     assert "2 of 3 are right" in capsys.readouterr().out
