@@ -1,7 +1,6 @@
 """The core: open data, its loaders, and the run that says where training stands. It knows no Trainer."""
 
 import copy
-import dataclasses
 import weakref
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,13 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, ResumeError, brief, suggest
 from lm_datamodule.corpus.splits import SPLITS, Split
-from lm_datamodule.loading.epoch import Epoch
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.options import Options
-from lm_datamodule.order.batching import START, Batching, Cursor
+from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.counter import BatchCounter
+from lm_datamodule.order.plan import Layout
+from lm_datamodule.resume.course import Course, plan_of
 from lm_datamodule.resume.identity import vocabulary_change
-from lm_datamodule.resume.restore import new_run, restored_run
+from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
 from lm_datamodule.resume.run import Run
 from lm_datamodule.resume.state import current_state, vocabulary_in
 from lm_datamodule.sources.backends import source_from
@@ -33,7 +33,9 @@ if TYPE_CHECKING:  # the loaders import torch, which only the commands that trai
 class Loop(NamedTuple):
     """What a training loader needs for one loop over it."""
 
-    epoch: Epoch
+    start: Cursor
+    stretches: list[Stretch]
+    """The rest of the epoch."""
     counter: BatchCounter
 
 
@@ -119,9 +121,6 @@ class Feed:
             if training_too or isinstance(loader, EvalLoader):
                 loader.close()
 
-    def batching(self, batch_size: int, placement: Placement) -> Batching:
-        return self.data.batching(batch_size, placement.ranks, placement.accumulate)
-
     # The run
 
     def open_run(self) -> Run:
@@ -150,25 +149,29 @@ class Feed:
     def may_restart(self) -> bool:
         return self.options.on_change == "restart"
 
+    @property
+    def has_plan(self) -> bool:
+        """Whether epochs can differ in length, or the run can come to an end of its own."""
+        return bool(self.options.max_tokens or self.options.phases or self.options.skip or self.source.has_caps)
+
+    def epoch_batches(self, layout: Layout, cursor: Cursor | None = None) -> int:
+        """Of the whole epoch that is under way, or that `cursor` is in."""
+        if self.has_plan:
+            return self.run.course(layout, cursor).epoch_batches
+        return plan_of(self.data, layout, 0).usual_epoch_batches
+
     def start_over(self, start: Cursor = START) -> None:
         """A new run from the first row, whatever state was held. `start` may carry a step and an epoch."""
         self._replace_run(new_run(self._data_to_train_on(), start))
 
-    def begin_loop(self, batching: Batching) -> Loop:
-        """A loop from where the run stands. It first finishes any optimizer step that is partly accumulated."""
-        cursor, accumulated = self.run.cursor, self.run.cursor.batches - self.run.step_start.batches
-        offset = (accumulated - batching.index(cursor.position)) % batching.accumulate
-        return self.begin_loop_at(cursor, dataclasses.replace(batching, step_offset=offset))
+    def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> Loop:
+        """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.course`."""
+        course, counter = self.run.begin_loop(layout, cursor)
+        return self._loop(course, counter, max(0, course.start.consumed - self.run.step_start.consumed))
 
-    def begin_loop_at(self, cursor: Cursor, batching: Batching) -> Loop:
-        """A loop for a trainer that has its own say in where steps and epochs start."""
-        counter = self.run.move_to(cursor, batching)
-        accumulated_rows = cursor.consumed - self.run.step_start.consumed
-        return Loop(Epoch(self.data, self.run.schedule, cursor, batching, accumulated_rows), counter)
-
-    def look_ahead(self, batching: Batching) -> Loop:
+    def look_ahead(self, layout: Layout) -> Loop:
         """A loop that shows the coming batches and moves nothing."""
-        return Loop(Epoch(self.data, self.run.schedule, self.run.cursor, batching), BatchCounter())
+        return self._loop(self.run.course(layout, self.run.cursor), BatchCounter(), 0)
 
     # The state
 
@@ -176,7 +179,7 @@ class Feed:
         """At `cursor`, or else at the last whole optimizer step."""
         if self._held_state is not None:
             return copy.deepcopy(self._held_state)
-        return self.run.state(cursor or self.run.step_start, self.vocabulary)
+        return self.run.state(cursor or self.run.step_start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Before there is a run, the state is only held: evaluation may follow, which allows other training data."""
@@ -206,7 +209,16 @@ class Feed:
             )
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        self._replace_run(restored_run(state, self._data_to_train_on(), self.may_restart))
+        run = restored_run(state, self._data_to_train_on(), self.may_restart)
+        refuse_missed_skips(run, self.options.skips)
+        self._replace_run(run)
+
+    def _loop(self, course: Course, counter: BatchCounter, accumulated_rows: int) -> Loop:
+        stretches = []
+        for (cursor, batching), batches in course.timeline.between(course.start.batches, course.epoch_end.batches):
+            stretches.append(Stretch(self.data, course.schedule, cursor, batching, batches, accumulated_rows))
+            accumulated_rows = 0
+        return Loop(course.start, stretches, counter)
 
     def _replace_run(self, run: Run) -> None:
         if self._run is not None:

@@ -1,12 +1,16 @@
 """The options of LMDataModule, and their defaults."""
 
+import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked, refuse_marker, storable
+from lm_datamodule.order.phases import ShapePhase, parse_phases, parse_skips
+from lm_datamodule.order.plan import Shape
 
 BatchFormat = Literal["dict", "tuple", "hf"]
 OnChange = Literal["error", "restart"]
@@ -20,6 +24,12 @@ class Options(Checked):
     """Inputs in a row."""
     batch_size: int = 8
     """Rows per device."""
+    max_tokens: float | None = None
+    """The run is one epoch of so many tokens, on all ranks, rounded up to whole optimizer steps."""
+    phases: Sequence[Mapping[str, Any]] | None = None
+    """Planned changes of shape: each has `after_tokens`, and may have `seq_len` and `batch_size`."""
+    skip: Sequence[Mapping[str, Any]] | None = None
+    """Rows to pass over: each has `step` and `steps`."""
     tokenizer: Any = None
     """A tiktoken name, a Hub id, a path or a tokenizer object. None means "gpt2" for Text and QA."""
     eos_token: str | None = None
@@ -55,7 +65,7 @@ class Options(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_marker(self.tokenizer, "The tokenizer", "tokenizer")
-        self._at_least(1, "seq_len", "batch_size", "stride", "eval_stride", "eval_tokens")
+        self._at_least(1, "seq_len", "batch_size", "max_tokens", "stride", "eval_stride", "eval_tokens")
         self._at_least(0, "val_fraction", "test_fraction", "num_workers")
         if self.val_fraction + self.test_fraction >= 1:
             raise ConfigError(
@@ -66,9 +76,29 @@ class Options(Checked):
             raise ConfigError(f"eval_stride={self.eval_stride} would skip targets. Make it {self.seq_len} or less.")
         if self.cache_bytes is not None and self.cache_bytes < 1:
             raise ConfigError(f"cache_limit={self.cache_limit!r} leaves no room. Raise it, or leave it out.")
+        _ = self.shapes, self.skips  # which checks them
 
     def as_hparams(self) -> dict[str, Any]:
         return {option: storable(value) for option, value in vars(self).items()}
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """One for each phase, and before those the module's own, unless a phase starts at 0."""
+        shapes = {0: Shape(0, 1, None)}
+        for number, phase in enumerate(parse_phases(ShapePhase, self.phases)):
+            parts, rest = divmod(self.seq_len, phase.seq_len or self.seq_len)
+            if rest:
+                raise ConfigError(
+                    f"phases[{number}].seq_len={phase.seq_len} must divide the module's seq_len={self.seq_len}, since "
+                    "rows are cut at that length and handed out in parts. Set the module's to the longest you may want."
+                )
+            start = math.ceil(phase.after_tokens)
+            shapes[start] = Shape(start, parts, phase.batch_size)
+        return list(shapes.values())
+
+    @property
+    def skips(self) -> dict[int, int]:
+        return parse_skips(self.skip)
 
     @property
     def cache_bytes(self) -> int | None:

@@ -16,7 +16,8 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.loading.placement import Placement
-from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.plan import Layout
 from lm_datamodule.resume.agreement import check_agreement
 from lm_datamodule.resume.restore import refuse_or_warn
 from lm_datamodule.resume.state import STATE_FILE, state_in
@@ -67,6 +68,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         """The Trainer's step as it last took batches, and the cursor before those."""
         self._eval_totals = (0.0, 0.0)
         """The summed loss and the targets of the evaluation under way."""
+        self._epoch_batches = 1
         self._is_model_checked = False
 
     @property
@@ -76,8 +78,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return Placement(rank, ranks, args.gradient_accumulation_steps, args.device.type == "cuda")
 
     @property
-    def batching(self) -> Batching:
-        return self.feed.batching(self.feed.batch_size, self.placement)
+    def layout(self) -> Layout:
+        return self.placement.layout(self.feed.batch_size)
 
     # Training and resume
 
@@ -101,15 +103,20 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return self._training_batches(self.feed.look_ahead)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
-        """The Trainer would take every earlier epoch to have been as long as this one."""
-        epochs, epoch_steps, *others, max_steps = super().set_initial_training_values(args, dataloader)
-        cursor = self.feed.run.cursor
-        steps_at_epoch_end = cursor.step + self._rest_of_epoch()[1]
+        """The Trainer would take all epochs to be equally long, and the run to have no end of its own."""
+        _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
+        start, timeline, _ = self.feed.run.course(self.layout)
         if args.max_steps > 0:
-            epochs = cursor.epoch + 1 + math.ceil(max(0, max_steps - steps_at_epoch_end) / epoch_steps)
+            max_steps = min(args.max_steps, timeline.end.step) if timeline.end else args.max_steps
+        elif self.feed.options.max_tokens:
+            max_steps = timeline.at_epoch(start.epoch + 1).step
         else:
-            max_steps += steps_at_epoch_end - (cursor.epoch + 1) * epoch_steps
-        return (epochs if cursor.step < max_steps else cursor.epoch), epoch_steps, *others, max_steps
+            epochs = math.ceil(args.num_train_epochs)
+            first, max_steps = timeline.at_epoch(epochs - 1).step, timeline.at_epoch(epochs).step
+            last_epoch_steps = epoch_steps if epochs - 1 <= start.epoch else max_steps - first
+            max_steps -= last_epoch_steps - math.ceil((args.num_train_epochs - epochs + 1) * last_epoch_steps)
+        epochs = timeline.at_step(max_steps - 1).epoch + 1 if start.step < max_steps else start.epoch
+        return epochs, epoch_steps, *others, max_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         self._check_model()
@@ -128,7 +135,9 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return self.feed.run.cursor.epoch, 0
 
     def _run_epoch(self, **options: Any) -> None:
-        batches, steps = self._rest_of_epoch()
+        course = self.feed.run.course(self.layout)
+        batches, steps = course.epoch_end.batches - course.start.batches, course.epoch_end.step - course.start.step
+        self._epoch_batches = course.epoch_batches
         own = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
         super()._run_epoch(**options | own | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
 
@@ -152,22 +161,16 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             self.feed.start_over(Cursor(step=saved.global_step, epoch=int(saved.epoch)))
         else:
             self.feed.load_state_dict(state_in(checkpoint))
-        self.feed.begin_loop(self.batching)  # this moves on to the next epoch if not one batch is left of the last
+        self.feed.begin_loop(self.layout)  # this moves on to the next epoch if not one batch is left of the last
 
-    def _training_batches(self, begin_loop: Callable[[Batching], Loop]) -> _Batches:
-        loader, placement, batching = self._loader, self.placement, self.batching
+    def _training_batches(self, begin_loop: Callable[[Layout], Loop]) -> _Batches:
+        loader, placement, layout = self._loader, self.placement, self.layout
 
         def begin() -> Iterator[Any]:
-            epoch, counter = begin_loop(batching)
-            return loader.batches(epoch, placement, counter)
+            _, stretches, counter = begin_loop(layout)
+            return loader.batches(stretches, placement, counter)
 
-        return _Batches(batching.epoch_batches, range(batching.epoch_rows), begin)
-
-    def _rest_of_epoch(self) -> tuple[int, int]:
-        """The batches, and the optimizer steps, that the next loop will give."""
-        batching = self.batching
-        batches = batching.batches_left(self.feed.run.cursor.position)
-        return batches, math.ceil(batches / batching.accumulate)
+        return _Batches(self.feed.epoch_batches(layout), range(self.feed.data.epoch_rows), begin)
 
     # Evaluation
 
@@ -217,8 +220,8 @@ class _EpochLabel(transformers.TrainerCallback):  # type: ignore[misc,name-defin
         self._trainer = trainer
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        cursor, batching = self._trainer.feed.run.cursor, self._trainer.batching
-        state.epoch = cursor.epoch + batching.index(cursor.position) / batching.epoch_batches
+        cursor = self._trainer.feed.run.cursor
+        state.epoch = cursor.epoch + cursor.index / self._trainer._epoch_batches
 
 
 def _gather(value: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """Requests to blocks in this process, ahead of their use."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ class BlockRequest(NamedTuple):
     row_ids: Ints | None = None
     loss_divisors: list[float] | None = None
     """One for each batch. None means each batch's own number of targets."""
+    parts: int = 1
+    """Above 1, `rows` are numbers among the rows that are divided into so many parts each."""
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
@@ -35,16 +37,16 @@ def block_sizes(batches: int, largest: int) -> Iterator[int]:
 class Gatherer:
     """Answers requests with blocks."""
 
-    def __init__(self, rows: Rows, prefers_thread: bool = False) -> None:
-        """With `prefers_thread`, gather on a thread even when no read reaches the disk."""
+    def __init__(self, rows: Mapping[int, Rows], prefers_thread: bool = False) -> None:
+        """`rows` go by a request's `parts`. With `prefers_thread`, use a thread even when no read reaches the disk."""
         self._rows, self._is_cold, self._prefers_thread = rows, True, prefers_thread
 
     def block(self, request: BlockRequest) -> Block:
         """Gather one block. While reads reach the disk, first ask for all its pages, which costs a call per row."""
-        reads = disk_reads()
+        rows, reads = self._rows[request.parts], disk_reads()
         if self._is_cold:
-            self._rows.read_soon(request.rows)
-        block = self._rows.gather(request.rows)
+            rows.read_soon(request.rows)
+        block = rows.gather(request.rows)
         self._is_cold = disk_reads() != reads
         if request.target_slices is not None:
             _slice_targets(block, request.target_slices.repeat(len(block.tokens) // len(request.rows), 0))

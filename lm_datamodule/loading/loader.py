@@ -3,7 +3,7 @@
 import itertools
 import os
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,14 @@ from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.batches import BatchSpec, batches_of
 from lm_datamodule.loading.blocks import BlockRequest, Gatherer
-from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import EvalPlan
 from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.loading.training import block_requests
 from lm_datamodule.loading.workers import BLOCKS_AHEAD, Workers
 from lm_datamodule.order.counter import BatchCounter
+from lm_datamodule.rows.block import Rows
 from lm_datamodule.sources.open_data import OpenData
 
 BLOCK_TOKENS = 1 << 21
@@ -28,9 +29,10 @@ _LARGE_BATCH_TOKENS = 1 << 14
 class Loader:
     """What the loaders of training and evaluation share. Its workers stay from one loop to the next."""
 
-    def __init__(self, data: OpenData, split: Split, batch_size: int) -> None:
+    def __init__(self, data: OpenData, rows: Mapping[int, Rows], batch_size: int) -> None:
+        """`rows` go by the number of parts that each is divided into."""
         self.batch_size = batch_size
-        self._data, self._rows = data, data.rows(split)
+        self._data, self._rows = data, rows
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
         self._prefers_thread = batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS and not data.has_masks
         self._gatherer = Gatherer(self._rows, self._prefers_thread)
@@ -51,8 +53,7 @@ class Loader:
         self._idle = None
         self._started.clear()
 
-    @property
-    def _block_batches(self) -> int:
+    def _block_batches(self, batch_size: int, parts: int = 1) -> int:
         options, tokens = self._data.options, BLOCK_TOKENS
         if self._data.has_masks:  # masks take four times the room of the tokens
             tokens //= 2
@@ -63,14 +64,14 @@ class Loader:
                 tokens *= 2
             if len(self._data.members) > 1:  # each is gathered on its own, and its calls should stay long
                 tokens *= 2
-        return max(1, tokens // (self.batch_size * self._data.row_tokens))
+        return max(1, tokens * parts // (batch_size * self._data.row_tokens))
 
     def _hand_out(
-        self, requests: Iterator[BlockRequest], placement: Placement, counter: BatchCounter
+        self, requests: Iterator[BlockRequest], size: int, placement: Placement, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
         """The requested batches. Returns False if it stopped early, because the counter went stale."""
         _counters.add(counter)
-        for batch in itertools.chain.from_iterable(self._batches_by_block(requests, self._spec(placement))):
+        for batch in itertools.chain.from_iterable(self._batches_by_block(requests, size, self._spec(placement))):
             counter.batches += 1
             yield batch
             if counter.is_stale:
@@ -84,7 +85,9 @@ class Loader:
             options.batch_format, self._data.source.is_padded, options.trim_padding, pin, self._data.source.is_paired
         )
 
-    def _batches_by_block(self, requests: Iterator[BlockRequest], spec: BatchSpec) -> Generator[Iterator[Any]]:
+    def _batches_by_block(
+        self, requests: Iterator[BlockRequest], size: int, spec: BatchSpec
+    ) -> Generator[Iterator[Any]]:
         # The idle workers are taken and not shared, since a second loop over this loader may run inside the first.
         workers, self._idle, count = self._idle, None, self._data.options.num_workers
         if count and (workers is None or workers.is_inherited):
@@ -93,7 +96,7 @@ class Loader:
             self._started.add(workers)
         try:
             for request, block in (workers or self._gatherer).blocks(requests):
-                yield batches_of(request, block, self.batch_size, spec)
+                yield batches_of(request, block, size, spec)
         except Exception:
             self.close()
             raise
@@ -106,33 +109,47 @@ class TrainLoader(Loader):
     """Hands out one rank's training batches."""
 
     def __init__(self, data: OpenData, batch_size: int) -> None:
-        super().__init__(data, "train", batch_size)
+        super().__init__(data, {own.parts: data.divided_rows(own.parts) for own in data.options.shapes}, batch_size)
 
-    def batches(self, epoch: Epoch, placement: Placement, counter: BatchCounter) -> Generator[Any, None, bool]:
-        """What is left of `epoch`, until `counter` goes stale. Returns whether it got to the end."""
+    def batches(
+        self, stretches: Sequence[Stretch], placement: Placement, counter: BatchCounter
+    ) -> Generator[Any, None, bool]:
+        """Those of these stretches, until `counter` goes stale. Returns whether it got to the end."""
         blocks_ahead = 3 + BLOCKS_AHEAD * self._data.options.num_workers
-        requests = block_requests(epoch, self._rows, placement.rank, self._block_batches, blocks_ahead)
-        return self._hand_out(requests, placement, counter)
+        for stretch in stretches:
+            size, parts = stretch.batching.batch_size, stretch.batching.parts
+            block_batches = self._block_batches(size, parts)
+            requests = block_requests(stretch, self._rows[parts], placement.rank, block_batches, blocks_ahead)
+            if not (yield from self._hand_out(requests, size, placement, counter)):
+                return False
+        return True
 
 
 class EvalLoader(Loader):
     """Hands out one rank's batches of a held-out split."""
 
     def __init__(self, data: OpenData, split: Split, batch_size: int, predicting: bool) -> None:
-        super().__init__(data, split, batch_size)
+        super().__init__(data, {1: data.rows(split)}, batch_size)
         self._split, self._predicting = split, predicting
         self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
 
     def plan(self, ranks: int) -> EvalPlan:
         return EvalPlan(
-            self._split, self.order, self._rows, self.batch_size, ranks, self._predicting, self._data.source.is_paired
+            self._split,
+            self.order,
+            self._rows[1],
+            self.batch_size,
+            ranks,
+            self._predicting,
+            self._data.source.is_paired,
         )
 
     def batches(self, placement: Placement) -> Iterator[Any]:
         plan, done = self.plan(placement.ranks), 0
         while done < plan.length:  # more than once only after a fork
             counter = BatchCounter(done)
-            yield from self._hand_out(plan.requests(placement.rank, self._block_batches, done), placement, counter)
+            requests = plan.requests(placement.rank, self._block_batches(self.batch_size), done)
+            yield from self._hand_out(requests, self.batch_size, placement, counter)
             done = counter.batches
 
 

@@ -5,41 +5,43 @@ from collections.abc import Iterator
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.loading.epoch import Epoch
+from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.rows.block import SourceRows
 
 
-def loss_divisors(epoch: Epoch, batches_at_once: int) -> Iterator[float]:
-    """For each batch of the epoch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
-    batching, accumulate = epoch.batching, epoch.batching.accumulate
+def loss_divisors(stretch: Stretch, batches_at_once: int) -> Iterator[float]:
+    """For each batch of the stretch: the targets of its optimizer step on all ranks, over `ranks * accumulate`."""
+    batching, accumulate = stretch.batching, stretch.batching.accumulate
     batches_per_call = max(1, batches_at_once // accumulate) * accumulate
     # The first step may have begun before the cursor, and the last may be short.
-    for first in range(-batching.place_in_step(epoch.cursor.position), epoch.batches, batches_per_call):
-        step_starts = np.arange(first, min(first + batches_per_call, epoch.batches), accumulate)
-        batch_edges = np.append(step_starts, first + batches_per_call).clip(0, epoch.batches)
+    for first in range(-batching.place_in_step(stretch.cursor.index), stretch.batches, batches_per_call):
+        step_starts = np.arange(first, min(first + batches_per_call, stretch.batches), accumulate)
+        batch_edges = np.append(step_starts, first + batches_per_call).clip(0, stretch.batches)
         row_edges = batch_edges * batching.global_batch
         if first <= 0:
-            row_edges[0] -= epoch.accumulated_rows
-        divisors = np.maximum(1, _step_targets(epoch, row_edges)) / (batching.ranks * accumulate)
+            row_edges[0] -= stretch.accumulated_rows
+        divisors = np.maximum(1, _step_targets(stretch, row_edges)) / (batching.ranks * accumulate)
         yield from divisors.repeat(np.diff(batch_edges)).tolist()
 
 
-def is_each_batch_a_step(epoch: Epoch) -> bool:
+def is_each_batch_a_step(stretch: Stretch) -> bool:
     """Then a batch's own number of targets is its divisor, and nothing needs counting twice."""
-    batching = epoch.batching
-    is_exact = all(batching.batch_size <= member.train.rows.countable_rows for member in epoch.data.members.values())
-    return is_exact and batching.ranks == batching.accumulate == 1 and not epoch.accumulated_rows
+    batching = stretch.batching
+    is_exact = all(
+        batching.global_batch <= member.train.rows.countable_rows for member in stretch.data.members.values()
+    )
+    return is_exact and batching.ranks == batching.accumulate == 1 and not stretch.accumulated_rows
 
 
-def _step_targets(epoch: Epoch, edges: Ints) -> Array:
+def _step_targets(stretch: Stretch, edges: Ints) -> Array:
     """The targets of the steps that lie between these offsets."""
-    if not epoch.data.has_masks:
-        return np.diff(edges) * epoch.batching.seq_len
+    if not stretch.data.has_masks:
+        return np.diff(edges) * stretch.batching.seq_len
     steps = np.arange(len(edges) - 1).repeat(np.diff(edges))
     totals = np.zeros(len(edges) - 1)
-    for name, slots, rows in epoch.draws(np.arange(edges[0], edges[-1])):
+    for name, slots, rows in stretch.draws(np.arange(edges[0], edges[-1])):
         assert rows is not None
-        totals += _targets_by_step(epoch.data.members[name].train.rows, rows, steps[slots], len(totals))
+        totals += _targets_by_step(stretch.data.members[name].train.rows, rows, steps[slots], len(totals))
     return totals
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from lm_datamodule.order.plan import Layout
+
 
 class Placement(NamedTuple):
     """Which slice of each global batch this process takes, and what becomes of it."""
@@ -12,3 +14,6 @@ class Placement(NamedTuple):
     accumulate: int = 1
     """The batches in an optimizer step."""
     is_on_cuda: bool = False
+
+    def layout(self, batch_size: int) -> Layout:
+        return Layout(batch_size, self.ranks, self.accumulate)

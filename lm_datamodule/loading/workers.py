@@ -5,7 +5,7 @@ import os
 import shutil
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _SHARED_MEMORY, _SPARE_BYTES = "/dev/shm", 32 << 20  # queues and NCCL need some
 class _Worker(Dataset[Any]):
     """Writes blocks into a few shared buffers in turn. A new buffer for each would cost more than the gathering."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Mapping[int, Rows]) -> None:
         self._gatherer = Gatherer(rows)
         self._buffers = deque(torch.empty(0, dtype=torch.uint8) for _ in range(_BUFFERS))
 
@@ -81,7 +81,7 @@ def _unchanged(value: Any) -> Any:
 class Workers:
     """Processes that stay from one epoch to the next, and end when this is closed or dropped."""
 
-    def __init__(self, rows: Rows, count: int) -> None:
+    def __init__(self, rows: Mapping[int, Rows], count: int) -> None:
         _all_workers.add(self)
         self._requests = _Requests()
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * _BUFFERS)  # torch maps a buffer once while it lives

@@ -1,4 +1,4 @@
-"""A point in a run, and the arithmetic of moving it on by batches."""
+"""A point in a run, and the arithmetic of moving it on by batches of one shape."""
 
 from dataclasses import dataclass, replace
 
@@ -13,17 +13,21 @@ class Cursor:
     """Batches so far, on one rank."""
     epoch: int = 0
     """The Trainer's epoch."""
+    index: int = 0
+    """The next batch's number within that epoch."""
     lap: int = 0
-    """Which shuffle a single source's epoch takes. It equals `epoch`, unless the data has restarted."""
+    """Which shuffle a single source's epoch takes. It equals `epoch`, unless the data has restarted or was skipped."""
     position: int = 0
-    """Rows consumed in this epoch, on all ranks."""
+    """Rows consumed in this epoch, on all ranks. Under `max_tokens` it runs on into later laps."""
     consumed: int = 0
     """Rows consumed in all epochs. A Mix's order goes by this, where a single source's goes by `lap` and `position`."""
     tokens: int = 0
-    """`seq_len` for each of those rows, padding included. Phases go by this, as a restart may change `seq_len`."""
+    """`seq_len` for each of those rows that was not skipped, padding included. Phases go by this."""
+    last_skip: int = -1
+    """The step at which rows were last skipped."""
 
     def next_epoch(self) -> "Cursor":
-        return replace(self, epoch=self.epoch + 1, lap=self.lap + 1, position=0)
+        return replace(self, epoch=self.epoch + 1, index=0, lap=self.lap + 1, position=0)
 
 
 START = Cursor()
@@ -36,9 +40,8 @@ class Batching:
     batch_size: int
     ranks: int
     seq_len: int
-    epoch_rows: int
+    """Of a whole row."""
     epoch_batches: int
-    """The batches that fit in an epoch, or fewer under `limit_train_batches`."""
     accumulate: int = 1
     overfit: bool = False
     """Every epoch repeats the first."""
@@ -47,38 +50,27 @@ class Batching:
 
     It is 0 under Lightning. Other loops count their steps from where they resumed, which may be any batch.
     """
+    parts: int = 1
+    """A phase with a shorter `seq_len` hands out each row as so many parts. `batch_size` then counts parts."""
 
     @property
     def global_batch(self) -> int:
-        return self.batch_size * self.ranks
+        """In whole rows."""
+        return self.batch_size * self.ranks // self.parts
 
-    def with_epochs_of(self, batches: int, data_rows: int) -> "Batching":
-        """A Mix's epoch may be longer than its `data_rows`, so as to hold a whole step."""
-        return replace(self, epoch_batches=batches, epoch_rows=max(data_rows, batches * self.global_batch))
-
-    def batches_left(self, position: int) -> int:
-        return self.epoch_batches - self.index(position)
-
-    def index(self, position: int) -> int:
-        """The number within its epoch of the batch that starts at `position`.
-
-        It is counted back from the epoch's end, since the rows before it may have been taken in other batch sizes.
-        """
-        left = max(0, self.epoch_rows - position) // self.global_batch
-        return min(self.epoch_batches, self.epoch_rows // self.global_batch - left)
-
-    def place_in_step(self, position: int) -> int:
-        """How many batches of a whole optimizer step come before the batch at `position`."""
-        return (self.index(position) + self.step_offset) % self.accumulate
+    def place_in_step(self, index: int) -> int:
+        """How many batches of a whole optimizer step come before the batch with this number in its epoch."""
+        return (index + self.step_offset) % self.accumulate
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         """The cursor `batches` later. At the end of an epoch, that is the start of the next."""
-        first = self.index(cursor.position)
-        epochs, index = divmod(first + batches, self.epoch_batches)
-        return Cursor(
-            step=cursor.step + self._steps(first + batches) - self._steps(first),
+        epochs, index = divmod(cursor.index + batches, self.epoch_batches)
+        return replace(
+            cursor,
+            step=cursor.step + self._steps(cursor.index + batches) - self._steps(cursor.index),
             batches=cursor.batches + batches,
             epoch=cursor.epoch + epochs,
+            index=index,
             lap=cursor.lap + epochs,
             position=index * self.global_batch if epochs else cursor.position + batches * self.global_batch,
             consumed=cursor.consumed + batches * self.global_batch,
@@ -87,9 +79,13 @@ class Batching:
 
     def batches_until(self, cursor: Cursor, step: int) -> int:
         """The batches between `cursor` and the first batch of optimizer step `step`."""
-        first = self.index(cursor.position)
-        epochs, steps = divmod(self._steps(first) + step - cursor.step, self._steps(self.epoch_batches))
-        return max(0, epochs * self.epoch_batches + max(0, steps * self.accumulate - self.step_offset) - first)
+        epochs, steps = divmod(self._steps(cursor.index) + step - cursor.step, self._steps(self.epoch_batches))
+        return max(0, epochs * self.epoch_batches + max(0, steps * self.accumulate - self.step_offset) - cursor.index)
+
+    def batches_to_reach(self, cursor: Cursor, tokens: int) -> int:
+        """The batches between `cursor` and the first optimizer step that starts at or after so many tokens."""
+        batches = -((cursor.tokens - tokens) // (self.global_batch * self.seq_len))
+        return batches + -self.place_in_step(cursor.index + batches) % self.accumulate
 
     def _steps(self, batches: int) -> int:
         """Optimizer steps in so many batches from an epoch's start. An epoch's last batch always steps."""

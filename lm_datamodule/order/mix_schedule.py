@@ -1,51 +1,63 @@
 """The endless order of a Mix, through planned and unplanned changes of weights."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.mixture import counts_before, interleave
-from lm_datamodule.order.schedule import Change, Draw
+from lm_datamodule.order.mixture import counts_before, interleave, whole_weights
+from lm_datamodule.order.schedule import Change, Draw, EpochSchedule
 from lm_datamodule.order.shuffle import Shuffle
+
+_NEVER = 1 << 62
 
 
 class MixSchedule:
-    """Sources take turns by weight, and each starts a new lap when it runs out. Epochs play no part."""
+    """Sources take turns by weight, and each starts a new lap when it runs out. Epochs play no part.
+
+    Before its first change the run had a single source, which is the only one that the change gives a weight.
+    """
 
     def __init__(
         self,
         shuffles: Mapping[str, Shuffle],
-        plan: Mapping[int, dict[str, int]],
+        plan: Mapping[int, Mapping[str, float]],
+        caps: Mapping[str, int],
         past: Sequence[Change],
         position: int,
         restarted: Sequence[str],
     ) -> None:
-        """Keep what `past` says up to `position`. From there follow `plan`: weights by their first position."""
-        self._shuffles = shuffles
-        self.changes = [change for change in past if change["position"] < position or change["restarted"]]
+        """Keep what `past` says up to `position`. From there follow `plan`: weights by their first position.
+
+        A source leaves once it has given as many rows as `caps` allows it.
+        """
+        self.shuffles, self._caps = shuffles, caps
+        self.changes = [*past[:1], *(own for own in past[1:] if own["position"] < position or own["restarted"])]
+        self.end: int | None = None
         current = max(start for start in plan if start <= position)
         if restarted:
-            self._add_change(position, plan[current], restarted)
-        for start in sorted(start for start in plan if start >= current):
-            if not self.changes or self.changes[-1]["weights"] != plan[start]:
-                self._add_change(max(start, position), plan[start])
+            self._add_change(position, whole_weights(plan[current]), restarted)
+        starts = sorted(start for start in plan if start >= current)
+        for start, stop in zip(starts, [*starts[1:], _NEVER]):
+            if self.end is None:
+                self._follow(plan[start], max(start, position), stop)
 
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]:
         later = (change for change in self.changes if change["position"] > cursor.consumed)
-        restarted = {name for change in later for name in change["restarted"]}
+        readable = self.shuffles.keys() - {name for change in later for name in change["restarted"]}
+        if cursor.consumed < self.changes[0]["position"]:
+            (name,) = self.changes[0]["weights"]
+            unknown = [Draw(name, slice(None), None)]
+            yield from EpochSchedule(name, self.shuffles[name]).draws(cursor, offsets) if name in readable else unknown
+            return
         for name, slots, given in self._turns(cursor.consumed + offsets):
-            if (shuffle := self._shuffles.get(name)) is None or name in restarted:
-                yield Draw(name, slots, None)
-            else:
-                laps, indices = np.divmod(given, shuffle.size)
-                yield Draw(name, slots, shuffle.rows(indices, int(laps[0]) if laps[0] == laps[-1] else laps))
+            yield Draw(name, slots, self.shuffles[name].rows_after(given) if name in readable else None)
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
         given, change = self.rows_given(cursor.consumed + offset), self._change_at(cursor.consumed + offset)
-        return {name: divmod(given[name], self._shuffles[name].size) for name in change["weights"]}
+        return {name: divmod(given[name], self.shuffles[name].size) for name in change["weights"]}
 
     def rows_given(self, consumed: int) -> dict[str, int]:
         """Sources that have left the Mix are counted too."""
@@ -55,6 +67,34 @@ class MixSchedule:
         for name, count in zip(change["weights"], counts):
             given[name] = given.get(name, 0) + count
         return given
+
+    def _follow(self, weights: Mapping[str, float], position: int, stop: int) -> None:
+        """Add the changes between two positions: these weights, and then what is left as sources reach their caps."""
+        while position < stop:
+            given = self.rows_given(position) if self.changes else {}
+            left = {name: own for name, own in weights.items() if given.get(name, 0) < self._caps.get(name, _NEVER)}
+            if not any(left.values()):
+                self.end = position
+                return
+            whole = whole_weights(left)
+            if not self.changes or self.changes[-1]["weights"] != whole:
+                self._add_change(position, whole)
+            position = self._first_at_cap(self.changes[-1])
+
+    def _first_at_cap(self, change: Change) -> int:
+        """The position at which the first of its sources has given its last row."""
+        weights = list(change["weights"].values())
+        rooms = [self._caps.get(name, _NEVER) - change["rows_given"].get(name, 0) for name in change["weights"]]
+
+        def is_any_at_cap(rows: int) -> bool:
+            return any(count >= room for count, room in zip(counts_before(rows, weights), rooms))
+
+        # No source is further from its share than `slack` rows, which leaves a short range to search.
+        slack, total = len(weights).bit_length() + 1, sum(weights)
+        low, high = (min((room + by) * total // own for room, own in zip(rooms, weights)) for by in (-slack, slack))
+        if high >= _NEVER // 2:
+            return _NEVER
+        return change["position"] + bisect_left(range(high), True, max(0, low), key=is_any_at_cap)
 
     def _add_change(self, position: int, weights: dict[str, int], restarted: Sequence[str] = ()) -> None:
         given = (self.rows_given(position) if self.changes else {}) | dict.fromkeys(restarted, 0)

@@ -1,6 +1,6 @@
 """Which source, and which of its rows, training reads at each position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypedDict
 
@@ -38,6 +38,14 @@ class Schedule(Protocol):
     def changes(self) -> Sequence[Change]:
         """A Mix's weights over time."""
 
+    @property
+    def shuffles(self) -> Mapping[str, Shuffle]:
+        """Each source's own order."""
+
+    @property
+    def end(self) -> int | None:
+        """The rows that a Mix has given when no source may give more. None means that there is no end."""
+
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]: ...
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
@@ -49,17 +57,25 @@ class Schedule(Protocol):
 
 @dataclass(frozen=True)
 class EpochSchedule:
-    """A single source: each epoch is one lap over its rows."""
+    """A single source: each epoch is one lap over its rows. Under `max_tokens`, the epoch goes on into more laps."""
 
     source: str
     shuffle: Shuffle
     changes: Sequence[Change] = ()
+    end: int | None = None
+
+    @property
+    def shuffles(self) -> Mapping[str, Shuffle]:
+        return {self.source: self.shuffle}
 
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]:
-        yield Draw(self.source, slice(None), self.shuffle.rows(cursor.position + offsets, cursor.lap))
+        yield Draw(self.source, slice(None), self.shuffle.rows_after(self._given(cursor) + offsets))
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
-        return {self.source: (cursor.lap, cursor.position + offset)}
+        return {self.source: divmod(self._given(cursor) + offset, self.shuffle.size)}
 
     def rows_given(self, consumed: int) -> dict[str, int]:
         return {self.source: consumed}
+
+    def _given(self, cursor: Cursor) -> int:
+        return cursor.lap * self.shuffle.size + cursor.position

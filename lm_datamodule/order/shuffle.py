@@ -40,6 +40,14 @@ class Shuffle:
             rows[laps == lap] = self._grouped(indices[laps == lap], lap, self.locality)
         return rows
 
+    def rows_after(self, given: Ints) -> Ints:
+        """The rows that come after so many rows of all laps together. Those counts ascend."""
+        lap, last_lap = int(given[0]) // self.size, int(given[-1]) // self.size
+        if lap == last_lap:
+            return self.rows(given - lap * self.size, lap)
+        laps, indices = np.divmod(given, self.size)
+        return self.rows(indices, laps)
+
     def upcoming(self, index: int, lap: int) -> Ints:
         """One row of each shard that is read around `index`. Past a group's middle, also of the next group."""
         if self.locality is None:

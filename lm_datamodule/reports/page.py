@@ -12,6 +12,7 @@ from lm_datamodule.reading.tally import LISTED
 from lm_datamodule.reports.divided_chats import Shown
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import shown
+from lm_datamodule.resume.restore import new_run
 from lm_datamodule.sources.open_data import OpenData
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
@@ -51,7 +52,7 @@ def page(data: OpenData, summary: Summary, rows: Sequence[Shown]) -> str:
         "<h2>Lengths of the training documents</h2>",
         *(histograms or ["<p>These token files have no index of their documents.</p>"]),
     ]
-    if (schedule := data.schedule()).changes:
+    if (schedule := new_run(data).schedule).changes:
         parts += ["<h2>The mix over time</h2>", _mix_plot(schedule, data.epoch_rows, summary.seq_len, colours)]
     parts += ['<h2>Rows</h2><p><span class="loss">loss</span> <span class="masked">no loss</span> ']
     parts += ['<span class="boundary">┃</span> boundary</p>', *map(_row, rows), "</html>"]

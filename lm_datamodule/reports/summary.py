@@ -9,7 +9,9 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.order.plan import Layout
 from lm_datamodule.reading.tally import Note
+from lm_datamodule.resume.restore import new_run
 from lm_datamodule.sources.context import OpenSplit
 from lm_datamodule.sources.open_data import OpenData
 
@@ -114,8 +116,8 @@ def near(place: str) -> str:
 
 def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
     seq_len = data.options.seq_len
-    steps = data.epoch_batches(batch_size * ranks, accumulate)
-    drawn = data.schedule().rows_given(steps * batch_size * ranks)
+    course = new_run(data).course(Layout(batch_size, ranks, accumulate))
+    steps, drawn = course.epoch_batches, course.schedule.rows_given(course.epoch_end.consumed)
     splits = []
     for name, member in data.members.items():
         for split, opened in member.splits.items():

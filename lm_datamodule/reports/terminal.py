@@ -27,7 +27,8 @@ def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
         return f"{printable(row.source)}: this source has since changed or left the Mix"
     places = [printable(near(str(place))) for place in row.places[:most]]
     more = f"; and {len(row.places) - len(places)} more" if len(row.places) > len(places) else ""
-    return f"{printable(row.source)}, row {row.row}: {'; '.join(places)}{more}"
+    part = "" if row.part is None else f", part {row.part}"
+    return f"{printable(row.source)}, row {row.row}{part}: {'; '.join(places)}{more}"
 
 
 def row_text(runs: list[tuple[Kind, str]], colour: bool) -> str:

@@ -11,12 +11,13 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.feed import Feed
-from lm_datamodule.loading.epoch import Epoch
 from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.stretch import Stretch
+from lm_datamodule.order.timeline import Timeline
 from lm_datamodule.resume.restore import new_run, restored_run
-from lm_datamodule.resume.run import RunSegment
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE, Block
+from lm_datamodule.rows.windows import Windows
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Codec
 
@@ -40,6 +41,8 @@ class TracedRow:
     targets: list[int] = field(default_factory=list, repr=False)
     runs: list[tuple[Kind, str]] = field(default_factory=list, repr=False)
     """The text, by whether it is a target, with the boundaries, the padding and spelt-out special tokens marked."""
+    part: int | None = None
+    """Which part of the row this is, from 0, in a phase with a shorter `seq_len`."""
 
     @property
     def text(self) -> str:
@@ -51,50 +54,57 @@ def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> 
     """With no `checkpoint`, of a new run. A run that has not begun is taken to have this `placement`."""
     data, advice = feed.data, "Trace with the config of that run."
     run = new_run(data) if checkpoint is None else restored_run(state_in(checkpoint), data, False, advice)
-    segments = run.segments or [RunSegment(run.cursor, feed.batching(feed.batch_size, placement))]
-    if step < segments[0].start.step:
-        raise ConfigError(f"This data starts at step {segments[0].start.step}, so step {step} cannot be traced in it.")
+    layout = run.history.layout or placement.layout(feed.batch_size)
+    past = run.segments_before(run.cursor)
+    course = run.course(layout, None if past and past[-1].batching.step_offset else run.cursor)
+    timeline = Timeline(past + course.timeline.segments, course.timeline.end)
+    first = timeline.segments[0].start if timeline.segments else run.cursor
+    if step < first.step:
+        raise ConfigError(f"This data starts at step {first.step}, so step {step} cannot be traced in it.")
+    if timeline.end is not None and step >= timeline.end.step:
+        raise ConfigError(f"This run has {timeline.end.step:,} steps, which count from 0, so there is no step {step}.")
+    batches = range(timeline.at_step(step).batches, timeline.at_step(step + 1).batches)
     rows: list[TracedRow] = []
-    batch = 0
-    for (start, batching), following in zip(segments, [*segments[1:], None]):
-        stop = batching.batches_until(start, step + 1)
-        stop = stop if following is None else min(stop, following.start.batches - start.batches)
-        for number in range(batching.batches_until(start, step), stop):
-            cursor = batching.advance(start, number)
-            rows += _trace_batch(Epoch(data, run.schedule, cursor, batching), step, batch)
-            batch += 1
+    for number, batch in enumerate(batches):
+        ((segment, _),) = timeline.between(batch, batch + 1)
+        rows += _trace_batch(Stretch(data, course.schedule, *segment, 1), step, number)
     return rows
 
 
-def _trace_batch(epoch: Epoch, step: int, batch: int) -> list[TracedRow]:
-    offsets, rows = np.arange(epoch.batching.global_batch), {}
-    for name, where, own in epoch.draws(offsets):
-        for i, offset in enumerate(offsets[where].tolist()):
-            rank = offset // epoch.batching.batch_size
-            known: dict[str, Any] = {"source": name} if own is None else _describe(epoch.data, name, int(own[i]))
-            rows[offset] = TracedRow(step, batch, rank, **known)
-    return [rows[offset] for offset in sorted(rows)]
+def _trace_batch(stretch: Stretch, step: int, batch: int) -> list[TracedRow]:
+    batching, rows = stretch.batching, {}
+    offsets = np.arange(batching.global_batch)
+    for name, where, own in stretch.draws(offsets):
+        for (i, offset), part in itertools.product(enumerate(offsets[where].tolist()), range(batching.parts)):
+            known: dict[str, Any] = {"source": name}
+            if own is not None:
+                known = _describe(stretch.data, name, int(own[i]), part, batching.parts)
+            place = offset * batching.parts + part
+            rows[place] = TracedRow(step, batch, place // batching.batch_size, **known)
+    return [rows[place] for place in sorted(rows)]
 
 
 def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
     """The first `count` rows that each source gives in a new run."""
     return [
         TracedRow(0, 0, 0, **_describe(data, name, row))
-        for name, shuffle in data.shuffles.items()
+        for name, shuffle in data.shuffles().items()
         if shuffle.size and count
         for row in shuffle.rows(np.arange(min(count, shuffle.size)), 0).tolist()
     ]
 
 
-def _describe(data: OpenData, name: str, row: int) -> dict[str, Any]:
-    train = data.members[name].train
-    block = train.rows.gather(np.array([row]))
+def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
+    train, number = data.members[name].train, row * parts + part
+    rows = train.rows.divided(parts) if isinstance(train.rows, Windows) else train.rows
+    block = rows.gather(np.array([number]))
     codec = data.vocabulary.codec if data.vocabulary.size is not None else None
     runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *_runs(block, line, codec)]]
-    places = (place for start, stop in train.rows.ranges(row) for place in train.collection.places(start, stop))
+    places = (place for start, stop in rows.ranges(number) for place in train.collection.places(start, stop))
     return {
         "source": name,
         "row": row,
+        "part": part if parts > 1 else None,
         "places": list(places)[:: 2 if data.source.is_paired else 1],
         "input_ids": block.tokens[:, :-1].ravel().tolist(),
         "targets": block.writable_targets().ravel().tolist(),

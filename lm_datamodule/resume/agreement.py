@@ -26,8 +26,11 @@ def check_agreement(
         "the training data or its options": list(identities.values()),
         "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
         "the evaluation data or its options": [held_out, options.eval_stride, options.eval_tokens],
-        "the Mix's weights, phases or epoch_rows": [data.source.with_members({name: {} for name in data.members})],
+        "the Mix's weights, caps, phases or epoch_rows": [
+            data.source.with_members({name: {} for name in data.members})
+        ],
         "batch_size": batch_size,
+        "max_tokens, phases or skip": [options.max_tokens, options.phases, options.skip],
         "the number of accumulated batches": accumulate,
     }
     ranks = all_gather([0 if fact is None else int(content_key(fact)[:15], 16) for fact in facts.values()])

@@ -11,7 +11,10 @@ from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 Identity = dict[str, Any]
-"""All that decides one source's training rows and their order, with its "name" and the state "version" it is from."""
+"""All that decides one source's training rows and their order, with its "name" and the state "version" it is from.
+
+The key of its order is hashed from "order_name". That is its name, unless it has joined a Mix since the run began.
+"""
 
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
@@ -37,6 +40,7 @@ def identify(data: OpenData) -> dict[str, Identity]:
         train = member.train
         identities[name] = {
             "name": data.source.stored_name(name),
+            "order_name": data.source.stored_name(name),
             "version": VERSION,
             **sources[name].identity(),
             "files": _summary(train.collection.contents),
@@ -92,7 +96,7 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    ignored = ("version", "evidence", *_RESULTS, *member.idle_options)
+    ignored = ("order_name", "version", "evidence", *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):
         keys.remove("overlong")

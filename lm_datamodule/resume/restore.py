@@ -7,8 +7,11 @@ from typing import Any
 
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.order.batching import START, Batching, Cursor
+from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.timeline import RunSegment
+from lm_datamodule.resume.course import schedule_at
 from lm_datamodule.resume.identity import compare, identify
-from lm_datamodule.resume.run import Run, RunSegment, Status
+from lm_datamodule.resume.run import History, Run, Status
 from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
 
@@ -18,8 +21,9 @@ RESTART_ADVICE = (
 )
 
 
-def new_run(data: OpenData, start: Cursor = START, status: Status = Status.NEW) -> Run:
-    return Run(list(identify(data).values()), data.schedule(start), start, [], status)
+def new_run(data: OpenData, start: Cursor = START) -> Run:
+    history = History(list(identify(data).values()), [], {}, None)
+    return Run(data, history, schedule_at(data, data.shuffles(), start, (), ()), start, Status.NEW)
 
 
 def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE) -> Run:
@@ -31,12 +35,32 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)
     cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
+    history = History(
+        list(state["sources"]),
+        [RunSegment(Cursor(**own["start"]), Batching(**own["batching"])) for own in state["segments"]],
+        {skip["step"]: skip["steps"] for skip in state["skips"]},
+        next((Layout(**layout) for layout in state["layouts"]), None),
+    )
+    changes = state["changes"]
     if restarted and not (is_of_a_mix(state) and data.source.is_mix):  # then nothing is left that could go on
-        return new_run(data, dataclasses.replace(cursor, lap=0, position=0), Status.RESTORED)
-    identities = {identity["name"]: identity for identity in (*state["sources"], *identify(data).values())}
-    schedule = data.schedule(cursor, state["changes"], restarted)
-    segments = [RunSegment(Cursor(**own["start"]), Batching(**own["batching"])) for own in state["segments"]]
-    return Run(list(identities.values()), schedule, cursor, segments, Status.RESTORED)
+        cursor, history = dataclasses.replace(cursor, index=0, lap=0, position=0), History([], [], history.skips, None)
+        changes, restarted = (), []
+    order_names = {own["name"]: own["order_name"] for own in history.identities if own["name"] not in restarted}
+    current = [own | {"order_name": order_names.get(own["name"], own["name"])} for own in identify(data).values()]
+    history.identities = list({own["name"]: own for own in (*history.identities, *current)}.values())
+    schedule = schedule_at(data, data.shuffles(order_names), cursor, changes, restarted)
+    return Run(data, history, schedule, cursor, Status.RESTORED)
+
+
+def refuse_missed_skips(run: Run, skips: Mapping[int, int]) -> None:
+    cursor = run.cursor
+    for step, steps in skips.items():
+        if (step < cursor.step or step <= cursor.last_skip) and (done := run.history.skips.get(step)) != steps:
+            past = "trained on those rows" if done is None else f"skipped {done} steps there"
+            raise ResumeError(
+                f"skip has {steps} steps at step {step}, but the checkpoint is from step {cursor.step} and has {past}. "
+                f"Resume from a checkpoint of before step {step}, or take that entry out."
+            )
 
 
 def refuse_or_warn(problem: str, may_restart: bool, advice: str = RESTART_ADVICE) -> None:

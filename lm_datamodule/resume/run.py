@@ -3,21 +3,17 @@
 import copy
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any
 
-from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.counter import BatchCounter
+from lm_datamodule.order.plan import Layout, Start
 from lm_datamodule.order.schedule import Schedule
+from lm_datamodule.order.timeline import RunSegment, Timeline, merged
+from lm_datamodule.resume.course import Course, course_of, plan_of
 from lm_datamodule.resume.identity import Identity
 from lm_datamodule.resume.state import VERSION
-from lm_datamodule.sources.vocabulary import Vocabulary
-
-
-class RunSegment(NamedTuple):
-    """From `start` until the next segment, batches were taken in this way. Tracing a step needs nothing more."""
-
-    start: Cursor
-    batching: Batching
+from lm_datamodule.sources.open_data import OpenData
 
 
 class Status(enum.Enum):
@@ -28,48 +24,75 @@ class Status(enum.Enum):
     UNDER_WAY = "A loop has begun."
 
 
+@dataclasses.dataclass
+class History:
+    """What lies behind a run."""
+
+    identities: list[Identity]
+    """Those of sources that have left a Mix are among them."""
+    segments: list[RunSegment]
+    skips: dict[int, int]
+    layout: Layout | None
+    """That of the latest loop."""
+
+
 class Run:
     """The only holder of the position in the training data: where the latest loop began, and its batches since."""
 
-    def __init__(
-        self, identities: list[Identity], schedule: Schedule, start: Cursor, segments: list[RunSegment], status: Status
-    ) -> None:
-        """`identities` include those of sources that have left a Mix."""
-        self.identities, self.schedule, self.segments, self.status = identities, schedule, segments, status
+    def __init__(self, data: OpenData, history: History, schedule: Schedule, start: Cursor, status: Status) -> None:
+        self._data, self.history, self.schedule, self.status = data, history, schedule, status
         self._counter, self._is_cut_short = BatchCounter(), False
         self._loop_start = self._step_start = start
+        self._ahead = Timeline([], start)
 
     @property
     def cursor(self) -> Cursor:
         """Just before the next batch."""
         start = self._loop_start
-        if self.status is not Status.UNDER_WAY:
-            return start
-        # Advancing by 0 batches also moves on from an epoch that has none left.
-        now = self.segments[-1].batching.advance(start, self._counter.batches)
-        return now.next_epoch() if self._is_cut_short and now.epoch == start.epoch else now
+        now = self._ahead.after(start.batches + self._counter.batches)
+        is_cut_short = self._is_cut_short and now.epoch == start.epoch and now != self._ahead.end
+        return self.after_early_end(now) if is_cut_short else now
 
     @property
     def step_start(self) -> Cursor:
         """Where the optimizer step under way began. A checkpoint holds no gradients, so it goes back to there."""
         start, now = self._loop_start, self.cursor
-        if now.epoch > start.epoch and not now.position:
+        if now.epoch > start.epoch and not now.index:
             return now
-        if now.step == start.step:
-            return self._step_start
-        batching = self.segments[-1].batching
-        return batching.advance(start, batching.batches_until(start, now.step))
+        return self._step_start if now.step == start.step else self._ahead.at_step(now.step)
 
-    def move_to(self, cursor: Cursor, batching: Batching) -> BatchCounter:
-        """Begin a loop at `cursor`, which is `self.cursor` unless a trainer knows better. Earlier loops go stale."""
-        self._step_start = self.step_start if cursor == self.cursor else cursor
+    @property
+    def is_over(self) -> bool:
+        """Whether the latest loop has come to the end of `max_tokens`, or of what `max_passes` allows."""
+        return self.status is Status.UNDER_WAY and self.cursor == self._ahead.end
+
+    def after_early_end(self, cursor: Cursor) -> Cursor:
+        """Where a run goes on once a trainer has ended its epoch early: in a new lap, unless it is all one epoch."""
+        return cursor.next_epoch() if self._data.options.max_tokens is None else cursor
+
+    def course(self, layout: Layout, cursor: Cursor | None = None) -> Course:
+        """What lies ahead in this layout. It moves nothing.
+
+        A trainer that has its own say in where steps and epochs start gives the `cursor`. Any other loop goes on from
+        where the run stands, and first finishes an optimizer step that is partly accumulated.
+        """
+        start, segments = cursor or self.cursor, self.history.segments
+        step_start = self.step_start if start == self.cursor else start
+        plan = plan_of(self._data, layout, step_start.tokens)
+        start = plan.numbered(start, segments[-1].batching if segments and self.status is Status.RESTORED else None)
+        offset = 0 if cursor else (start.batches - step_start.batches - start.index) % layout.accumulate
+        return course_of(self._data, plan, Start(start, step_start.tokens, offset), self.schedule)
+
+    def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
+        """Take that course. Earlier loops go stale."""
+        course = self.course(layout, cursor)
+        is_inside_a_step = (cursor or self.cursor) == self.cursor != self.step_start
+        self._step_start = self.step_start if is_inside_a_step else course.timeline.after(course.start.batches)
+        self.history.segments, self.history.layout = self.segments_before(course.start), layout
         self.end_loop()
-        self._loop_start, self._counter, self._is_cut_short = cursor, BatchCounter(), False
-        self.status = Status.UNDER_WAY
-        self.segments = [segment for segment in self.segments if segment.start.batches < cursor.batches]
-        if not self._last_segment_leads_to(cursor, batching):
-            self.segments.append(RunSegment(cursor, batching))
-        return self._counter
+        self._loop_start, self._ahead, self.schedule = course
+        self._counter, self._is_cut_short, self.status = BatchCounter(), False, Status.UNDER_WAY
+        return course, self._counter
 
     def end_loop(self) -> None:
         self._counter.is_stale = True
@@ -79,21 +102,24 @@ class Run:
         self._counter.batches = max(0, total_batches - self._loop_start.batches)
         self._is_cut_short = has_ended_epoch
 
-    def state(self, cursor: Cursor, vocabulary: Vocabulary) -> dict[str, Any]:
-        segments = ({name: dataclasses.asdict(part) for name, part in own._asdict().items()} for own in self.segments)
+    def segments_before(self, cursor: Cursor) -> list[RunSegment]:
+        past = [own for own in self.history.segments if own.start.batches < cursor.batches]
+        latest = [own for own in self._ahead.segments if own.start.batches < cursor.batches]
+        return past[:-1] + merged(past[-1:] + latest)
+
+    def state(self, cursor: Cursor) -> dict[str, Any]:
+        vocabulary, layout = self._data.vocabulary, self.history.layout
+        skips = {step: steps for step, steps in self._data.options.skips.items() if step <= cursor.last_skip}
+        segments = self.segments_before(cursor)
         return copy.deepcopy(
             {
                 "version": VERSION,
                 "cursor": dataclasses.asdict(cursor),
-                "segments": tuple(segments),
+                "segments": tuple({"start": vars(start), "batching": vars(batching)} for start, batching in segments),
+                "layouts": () if layout is None else (vars(layout),),
+                "skips": tuple({"step": step, "steps": steps} for step, steps in (skips | self.history.skips).items()),
                 "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
-                "sources": tuple(self.identities),
+                "sources": tuple(self.history.identities),
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
-
-    def _last_segment_leads_to(self, cursor: Cursor, batching: Batching) -> bool:
-        if not self.segments or self.segments[-1].batching != batching:
-            return False
-        start = self.segments[-1].start
-        return batching.advance(start, cursor.batches - start.batches) == cursor

@@ -3,6 +3,8 @@
     version     2
     cursor      where the run stands: the fields of `Cursor`
     segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
+    layouts     the fields of the `Layout` of its latest loop. Empty before the first
+    skips       the entries of `skip` that are behind it
     changes     a Mix's weights so far, each a `Change`. Empty for a single source
     sources     the identity of each source, as `identity.identify` gives it
     vocabulary  its "size", and as "name" the hash of which token has which id
@@ -30,7 +32,9 @@ def current_state(state: Any) -> dict[str, Any]:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ResumeError(f"The data state has version {version}, and this release reads {VERSION}. Upgrade it.")
-    if version not in (1, 2) or not state.keys() >= _KEYS | {"legs" if version == 1 else "segments"}:
+    if version not in (1, 2) or not state.keys() >= _KEYS | (
+        {"legs"} if version == 1 else {"segments", "layouts", "skips"}
+    ):
         raise ResumeError("This is not a whole LMDataModule state. Pass what state_dict() returned.")
     return _from_version_1(state) if version == 1 else dict(state)
 
@@ -40,16 +44,32 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     latest = next(iter(state["changes"][-1]["weights"] if state["changes"] else state["sources"]))
     seq_len = state["sources"][latest]["seq_len"]
 
-    def with_tokens(cursor: Mapping[str, int]) -> dict[str, int]:
-        return {**cursor, "tokens": cursor["consumed"] * seq_len}
+    paces = [leg["pace"] for leg in state["legs"]]
+
+    def cursor_of(cursor: Mapping[str, int], pace: Mapping[str, int] | None) -> dict[str, int]:
+        index = 0
+        if pace is not None:  # it was counted back from the end of the epoch
+            rows, size = pace["epoch_rows"], pace["batch_size"] * pace["ranks"]
+            index = min(pace["epoch_batches"], rows // size - max(0, rows - cursor["position"]) // size)
+        return {**cursor, "index": index, "tokens": cursor["consumed"] * seq_len, "last_skip": -1}
+
+    def batching_of(pace: Mapping[str, int]) -> dict[str, int]:
+        return {**{name: value for name, value in pace.items() if name != "epoch_rows"}, "seq_len": seq_len}
+
+    def layout_of(pace: Mapping[str, int]) -> dict[str, int | None]:
+        is_limited = pace["epoch_batches"] < pace["epoch_rows"] // (pace["batch_size"] * pace["ranks"])
+        same = {name: pace[name] for name in ("batch_size", "ranks", "accumulate", "overfit")}
+        return {**same, "epoch_multiple": 1, "limit": pace["epoch_batches"] if is_limited else None}
 
     return {
         "version": 2,
-        "cursor": with_tokens(state["cursor"]),
+        "cursor": cursor_of(state["cursor"], paces[-1] if paces else None),
         "segments": tuple(
-            {"start": with_tokens(leg["start"]), "batching": {**leg["pace"], "seq_len": seq_len}}
+            {"start": cursor_of(leg["start"], leg["pace"]), "batching": batching_of(leg["pace"])}
             for leg in state["legs"]
         ),
+        "layouts": tuple(map(layout_of, paces[-1:])),
+        "skips": (),
         "changes": tuple(
             {
                 "position": change["position"],
@@ -59,7 +79,9 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
             }
             for change in state["changes"]
         ),
-        "sources": tuple({"name": name, "version": 1, **identity} for name, identity in state["sources"].items()),
+        "sources": tuple(
+            {"name": name, "order_name": name, "version": 1, **identity} for name, identity in state["sources"].items()
+        ),
         "vocabulary": dict(state["vocabulary"]),
     }
 

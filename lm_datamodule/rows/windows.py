@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -52,10 +52,16 @@ class Windows:
     pad_id: int = 0
     keeps_documents_apart: bool = False
     boundaries: Boundaries | None = None
+    parts: int = 1
+    """Every so many training windows follow on from each other, as the parts of one longer window."""
 
     @property
     def count(self) -> int:
         return self._windows if self._kept is None else len(self._kept)
+
+    def divided(self, parts: int) -> "Windows":
+        """Each training window as so many shorter ones, which have the same targets between them."""
+        return replace(self, seq_len=self.seq_len // parts, parts=parts)
 
     @property
     def countable_rows(self) -> float:
@@ -107,10 +113,10 @@ class Windows:
 
     @cached_property
     def _windows(self) -> int:
-        spare = self.stream.size - 1 - self.seq_len
+        spare = self.stream.size - 1 - self.seq_len * self.parts
         if self.evaluating:
             return 1 + -(-max(0, spare) // self.stride) if self.stream.size > 1 else 0
-        return max(0, spare // self.stride + 1)
+        return max(0, spare // self.stride + 1) * self.parts
 
     @cached_property
     def _kept(self) -> Ints | None:
@@ -133,6 +139,8 @@ class Windows:
 
     def _pieces(self, numbers: Ints) -> tuple[Pieces, Ints]:
         starts = numbers * self.stride
+        if self.parts > 1:
+            starts = numbers // self.parts * self.stride + numbers % self.parts * self.seq_len
         sizes = np.minimum(self.seq_len + 1, self.stream.size - starts)
         return self.stream.pieces(starts, sizes, self.seq_len + 1), sizes
 

@@ -49,10 +49,10 @@ def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) ->
                 return
 
 
-def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int) -> str:
-    """Why the training rows cannot fill a batch, and what would."""
-    rows, needed, tokens = train.rows.count, batch_size * ranks, train.stream.size
-    fixes = [f"batch_size={rows // ranks}"] if rows >= ranks else []
+def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, parts: int = 1) -> str:
+    """Why the training rows cannot fill a batch, and what would. In a phase, `batch_size` may count parts of rows."""
+    rows, needed, tokens = train.rows.count, batch_size * ranks // parts, train.stream.size
+    fixes = [f"batch_size={rows // ranks * parts}"] if rows >= ranks else []
     if isinstance(train.rows, Windows):
         seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
         fixes += [f"seq_len={seq_len}"] if seq_len > 0 else []

@@ -1,33 +1,24 @@
 """Several sources in one stream."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from fractions import Fraction
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
-from lm_datamodule.base.validation import Checked, check_names
 from lm_datamodule.options import Options
-from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.mix_schedule import MixSchedule
-from lm_datamodule.order.mixture import whole_weights
+from lm_datamodule.order.phases import WeightPhase, parse_phases
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.mixed import Mixed
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.source import SingleSource, Source
+from lm_datamodule.sources.source import PositionAt, SingleSource, Source
 from lm_datamodule.sources.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class Phase(Checked):
-    """A planned change of a Mix's weights."""
-
-    after_tokens: float
-    """Rows so far times `seq_len`, padding included."""
-    weights: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,10 @@ class Mix(Source):
     backend: Literal["mix"] = "mix"
     weights: Mapping[str, float] | None = None
     """Shares of rows. None means by size."""
+    temperature: float | None = None
+    """In place of `weights`: each is in proportion to the source's rows to the power 1 / temperature."""
+    max_passes: float | Mapping[str, float] | None = None
+    """For all sources, or by name. A source that reaches it leaves, and the others share its weight."""
     phases: Sequence[Mapping[str, Any]] | None = None
     """Planned changes: each has `after_tokens` and `weights`."""
     epoch_rows: int | None = None
@@ -67,14 +62,15 @@ class Mix(Source):
             )
         if self.weights is not None:
             self._check_weights(self.weights, "weights")
-        start = -1.0
-        for number, phase in enumerate(self._phases()):
+            if self.temperature is not None:
+                raise ConfigError("Mix takes weights or temperature, not both. A temperature sets the weights by size.")
+        if self.temperature is not None and self.temperature <= 0:
+            raise ConfigError(f"temperature={self.temperature} must be above 0. With 1, weights go by size.")
+        for number, phase in enumerate(self._phases):
             self._check_weights(phase.weights, f"phases[{number}].weights")
-            if phase.after_tokens <= start or phase.after_tokens < 0:
-                raise ConfigError(
-                    f"phases[{number}].after_tokens={phase.after_tokens} must be above the one before it."
-                )
-            start = phase.after_tokens
+        self._check_names(self._max_passes, "max_passes")
+        if any(passes <= 0 for passes in self._max_passes.values()):
+            raise ConfigError(f"max_passes={self.max_passes} must be above 0. To leave a source out, give it weight 0.")
 
     @property
     def members(self) -> Mapping[str, SingleSource]:
@@ -91,6 +87,10 @@ class Mix(Source):
     @property
     def is_paired(self) -> bool:
         return any(member.is_paired for member in self.members.values())
+
+    @property
+    def has_caps(self) -> bool:
+        return bool(self._max_passes)
 
     @property
     def names_in_batches(self) -> list[str]:
@@ -130,8 +130,12 @@ class Mix(Source):
     def about(self, name: str, statement: str) -> str:
         return f'in source "{name}", {statement}'
 
-    def trains_on(self, name: str) -> bool:
-        return self.weights is None or any([self.weights[name], *(phase.weights[name] for phase in self._phases())])
+    def members_with_weight(self, start: float, stop: float) -> list[str]:
+        plan = {0.0: self.weights or dict.fromkeys(self.members, 1)}
+        plan |= {phase.after_tokens: phase.weights for phase in self._phases}
+        first = max(tokens for tokens in plan if tokens <= start)
+        during = [weights for tokens, weights in plan.items() if first <= tokens < stop]
+        return [name for name in self.members if any(weights[name] for weights in during)]
 
     def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
         return self.epoch_rows or sum(sizes.values())
@@ -142,28 +146,43 @@ class Mix(Source):
     def schedule(
         self,
         shuffles: Mapping[str, Shuffle],
-        seq_len: int,
-        cursor: Cursor,
+        position_at: PositionAt,
+        position: int,
         past: Sequence[Change],
         restarted: Sequence[str],
     ) -> Schedule:
-        plan = {0: self.weights or {name: shuffle.size for name, shuffle in shuffles.items()}}
-        for phase in self._phases():
-            rows_to_go = int(-((cursor.tokens - phase.after_tokens) // seq_len))
-            plan[max(0, cursor.consumed + rows_to_go)] = phase.weights
-        whole = {position: whole_weights(weights) for position, weights in plan.items()}
-        return MixSchedule(shuffles, whole, past, cursor.consumed, restarted)
+        sizes = {name: shuffle.size for name, shuffle in shuffles.items()}
+        plan = {0: self.weights or self._weights_by_size(sizes)}
+        for phase in self._phases:
+            needs_whole_rows = any(self.members[name].is_padded for name, weight in phase.weights.items() if weight)
+            plan[max(*plan, position_at(math.ceil(phase.after_tokens), needs_whole_rows))] = phase.weights
+        # In floats, 0.29 * 100 would round down to 28.
+        caps = {name: math.floor(Fraction(str(passes)) * sizes[name]) for name, passes in self._max_passes.items()}
+        return MixSchedule(shuffles, plan, caps, past, position, restarted)
 
-    def _phases(self) -> list[Phase]:
-        for phase in self.phases or ():
-            check_names(phase, ("after_tokens", "weights"), "A phase")
-            if len(phase) < 2:
-                raise ConfigError(f"Each phase needs after_tokens and weights, and {brief(phase)} lacks one.")
-        return [Phase(**phase) for phase in self.phases or ()]
+    @property
+    def _phases(self) -> list[WeightPhase]:
+        return parse_phases(WeightPhase, self.phases)
+
+    @property
+    def _max_passes(self) -> Mapping[str, float]:
+        if isinstance(self.max_passes, int | float):
+            return dict.fromkeys(self.members, self.max_passes)
+        return self.max_passes or {}
+
+    def _weights_by_size(self, sizes: Mapping[str, int]) -> Mapping[str, float]:
+        if self.temperature in (None, 1):
+            return sizes
+        # Six digits, since the last ones of a power differ between platforms, and all ranks need the same order.
+        largest = max(sizes.values())
+        return {name: float(f"{(size / largest) ** (1 / self.temperature):.6g}") for name, size in sizes.items()}
+
+    def _check_names(self, by_name: Mapping[str, float], option: str) -> None:
+        for name in by_name.keys() - self.sources.keys():
+            raise ConfigError(f'{option} names "{name}", which is not a source. {suggest(name, self.sources)}')
 
     def _check_weights(self, weights: Mapping[str, float], option: str) -> None:
-        for name in weights.keys() - self.sources.keys():
-            raise ConfigError(f'{option} names "{name}", which is not a source. {suggest(name, self.sources)}')
+        self._check_names(weights, option)
         for name in self.sources.keys() - weights.keys():
             raise ConfigError(f'{option} gives no weight for "{name}". Add one; it may be 0.')
         if min(weights.values()) < 0 or not max(weights.values()):

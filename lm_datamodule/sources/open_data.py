@@ -1,15 +1,13 @@
 """A source with all its members opened."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.order.batching import START, Batching, Cursor
-from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.sources.checks import refuse_leaks, shortage, warn_of_unequal_splits
+from lm_datamodule.rows.windows import Windows
+from lm_datamodule.sources.checks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.context import OpenContext, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
@@ -26,7 +24,6 @@ class OpenData:
         warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
         self.epoch_rows = self.source.rows_per_epoch(self.sizes)
-        self.shuffles = {name: self._shuffle(name) for name in self.members}
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -42,6 +39,18 @@ class OpenData:
         """The positions that a row takes in a batch."""
         return self.options.seq_len * self.source.lines_per_row
 
+    def divided_rows(self, parts: int) -> Rows:
+        """The training rows, each as so many shorter ones. Only windows can be divided: other members have none."""
+        trains = [member.train.rows for member in self.members.values()]
+        if parts == 1:
+            return self.source.joined_rows(trains)
+        return self.source.joined_rows([own.divided(parts) if isinstance(own, Windows) else None for own in trains])
+
+    def divided_sizes(self, parts: int) -> dict[str, int]:
+        """How many of `divided_rows` each member has."""
+        members = self.source.members
+        return {name: 0 if parts > 1 and members[name].is_padded else size * parts for name, size in self.sizes.items()}
+
     def has(self, split: Split) -> bool:
         return any(split in member.splits for member in self.members.values())
 
@@ -54,29 +63,11 @@ class OpenData:
         members = self.members.values()
         return self.source.joined_rows([own.splits[split].rows if split in own.splits else None for own in members])
 
-    def epoch_batches(self, global_batch: int, accumulate: int) -> int:
-        if self.source.is_mix:  # its epoch can end on a whole optimizer step, and leave no row out
-            return max(1, self.epoch_rows // (global_batch * accumulate)) * accumulate
-        return self.epoch_rows // global_batch
-
-    def batching(self, batch_size: int, ranks: int, accumulate: int) -> Batching:
-        """For whole epochs. Raises if there is not one batch."""
-        batches = self.epoch_batches(batch_size * ranks, accumulate)
-        if not batches:
-            (member,) = self.members.values()
-            raise ConfigError(shortage(member.train, self.options, batch_size, ranks))
-        batching = Batching(batch_size, ranks, self.row_tokens, self.epoch_rows, batches, accumulate)
-        return batching.with_epochs_of(batches, self.epoch_rows)
-
-    def schedule(self, cursor: Cursor = START, past: Sequence[Change] = (), restarted: Sequence[str] = ()) -> Schedule:
-        """See `Source.schedule`."""
-        for name, member in self.members.items() if self.source.is_mix else ():
-            if not self.sizes[name] and self.source.trains_on(name):
-                raise DataError(
-                    f'Mix source "{name}": {shortage(member.train, self.options, 1, 1)} Or give it the weight 0.'
-                )
-        return self.source.schedule(self.shuffles, self.row_tokens, cursor, past, restarted)
-
-    def _shuffle(self, name: str) -> Shuffle:
-        key = order_key(self.options.seed, self.source.stored_name(name)) if self.options.shuffle else None
-        return Shuffle(self.sizes[name], key, self.members[name].train.locality)
+    def shuffles(self, order_names: Mapping[str, str] | None = None) -> dict[str, Shuffle]:
+        """Each member's order. Its key is hashed from its stored name, or from what `order_names` has for that."""
+        shuffles = {}
+        for name, member in self.members.items():
+            stored = self.source.stored_name(name)
+            key = order_key(self.options.seed, (order_names or {}).get(stored, stored))
+            shuffles[name] = Shuffle(self.sizes[name], key if self.options.shuffle else None, member.train.locality)
+        return shuffles

@@ -1,19 +1,22 @@
 """The interface of every source. All that differs between a single source and a Mix lies behind it."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked
 from lm_datamodule.options import Options
-from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
+
+PositionAt = Callable[[int, bool], int]
+"""The rows that a run will have consumed after so many tokens. See `Plan.position_at`."""
 
 
 class Source(Checked, ABC):
@@ -42,10 +45,29 @@ class Source(Checked, ABC):
             raise ConfigError('batch_format="tuple" cannot say which targets are of which pair. Use "dict" or "hf".')
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
+        shapes = options.shapes
+        for shape, stop in zip(shapes, [*(own.after_tokens for own in shapes[1:]), math.inf]):
+            for name in self.members_with_weight(shape.after_tokens, stop) if shape.parts > 1 else ():
+                if self.members[name].is_padded:
+                    problem = self.about(name, "rows are padded or packed, and cannot be divided")
+                    raise ConfigError(
+                        f"The phase after {shape.after_tokens:,} tokens has seq_len={options.seq_len // shape.parts}, "
+                        f"but {problem}. Leave seq_len out of that phase"
+                        + (", or give the source the weight 0 while it lasts." if self.is_mix else ".")
+                    )
 
     def keeps_documents_apart(self, options: Options) -> bool:
         """Whether batches say where each document starts."""
         return options.isolate_documents or self.is_packed
+
+    def trains_on(self, name: str) -> bool:
+        """Whether training ever reads that member."""
+        return name in self.members_with_weight(0, math.inf)
+
+    @property
+    def has_caps(self) -> bool:
+        """Whether some member may only be passed over so often."""
+        return False
 
     @property
     def lines_per_row(self) -> int:
@@ -105,8 +127,8 @@ class Source(Checked, ABC):
         """A statement about a member, with its name if it has one of its own."""
 
     @abstractmethod
-    def trains_on(self, name: str) -> bool:
-        """Whether training ever reads that member."""
+    def members_with_weight(self, start: float, stop: float) -> list[str]:
+        """Those that training reads at some point between these numbers of tokens."""
 
     @abstractmethod
     def rows_per_epoch(self, sizes: Mapping[str, int]) -> int: ...
@@ -119,12 +141,12 @@ class Source(Checked, ABC):
     def schedule(
         self,
         shuffles: Mapping[str, Shuffle],
-        seq_len: int,
-        cursor: Cursor,
+        position_at: PositionAt,
+        position: int,
         past: Sequence[Change],
         restarted: Sequence[str],
     ) -> Schedule:
-        """The order of a run that stands at `cursor`.
+        """The order of a run that has consumed `position` rows.
 
         `past` has a Mix's earlier weights. Members in `restarted` begin again at their first row.
         """
@@ -192,8 +214,8 @@ class SingleSource(Source):
     def about(self, name: str, statement: str) -> str:
         return statement
 
-    def trains_on(self, name: str) -> bool:
-        return True
+    def members_with_weight(self, start: float, stop: float) -> list[str]:
+        return [self.backend]
 
     def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
         return sizes[self.backend]

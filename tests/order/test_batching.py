@@ -9,10 +9,10 @@ def test_jumping_ahead_equals_walking_batch_by_batch():
         size, rows, accumulate = rng.randint(1, 4), rng.randint(8, 40), rng.randint(1, 4)
         limit = rng.randint(1, rows // size)
         offset = rng.randrange(accumulate)
-        batching = Batching(size, 1, 5, rows, limit, accumulate, step_offset=offset)
+        batching = Batching(size, 1, 5, limit, accumulate, step_offset=offset)
         index = step = epoch = 0
         for batches in range(60):
-            cursor = Cursor(step, batches, epoch, epoch, index * size, batches * size, batches * size * 5)
+            cursor = Cursor(step, batches, epoch, index, epoch, index * size, batches * size, batches * size * 5)
             assert batching.advance(Cursor(), batches) == cursor
             assert batching.advance(cursor, 7) == batching.advance(Cursor(), batches + 7)
             assert batching.batches_until(Cursor(), step) == batches - min(index, (index + offset) % accumulate)

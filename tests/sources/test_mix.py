@@ -136,6 +136,10 @@ def test_a_source_with_no_rows_needs_the_weight_0():
         ({"weights": {"web": 1}}, 'no weight for "code"'),
         ({"weights": {"web": 0, "code": 0}}, "not all 0"),
         ({"weights": {"web": "1", "code": 1}}, "weights must be a mapping"),
+        ({"weights": {"web": 1, "code": 1}, "temperature": 2}, "weights or temperature"),
+        ({"temperature": 0}, "must be above 0"),
+        ({"max_passes": {"cod": 1}}, 'Did you mean "code"'),
+        ({"max_passes": 0}, "must be above 0"),
         ({"phases": [{"after_token": 1}]}, 'Did you mean "after_tokens"'),
         ({"phases": [{"after_tokens": 5, "weights": {"web": 1, "code": 1}}] * 2}, "above the one before"),
     ],
@@ -197,3 +201,21 @@ def test_sources_that_hold_out_different_parts_of_one_file_are_pointed_out():
     sources = {"a": counting(401), "b": counting(401, val_path=counting(9, 500).path)}
     with pytest.warns(UserWarning, match='"a" and "b" both read .*ids_0_401.bin, but hold out different parts'):
         module(Mix(sources), val_fraction=0.1)
+
+
+@pytest.mark.parametrize(("temperature", "shares"), [(1, (16, 1)), (2, (4, 1)), (4, (2, 1)), (0.5, (256, 1))])
+def test_a_temperature_sets_the_weights_by_size(temperature, shares):
+    sources = {"a": counting(4 * 160 + 1), "b": counting(4 * 10 + 1, first=1000)}
+    found = by_source(
+        firsts(module(Mix(sources, temperature=temperature, epoch_rows=sum(shares) * 3)).train_dataloader())
+    )
+    assert (len(found["a"]), len(found["b"])) == (3 * shares[0], 3 * shares[1])
+
+
+def test_a_source_leaves_at_its_cap_and_comes_back_if_that_is_raised():
+    def capped(passes):
+        return mix({"a": 2, "b": 1, "c": 3}, batch_size=3, max_passes={"c": passes}, epoch_rows=60)
+
+    found = "".join("abc"[row // 1000] for row in fit(capped(2), save="a.ckpt", max_epochs=1).rows)
+    assert found.count("c") == 14 and collections.Counter(found[30:]) == {"a": 20, "b": 10}
+    assert len(by_source(fit(capped(3), "a.ckpt", max_epochs=2).rows)["c"]) == 7

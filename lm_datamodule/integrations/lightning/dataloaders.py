@@ -25,29 +25,26 @@ class TrainDataLoader:
 
     def __init__(self, feed: Feed, tracker: Tracker) -> None:
         self._feed, self._tracker, self._loader = feed, tracker, feed.train_loader()
-        self.batch_size = self._loader.batch_size
         self.dataset = range(feed.data.epoch_rows)  # Lightning's Tuner reads its length
-        self._length = 0
-        self._measured_by: object = None
+
+    @property
+    def batch_size(self) -> int:
+        """The DataModule's, which each new loop takes up. A phase may replace it."""
+        return self._feed.batch_size
 
     def __len__(self) -> int:
-        """The whole epoch, also after a resume. A Trainer plans by the first answer, so it keeps getting that one."""
-        trainer = self._tracker.running
-        if trainer is None or trainer is not self._measured_by:
-            self._length = self._feed.batching(self.batch_size, self._tracker.epoch_placement()).epoch_batches
-            self._measured_by = trainer
-        return self._length
+        """The whole epoch under way, also after a resume."""
+        return self._tracker.epoch_batches()
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
-        first_epoch = None
+        first_epoch, batch_size = None, self.batch_size
         while True:  # more than once where something else moves the run, such as a loaded state
-            placement = self._tracker.placement()
-            epoch, counter = self._tracker.next_loop(self._feed.batching(self.batch_size, placement))
-            first_epoch = epoch.cursor.epoch if first_epoch is None else first_epoch
-            if epoch.cursor.epoch > first_epoch:
+            start, stretches, counter = self._tracker.next_loop(batch_size)
+            first_epoch = start.epoch if first_epoch is None else first_epoch
+            if start.epoch > first_epoch:
                 return
-            reached_the_end = yield from self._loader.batches(epoch, placement, counter)
+            reached_the_end = yield from self._loader.batches(stretches, self._tracker.placement(), counter)
             if reached_the_end:
                 return
 

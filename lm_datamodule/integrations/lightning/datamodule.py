@@ -45,6 +45,9 @@ class LMDataModule(LightningDataModule):
         *,
         seq_len: int = Options.seq_len,
         batch_size: int = Options.batch_size,
+        max_tokens: float | None = Options.max_tokens,
+        phases: Sequence[Mapping[str, Any]] | None = Options.phases,
+        skip: Sequence[Mapping[str, Any]] | None = Options.skip,
         tokenizer: Any = Options.tokenizer,
         eos_token: str | None = Options.eos_token,
         stride: int | None = Options.stride,
@@ -111,7 +114,10 @@ class LMDataModule(LightningDataModule):
     @batch_size.setter
     def batch_size(self, value: int) -> None:
         value = dataclasses.replace(self.feed.options, batch_size=value).batch_size  # which checks it
-        if internals.is_fitting(self.trainer):  # the Tuner doubles it until it is past the data
+        if internals.is_fitting(self.trainer):
+            if value != self.batch_size and any(shape.batch_size for shape in self.feed.options.shapes):
+                raise ConfigError("batch_size cannot be set during fit, since phases set their own. Edit those.")
+            # The Tuner doubles it until it is past the data.
             value = min(value, max(1, self.feed.data.epoch_rows // self._tracker.placement().ranks))
         self.feed.batch_size = value
 
@@ -143,9 +149,16 @@ class LMDataModule(LightningDataModule):
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next training batch belongs to."""
+        """The epoch that the next training batch belongs to. At the end of `max_tokens`, the one after."""
         self._tracker.update_run()
-        return self.feed.run.cursor.epoch
+        run = self.feed.run
+        return run.cursor.epoch + (run.is_over and run.cursor.index > 0)
+
+    @property
+    def tokens_seen(self) -> int:
+        """In training so far, on all ranks and across resumes. Padding counts, and skipped rows do not."""
+        self._tracker.update_run()
+        return self.feed.run.cursor.tokens
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone: no BOS or EOS, and what spells a special token stays text."""
@@ -190,7 +203,7 @@ class LMDataModule(LightningDataModule):
         """
         if checkpoint is None:
             checkpoint = self.state_dict() or None
-            if self.trainer is not None and not (ranks or (checkpoint and checkpoint["segments"])):
+            if self.trainer is not None and not (ranks or (checkpoint and checkpoint["layouts"])):
                 raise ConfigError(
                     "The Trainer has taken no batch in this process. Pass checkpoint=, or ranks= for a new run."
                 )
@@ -244,7 +257,7 @@ class LMDataModule(LightningDataModule):
     def teardown(self, stage: str | None = None) -> None:
         self.feed.close_loaders(training_too=stage in (None, "fit"))  # evaluation may run inside a training loop
         if stage is not None and self.trainer is not None:
-            internals.remove_hooks(self.trainer)
+            self._tracker.end_run(self.trainer)
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")

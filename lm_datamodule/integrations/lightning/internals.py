@@ -49,6 +49,11 @@ def is_in_training_epoch(trainer: Trainer) -> bool:
     return bool(is_fitting(trainer) and trainer.training and epochs.started > epochs.processed)
 
 
+def is_restoring(trainer: Trainer) -> bool:
+    """True until a checkpoint's counters have been read, which is after `configure_optimizers`."""
+    return bool(trainer._checkpoint_connector._loaded_checkpoint)
+
+
 def counters(trainer: Trainer) -> Counters:
     loop: Any = trainer.fit_loop
     batches = loop.epoch_loop.batch_progress.total.processed
@@ -92,7 +97,55 @@ def after_hook(trainer: Trainer, hook: str, function: Callable[..., None]) -> No
     vars(trainer.strategy)[hook] = functools.partial(_call_after, trainer.strategy, hook, function)
 
 
+def before_each_epoch(trainer: Trainer, function: Callable[[], None]) -> None:
+    """Call `function` just before Lightning would measure the training loader, which it does not do for each epoch."""
+    vars(trainer.fit_loop)["setup_data"] = functools.partial(_set_up_data_after, trainer.fit_loop, function)
+
+
+def _set_up_data_after(loop: Any, function: Callable[[], None]) -> None:
+    if loop.trainer.limit_train_batches != 0:
+        function()
+    type(loop).setup_data(loop)
+
+
+def resize_epoch(trainer: Trainer, batches: int) -> None:
+    """Set again all that Lightning works out from the training loader's length."""
+    loop: Any = trainer.fit_loop
+    if loop._combined_loader is None:
+        return
+    limit, interval = trainer.limit_train_batches, trainer.val_check_interval
+    batches = min(batches, limit) if isinstance(limit, int) else max(1, int(batches * limit))
+    loop.max_batches = loop._data_fetcher.length = batches
+    loop._combined_loader.limits = batches
+    if isinstance(interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(batches * interval))
+
+
+class _PlannedSteps:
+    """Mixed into a Trainer's class, since an instance cannot override a property."""
+
+    _own_class: type[Trainer]
+    _planned_steps: Callable[[], float]
+
+    @property
+    def estimated_stepping_batches(self) -> float:
+        return self._planned_steps()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy has the Trainer's own class, which pickle can find by name."""
+        return object.__new__, (self._own_class,), self.__getstate__()
+
+
+def estimate_steps_with(trainer: Trainer, function: Callable[[], float]) -> None:
+    """Have `estimated_stepping_batches` give what `function` returns."""
+    kind = getattr(trainer, "_own_class", type(trainer))
+    added = {"_own_class": kind, "_planned_steps": staticmethod(function), "__module__": kind.__module__}
+    trainer.__class__ = type(kind.__name__, (_PlannedSteps, kind), added)
+
+
 def remove_hooks(trainer: Trainer) -> None:
+    trainer.__class__ = getattr(trainer, "_own_class", type(trainer))
+    vars(trainer.fit_loop).pop("setup_data", None)
     for hook, value in list(vars(trainer.strategy).items()):
         if isinstance(value, functools.partial) and value.func is _call_after:
             del vars(trainer.strategy)[hook]
@@ -143,8 +196,8 @@ def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, None)
 
 
-def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> dict[str, int]:
-    """Make the checkpoint that is being restored say "just before batch `index` of the cursor's epoch".
+def rewrite_checkpoint(trainer: Trainer, cursor: Cursor) -> dict[str, int]:
+    """Make the checkpoint that is being restored say "just before the cursor's batch".
 
     This runs before Lightning reads the loop state, and so before it decides whether any epoch is left.
     Returns what `step_schedulers` must make up for.
@@ -164,7 +217,7 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor, index: int) -> dict[str
     has_begun = loop["epoch_progress"]["current"]["started"] > cursor.epoch  # on_train_epoch_start has run
     epochs = dict(zip(_COUNTS, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
     loop["epoch_progress"] = {"total": epochs, "current": epochs}
-    for key, total, current in (("epoch_loop", cursor.batches, index), ("epoch_loop.val_loop", 0, 0)):
+    for key, total, current in (("epoch_loop", cursor.batches, cursor.index), ("epoch_loop.val_loop", 0, 0)):
         loop[f"{key}.batch_progress"] = {
             "total": dict.fromkeys(_COUNTS, total),
             "current": dict.fromkeys(_COUNTS, current),

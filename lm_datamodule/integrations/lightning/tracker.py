@@ -1,6 +1,7 @@
 """Keeps a feed's run and a Trainer's counters in step. With no Trainer running, it leaves the feed to count."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,11 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.lightning import internals
+from lm_datamodule.integrations.lightning.run_length import RunLength
 from lm_datamodule.loading.loss_divisor import loss_divisors
 from lm_datamodule.loading.placement import Placement
-from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.plan import Layout
 from lm_datamodule.resume.restore import refuse_or_warn
 from lm_datamodule.resume.run import Status
 
@@ -28,6 +31,7 @@ class Tracker:
         self._followed: Trainer | None = None
         """The one that began the latest loop. Its counters say how many batches have trained."""
         self._restored_by: Trainer | None = None
+        self._length: RunLength | None = None
         self._updated_batch: int | None = None
         """The number of the latest batch in which an optimizer changed the weights."""
         self._due_schedulers: dict[str, int] = {}
@@ -36,7 +40,7 @@ class Tracker:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows no Trainer. It stands still where this one was last brought up to date."""
-        return {**vars(self), "_followed": None, "_restored_by": None}
+        return {**vars(self), "_followed": None, "_restored_by": None, "_length": None}
 
     @property
     def trainer(self) -> Trainer | None:
@@ -74,13 +78,13 @@ class Tracker:
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return Placement(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
 
-    def epoch_placement(self) -> Placement:
-        """The placement that decides a Mix's epoch, which is whole steps of every accumulation that is planned."""
-        placement, callbacks = self.placement(), getattr(self.running, "callbacks", [])
-        planned = [
-            n for own in callbacks if isinstance(own, GradientAccumulationScheduler) for n in own.scheduling.values()
-        ]
-        return placement._replace(accumulate=math.lcm(placement.accumulate, *planned))
+    def epoch_batches(self) -> int:
+        """The length of a training loader. A Trainer plans by it, so during `fit` it is what the Trainer was told."""
+        length = self._length
+        if length is not None and length.trainer is self.running and length.epoch_batches is not None:
+            return length.epoch_batches
+        self.update_run()
+        return self._feed.epoch_batches(self._layout(self._feed.batch_size))
 
     def update_run(self) -> None:
         """Call this before the run is read."""
@@ -101,7 +105,18 @@ class Tracker:
                 self._feed.start_over()
             self._followed = self._restored_by = None
             self._due_schedulers = {}
+        self._length = None
         internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
+        internals.before_each_epoch(trainer, functools.partial(self._measure_next_epoch, trainer))
+        if self._feed.has_plan:
+            internals.estimate_steps_with(trainer, functools.partial(self._planned_steps, trainer))
+
+    def end_run(self, trainer: Trainer) -> None:
+        """Leave the Trainer as it came."""
+        internals.remove_hooks(trainer)
+        if self._length is not None and self._length.trainer is trainer:
+            self._length.close()
+            self._length = None
 
     def start_training(self, trainer: Trainer) -> None:
         """The optimizers exist, and any checkpoint has been restored."""
@@ -114,31 +129,73 @@ class Tracker:
         self._feed.load_state_dict(state)
         self._followed, self._restored_by = None, self.running
         if (trainer := self.running) is not None:
-            cursor, batching = self._feed.run.cursor, self._feed.batching(self._feed.batch_size, self.epoch_placement())
-            self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor, batching.index(cursor.position))
+            length = self._length_of(trainer)
+            length.measure(self._feed.run.cursor, self._feed.batch_size)
+            cursor = self._feed.run.course(length.layout, self._feed.run.cursor).start
+            self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor)
 
-    def next_loop(self, batching: Batching) -> Loop:
+    def next_loop(self, batch_size: int) -> Loop:
         """The rest of the epoch. Under a Trainer, only its own loop moves the run: a hook merely looks ahead."""
         self.update_run()
         if (trainer := self.running) is None:
             self._followed = None
-            self._refuse_unseen_accumulation(batching)
-            return self._feed.begin_loop(batching)
+            self._refuse_unseen_accumulation()
+            return self._feed.begin_loop(self._layout(batch_size))
         if not internals.is_in_training_epoch(trainer) or self._is_after_last_batch(trainer):
-            return self._feed.look_ahead(batching)
-        batching = batching.with_epochs_of(int(trainer.num_training_batches), self._feed.data.epoch_rows)
-        batching = dataclasses.replace(batching, overfit=getattr(trainer, "overfit_batches", 0) > 0)
-        cursor = self._agreed_cursor(trainer)
-        internals.continue_at(trainer, cursor.step, batching.index(cursor.position))
-        self._followed, self._updated_batch = trainer, None
-        return self._feed.begin_loop_at(cursor, batching)
+            return self._feed.look_ahead(self._layout(batch_size))
+        self._refuse_missing_state(trainer)
+        return self._follow(trainer, batch_size)
 
-    def _refuse_unseen_accumulation(self, batching: Batching) -> None:
-        caller = internals.calling_trainer() if self._feed.data.has_masks else None
-        if caller is not None and caller.accumulate_grad_batches != batching.accumulate:
+    def _follow(self, trainer: Trainer, batch_size: int) -> Loop:
+        length, cursor = self._length_of(trainer), self._agreed_cursor(trainer)
+        length.measure(cursor, batch_size)
+        loop = self._feed.begin_loop(length.limited_layout, cursor)
+        internals.continue_at(trainer, loop.start.step, loop.start.index)
+        self._followed, self._updated_batch = trainer, None
+        return loop
+
+    def _layout(self, batch_size: int) -> Layout:
+        """A Mix's epoch is whole steps of every accumulation that is planned."""
+        placement, callbacks = self.placement(), getattr(self.running, "callbacks", [])
+        planned = [
+            n for own in callbacks if isinstance(own, GradientAccumulationScheduler) for n in own.scheduling.values()
+        ]
+        return Layout(batch_size, placement.ranks, placement.accumulate, math.lcm(placement.accumulate, *planned))
+
+    def _length_of(self, trainer: Trainer) -> RunLength:
+        if self._length is None or self._length.trainer is not trainer:
+            self._length = RunLength(self._feed, trainer, self._layout(self._feed.batch_size))
+        return self._length
+
+    def _measure_next_epoch(self, trainer: Trainer) -> None:
+        self.update_run()
+        self._length_of(trainer).measure(self._agreed_cursor(trainer), self._feed.batch_size)
+
+    def _planned_steps(self, trainer: Trainer) -> float:
+        if trainer.train_dataloader is None:
+            trainer.fit_loop.setup_data()
+        self.update_run()
+        return self._length_of(trainer).steps(self._agreed_cursor(trainer))
+
+    def _refuse_unseen_accumulation(self) -> None:
+        caller = internals.calling_trainer() if self._feed.data.has_masks or self._feed.has_plan else None
+        if caller is not None and caller.accumulate_grad_batches != self._given_accumulate:
             raise ConfigError(
                 "A Trainer that accumulates gradients was given this loader and not its DataModule, so loss_divisor "
-                "would be wrong. Pass the DataModule itself to Trainer.fit."
+                "or the count of steps would be wrong. Pass the DataModule itself to Trainer.fit."
+            )
+
+    def _refuse_missing_state(self, trainer: Trainer) -> None:
+        if (
+            self._feed.run.status is Status.NEW
+            and trainer.ckpt_path is not None
+            and internals.counters(trainer).batches
+        ):
+            name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
+            refuse_or_warn(
+                f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
+                "or the class was renamed (then rename that key in the checkpoint).",
+                self._feed.may_restart,
             )
 
     def _is_after_last_batch(self, trainer: Trainer) -> bool:
@@ -152,19 +209,14 @@ class Tracker:
         Trainer, where the Trainer ended an epoch early, and where a new Trainer takes up a state loaded by hand.
         """
         run, counters = self._feed.run, internals.counters(trainer)
-        if run.status is Status.NEW and trainer.ckpt_path is not None and counters.batches:
-            name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
-            refuse_or_warn(
-                f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
-                "or the class was renamed (then rename that key in the checkpoint).",
-                self._feed.may_restart,
-            )
+        cursor = run.cursor
+        if trainer is self._restored_by and internals.is_restoring(trainer):  # its counters are about to say the same
+            return cursor
         if not counters.batches and run.status is not Status.RESTORED:  # the Tuner starts over for each trial
             return Cursor(epoch=counters.epoch)
-        cursor = run.cursor
         is_same_run = cursor.batches == counters.batches  # otherwise a new Trainer takes up a loaded state
         if cursor.epoch < counters.epoch and (is_same_run or run.status is Status.UNDER_WAY):
-            cursor = cursor.next_epoch()  # the Trainer ended the epoch early, and each of its epochs is a new lap
+            cursor = run.after_early_end(cursor)
         step = cursor.step if is_same_run else counters.step  # after a resume, Lightning's can be one too high
         return dataclasses.replace(cursor, step=step, batches=counters.batches, epoch=counters.epoch)
 
@@ -172,12 +224,24 @@ class Tracker:
         """`batch` has been fetched and is about to train. A callback may just have changed the accumulation."""
         if (trainer := self._followed) is None:
             return
-        batching = self._feed.run.segments[-1].batching
-        if trainer.accumulate_grad_batches != batching.accumulate:
-            epoch = self.next_loop(dataclasses.replace(batching, accumulate=trainer.accumulate_grad_batches)).epoch
-            internals.relabel_step(trainer, epoch.cursor.step)
+        layout = self._length_of(trainer).layout
+        if self._feed.batch_size != layout.batch_size:
+            self._refuse_new_batch_size(trainer, layout.batch_size)
+        if trainer.accumulate_grad_batches != layout.accumulate:
+            self.update_run()
+            loop = self._follow(trainer, layout.batch_size)
+            internals.relabel_step(trainer, loop.start.step)
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
-                batch[key] = next(loss_divisors(epoch, 1))
+                batch[key] = next(loss_divisors(loop.stretches[0], 1))
+
+    def _refuse_new_batch_size(self, trainer: Trainer, batch_size: int) -> None:
+        """A Trainer that reloads its loaders expects the new size only with the next epoch."""
+        if self._feed.options.max_tokens or not getattr(trainer, "reload_dataloaders_every_n_epochs", 0):
+            wanted, self._feed.batch_size = self._feed.batch_size, batch_size
+            raise ConfigError(
+                f"batch_size was set to {wanted} in the middle of an epoch. Set it between epochs, such as in "
+                f"on_train_epoch_start, or plan the change: phases=[{{'after_tokens': ..., 'batch_size': {wanted}}}]."
+            )
 
     def _note_update(self, *_: Any) -> None:
         if self._followed is not None:

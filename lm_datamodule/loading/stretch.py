@@ -1,4 +1,4 @@
-"""The rest of an epoch, as plain values."""
+"""Some batches of one shape, as plain values."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,19 +10,16 @@ from lm_datamodule.sources.open_data import OpenData
 
 
 @dataclass(frozen=True)
-class Epoch:
-    """What is left of an epoch from `cursor` on. An offset counts the rows of all ranks from there."""
+class Stretch:
+    """The `batches` from `cursor` on, in one epoch and with no skip. An offset counts the rows of all ranks."""
 
     data: OpenData
     schedule: Schedule
     cursor: Cursor
     batching: Batching
+    batches: int
     accumulated_rows: int = 0
     """The rows before the cursor that belong to the optimizer step under way."""
-
-    @property
-    def batches(self) -> int:
-        return self.batching.batches_left(self.cursor.position)
 
     def draws(self, offsets: Ints) -> Iterator[Draw]:
         return self.schedule.draws(self._cursor_in_order, offsets)

@@ -1,0 +1,62 @@
+"""Tells a Trainer how long its epochs and its run are.
+
+Lightning measures an epoch once, and takes all others to be as long. Phases, skips and a new `batch_size` change that
+length, and `max_tokens` and `max_passes` end the run.
+"""
+
+import dataclasses
+import math
+
+from lightning.pytorch import Trainer
+
+from lm_datamodule.feed import Feed
+from lm_datamodule.integrations.lightning import internals
+from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.plan import Layout
+
+
+class RunLength:
+    """What one `fit` of a Trainer has been told."""
+
+    def __init__(self, feed: Feed, trainer: Trainer, layout: Layout) -> None:
+        self._feed, self.trainer = feed, trainer
+        self.layout = layout
+        """Without the Trainer's limit."""
+        self.epoch_batches: int | None = None
+        """Likewise. None until it is first measured."""
+        self._given_max_epochs = trainer.max_epochs
+
+    @property
+    def limited_layout(self) -> Layout:
+        """With the Trainer's limit, once it has set up its loader."""
+        batches, overfit = self.trainer.num_training_batches, getattr(self.trainer, "overfit_batches", 0) > 0
+        limit = int(batches) if 0 < batches < (self.epoch_batches or 0) else None
+        return dataclasses.replace(self.layout, limit=limit, overfit=overfit)
+
+    def measure(self, cursor: Cursor, batch_size: int) -> None:
+        """Measure the epoch that `cursor` is in, and what is left of the run."""
+        accumulate = self.trainer.accumulate_grad_batches
+        self.layout = dataclasses.replace(self.layout, batch_size=batch_size, accumulate=accumulate)
+        before, self.epoch_batches = self.epoch_batches, self._feed.epoch_batches(self.layout, cursor)
+        if before not in (None, self.epoch_batches):
+            internals.resize_epoch(self.trainer, self.epoch_batches)
+        if self._feed.has_plan:
+            self.trainer.fit_loop.max_epochs = self._max_epochs(cursor)
+
+    def steps(self, cursor: Cursor) -> float:
+        """The optimizer steps of the whole run, in place of Lightning's `estimated_stepping_batches`."""
+        timeline = self._feed.run.course(self.limited_layout, cursor).timeline
+        max_epochs, max_steps = self.trainer.max_epochs or 0, self.trainer.max_steps
+        steps = math.inf if max_epochs == -1 else timeline.at_epoch(max_epochs).step
+        return steps if max_steps == -1 else min(steps, max_steps)
+
+    def close(self) -> None:
+        if self._feed.has_plan:
+            self.trainer.fit_loop.max_epochs = self._given_max_epochs
+
+    def _max_epochs(self, cursor: Cursor) -> int | None:
+        given, end = self._given_max_epochs, self._feed.run.course(self.limited_layout, cursor).timeline.end
+        if end is None or given == 0:
+            return given
+        epochs = end.epoch + (end.index > 0) if end.batches > cursor.batches else cursor.epoch
+        return epochs if self._feed.options.max_tokens or given in (None, -1) else min(epochs, given or 0)

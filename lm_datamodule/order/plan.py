@@ -1,0 +1,201 @@
+"""From a run's budget, phases and skips to its timeline. The work is per change of plan, and never per step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from lm_datamodule.order.batching import Batching, Cursor
+from lm_datamodule.order.timeline import RunSegment, Timeline, merged
+
+_ENDLESS = 1 << 62
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the trainer decides about batches. It may be another after each resume."""
+
+    batch_size: int
+    """The module's own, which a phase may replace."""
+    ranks: int = 1
+    accumulate: int = 1
+    epoch_multiple: int | None = None
+    """A Mix's epoch is a multiple of so many batches. None means `accumulate`."""
+    limit: int | None = None
+    """The most batches in an epoch."""
+    overfit: bool = False
+
+
+class Shape(NamedTuple):
+    """The batches of one phase."""
+
+    after_tokens: int
+    parts: int
+    batch_size: int | None
+    """None means as many tokens as the module's own batch."""
+
+
+class Start(NamedTuple):
+    """Where a timeline begins, which may be inside an optimizer step."""
+
+    cursor: Cursor
+    step_tokens: int
+    """The tokens before the step under way. They decide its phase."""
+    step_offset: int = 0
+    """See `Batching.step_offset`."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that decides when a run takes how many rows. Which rows they are is up to its schedule."""
+
+    layout: Layout
+    row_tokens: int
+    epoch_rows: int
+    is_mix: bool
+    shapes: Sequence[Shape]
+    """In order, and the first from token 0."""
+    skips: Mapping[int, int]
+    """The steps to pass over, by the step at which that happens."""
+    max_tokens: int | None
+    max_rows: int | None = None
+    """Where a Mix runs out, since all its sources have reached `max_passes`."""
+
+    @property
+    def usual_epoch_batches(self) -> int:
+        """Of an epoch in the first shape, with no skip."""
+        return self._batches_left_in_epoch(Cursor(), self.batching(0))
+
+    def batching(self, tokens: int, step_offset: int = 0) -> Batching:
+        """That of a step which starts after so many tokens, in an epoch whose length is not known yet."""
+        shape, layout = next(own for own in reversed(self.shapes) if own.after_tokens <= tokens), self.layout
+        size = shape.batch_size or layout.batch_size * shape.parts
+        return Batching(
+            size, layout.ranks, self.row_tokens, _ENDLESS, layout.accumulate, layout.overfit, step_offset, shape.parts
+        )
+
+    def numbered(self, cursor: Cursor, saved: Batching | None) -> Cursor:
+        """The cursor with the index that its batch has in this layout. `saved` is a checkpoint's last batching."""
+        now = self.batching(cursor.tokens)
+        if not self.is_mix and self.max_tokens is None and cursor.position > self.epoch_rows:  # it had a budget
+            laps, position = divmod(cursor.position, self.epoch_rows)
+            cursor = replace(cursor, lap=cursor.lap + laps, position=position)
+        if self.max_tokens is None and not self.skips and len(self.shapes) == 1:
+            # All epochs are equally long. The rows behind may have gone in other batches, so count back from the end.
+            whole = self.usual_epoch_batches
+            rows = max(self.epoch_rows, whole * now.global_batch)
+            index = rows // now.global_batch - max(0, rows - cursor.position) // now.global_batch
+            return replace(cursor, index=min(whole, index))
+        if saved is not None and (saved.global_batch != now.global_batch or cursor.index % now.accumulate):
+            return replace(cursor, index=-(-cursor.index // saved.accumulate) * now.accumulate)
+        return cursor
+
+    def timeline(self, start: Start) -> Timeline:
+        segments: list[RunSegment] = []
+        while True:
+            own, following = self._rest_of_epoch(start)
+            segments += own
+            if following.epoch == start.cursor.epoch:
+                return Timeline(merged(segments), following)
+            if _is_whole_epoch(own, following):
+                if (repeats := self._epochs_before_a_change(own[0].start, following)) is None:
+                    return Timeline(merged(segments), None)
+                following = own[0].after(own[0].start.batches + max(1, repeats) * own[0].batching.epoch_batches)
+            start = Start(following, following.tokens)
+
+    def position_at(self, start: Start, tokens: int, needs_whole_rows: bool) -> int:
+        """The rows that a Mix has consumed when it has trained on so many tokens, before any skip at that point.
+
+        With `needs_whole_rows`, a point inside a step that divides its rows moves to the end of that step.
+        """
+        cursor, batching = start.cursor, self.batching(start.step_tokens, start.step_offset)
+        if tokens > cursor.tokens:
+            as_budget = replace(self, layout=replace(self.layout, limit=None), max_tokens=tokens)
+            cursor, batching = [own for own in as_budget.timeline(start).segments if own.start.tokens < tokens][-1]
+        if needs_whole_rows and batching.parts > 1:
+            return cursor.consumed + batching.batches_to_reach(cursor, tokens) * batching.global_batch
+        return cursor.consumed - (cursor.tokens - tokens) // self.row_tokens
+
+    def _rest_of_epoch(self, start: Start) -> tuple[list[RunSegment], Cursor]:
+        """Its segments and the cursor after them, which stays in this epoch only if the run ends there."""
+        segments: list[RunSegment] = []
+        cursor, step_tokens = start.cursor, start.step_tokens
+        while True:
+            batching = self.batching(step_tokens, start.step_offset)
+            length, cursor = cursor.index, self._past_skip(cursor, batching)
+            if cursor.epoch > start.cursor.epoch:
+                break
+            in_epoch = self._batches_left_in_epoch(cursor, batching)
+            if not in_epoch and not cursor.index:  # an epoch is never empty
+                cursor = replace(cursor, lap=cursor.lap + 1, position=0)
+                continue
+            if not (left := min(in_epoch, self._batches_left_in_run(cursor, batching, step_tokens))):
+                if segments and batching.place_in_step(cursor.index):  # an epoch's last batch always steps
+                    cursor = replace(cursor, step=cursor.step + 1)
+                cursor = cursor if in_epoch or self.max_tokens is not None else cursor.next_epoch()
+                break
+            segments.append(RunSegment(cursor, batching))
+            cursor = batching.advance(cursor, min(left, self._batches_before_a_change(cursor, batching, step_tokens)))
+            step_tokens = cursor.tokens
+        return [RunSegment(first, replace(batching, epoch_batches=length)) for first, batching in segments], cursor
+
+    def _batches_left_in_epoch(self, cursor: Cursor, batching: Batching) -> int:
+        length = cursor.index + max(0, self.epoch_rows - cursor.position) // batching.global_batch
+        if self.max_tokens is not None:
+            length = _ENDLESS
+        elif self.is_mix:  # its epoch can end on a whole optimizer step, and leave no row out
+            multiple = self.layout.epoch_multiple or self.layout.accumulate
+            length = max(1, length // multiple) * multiple
+        return max(0, min(length, self.layout.limit or _ENDLESS) - cursor.index)
+
+    def _batches_left_in_run(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
+        left = _ENDLESS
+        if self.max_tokens is not None:
+            left = batching.batches_to_reach(cursor, self.max_tokens) if step_tokens < self.max_tokens else 0
+        if self.max_rows is not None:
+            fitting = (self.max_rows - cursor.consumed) // batching.global_batch
+            left = min(left, fitting - batching.place_in_step(cursor.index + fitting))
+        return max(0, left)
+
+    def _batches_before_a_change(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
+        edges = (own.after_tokens for own in self.shapes if own.after_tokens > step_tokens)
+        to_phases = [batching.batches_to_reach(cursor, tokens) for tokens in edges]
+        to_skips = [batching.batches_until(cursor, step) for step in self.skips if step > cursor.step]
+        return max(1, min([*to_phases, *to_skips, _ENDLESS]))
+
+    def _epochs_before_a_change(self, first: Cursor, following: Cursor) -> int | None:
+        """How many epochs like the one between these cursors surely come in a row. None means that all do."""
+        tokens = [own.after_tokens - first.tokens for own in self.shapes if own.after_tokens > first.tokens]
+        steps = [step - first.step for step in self.skips if step > first.step]
+        epochs = [count // (following.tokens - first.tokens) for count in tokens]
+        epochs += [count // (following.step - first.step) for count in steps]
+        if self.max_rows is not None:
+            epochs.append((self.max_rows - first.consumed) // (following.consumed - first.consumed))
+        return min(epochs, default=None)
+
+    def _past_skip(self, cursor: Cursor, batching: Batching) -> Cursor:
+        """The cursor after the rows that are to be skipped at its step, if any are."""
+        if cursor.step not in self.skips or cursor.step <= cursor.last_skip:
+            return cursor
+        steps, step_rows = self.skips[cursor.step], batching.global_batch * batching.accumulate
+        cursor, rows = replace(cursor, last_skip=cursor.step), steps * step_rows
+        if self.is_mix:  # its order does not go by epochs, so they keep their length
+            return replace(cursor, consumed=cursor.consumed + rows)
+        batches_left = max(0, self.epoch_rows - cursor.position) // batching.global_batch
+        steps_left = -(-batches_left // batching.accumulate)
+        if self.max_tokens is not None or steps < steps_left:
+            return replace(cursor, position=cursor.position + rows, consumed=cursor.consumed + rows)
+        # The skip runs past the end of the lap, which ends the epoch if that has begun.
+        lap_batches = self.epoch_rows // batching.global_batch
+        laps, steps = divmod(steps - steps_left, -(-lap_batches // batching.accumulate))
+        rows = (batches_left + laps * lap_batches) * batching.global_batch + steps * step_rows
+        cursor = replace(cursor, lap=cursor.lap + 1 + laps, position=steps * step_rows, consumed=cursor.consumed + rows)
+        return replace(cursor, epoch=cursor.epoch + (cursor.index > 0), index=0)
+
+
+def _is_whole_epoch(segments: list[RunSegment], following: Cursor) -> bool:
+    """Whether these are one epoch from its very start, in which nothing changes."""
+    if len(segments) != 1:
+        return False
+    (first, batching), *_ = segments
+    is_at_start = not (first.index or first.position or batching.step_offset)
+    return is_at_start and segments[0].after(following.batches) == following

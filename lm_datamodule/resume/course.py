@@ -1,0 +1,89 @@
+"""What lies ahead of a run: when it takes how many rows, and which. What cannot work is refused here."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.order.batching import Cursor
+from lm_datamodule.order.plan import Layout, Plan, Start
+from lm_datamodule.order.schedule import Change, Schedule
+from lm_datamodule.order.shuffle import Shuffle
+from lm_datamodule.order.timeline import Timeline
+from lm_datamodule.sources.checks import shortage
+from lm_datamodule.sources.open_data import OpenData
+
+
+class Course(NamedTuple):
+    """A run from some point on, in one layout."""
+
+    start: Cursor
+    timeline: Timeline
+    schedule: Schedule
+
+    @property
+    def epoch_end(self) -> Cursor:
+        """Where the epoch under way ends, or the run if that ends first."""
+        return self.timeline.at_epoch(self.start.epoch + 1)
+
+    @property
+    def epoch_batches(self) -> int:
+        """Of the whole epoch under way."""
+        return self.start.index + self.epoch_end.batches - self.start.batches
+
+
+def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
+    """For a run that has trained on so many tokens. Raises if a phase that is not over cannot fill its batches."""
+    options, is_mix = data.options, data.source.is_mix
+    max_tokens = None if options.max_tokens is None else math.ceil(options.max_tokens)
+    plan = Plan(layout, data.row_tokens, data.epoch_rows, is_mix, options.shapes, options.skips, max_tokens)
+    for start in [tokens, *(shape.after_tokens for shape in plan.shapes if shape.after_tokens > tokens)]:
+        batching = plan.batching(start)
+        size, ranks, parts = batching.batch_size, batching.ranks, batching.parts
+        if size * ranks % parts:
+            raise ConfigError(
+                f"A phase has seq_len={options.seq_len // parts} and batch_size={size}, which on {ranks} "
+                f"rank{'s' * (ranks > 1)} is no whole number of rows of seq_len={options.seq_len}. "
+                f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
+            )
+        if not is_mix and data.epoch_rows < (1 if max_tokens else batching.global_batch):
+            (member,) = data.members.values()
+            raise ConfigError(shortage(member.train, options, size, ranks, parts))
+    return plan
+
+
+def schedule_at(
+    data: OpenData, shuffles: Mapping[str, Shuffle], cursor: Cursor, past: Sequence[Change], restarted: Sequence[str]
+) -> Schedule:
+    """It is right up to `cursor`. Where a Mix's later phases start depends on the layout, so `course_of` settles it."""
+    for name, member in data.members.items() if data.source.is_mix else ():
+        if not data.sizes[name] and data.source.trains_on(name):
+            problem = shortage(member.train, data.options, 1, 1)
+            raise DataError(f'Mix source "{name}": {problem} Or give it the weight 0.')
+
+    def position_at(tokens: int, _: bool) -> int:
+        return cursor.consumed - (cursor.tokens - tokens) // data.row_tokens
+
+    return data.source.schedule(shuffles, position_at, cursor.consumed, past, restarted)
+
+
+def course_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> Course:
+    """`before` is the schedule that led up to `start`."""
+    position_at = functools.partial(plan.position_at, start)
+    schedule = data.source.schedule(before.shuffles, position_at, start.cursor.consumed, before.changes, ())
+    timeline = dataclasses.replace(plan, max_rows=schedule.end).timeline(start)
+    if timeline.end is not None and schedule.end is not None and plan.layout.limit is None:
+        _refuse_unfilled_budget(plan.max_tokens, timeline.end.tokens)
+    return Course(start.cursor, timeline, schedule)
+
+
+def _refuse_unfilled_budget(max_tokens: int | None, available: int) -> None:
+    if available < (max_tokens or 1):
+        wanted = f"max_tokens={max_tokens:,}" if max_tokens else "one optimizer step"
+        lower = f"set max_tokens={available} or less, " * bool(available)
+        raise ConfigError(
+            f"max_passes leaves too little for {wanted}: the sources that have weight run out after "
+            f"{available:,} tokens. Either {lower}raise max_passes, or give weight to a source that has no cap."
+        )
