@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
+from lm_datamodule.order.schedule import Change
 from lm_datamodule.resume.state import VERSION, is_of_a_mix, vocabulary_in
 from lm_datamodule.sources.context import OpenSource
 from lm_datamodule.sources.open_data import OpenData
@@ -30,6 +31,8 @@ class Comparison(NamedTuple):
     changed: dict[str, list[str]]
     corrected: dict[str, str]
     """Their files and options are the same, but an earlier release made other rows of them."""
+    grown: list[str]
+    """Those of the changed that have more files than they had."""
 
 
 def identify(data: OpenData) -> dict[str, Identity]:
@@ -67,12 +70,12 @@ def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
 def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
     """A Mix's sources may come and go."""
     saved, vocabulary = {identity["name"]: identity for identity in state["sources"]}, state["vocabulary"]
-    now, found, was_mix = identify(data), Comparison({}, {}), is_of_a_mix(state)
+    now, found = identify(data), Comparison({}, {}, [])
     common = (
         [] if data.vocabulary.agrees_with(*vocabulary_in(state)) else [vocabulary_change(vocabulary, data.vocabulary)]
     )
-    if was_mix != data.source.is_mix:
-        common.append("the source was a Mix and is now a single one" if was_mix else "the source is now a Mix")
+    if is_of_a_mix(state) and not data.source.is_mix:
+        common.append("the source was a Mix and is now a single one")
     for name, new in now.items():
         old, member = saved.get(new["name"], new), data.members[name]
         is_corrected = old["version"] == 1 and member.correction is not None
@@ -82,6 +85,7 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
+            found.grown.extend([name] * (new["files"]["count"] > old["files"]["count"]))
         elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new.get("pack", False)):
             counts = f"{old['tokens']:,} tokens in {old['rows']:,} rows became {new['tokens']:,} in {new['rows']:,}"
             found.corrected[name] = (
@@ -89,6 +93,22 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
                 f"So {data.source.about(name, f'{counts}, and a new pass starts')}."
             )
     return found
+
+
+def as_state_of_a_mix(state: Mapping[str, Any], data: OpenData) -> dict[str, Any]:
+    """A single source's state, as if that source had been in this Mix: as the member that differs least from it."""
+    (identity,), cursor = state["sources"], state["cursor"]
+
+    def renamed(name: str) -> dict[str, Any]:
+        given = cursor["lap"] * identity["rows"] + cursor["position"]
+        joining = Change(position=cursor["consumed"], weights={name: 1}, rows_given={name: given}, restarted=[])
+        return {**state, "sources": ({**identity, "name": name},), "changes": (joining,)}
+
+    def distance(name: str) -> tuple[bool, int, bool]:
+        problems = compare(renamed(name), data).changed.get(name, [])
+        return data.source.members[name].backend != identity["backend"], len(problems), not data.source.trains_on(name)
+
+    return renamed(min(data.members, key=distance))
 
 
 def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:

@@ -10,7 +10,7 @@ from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.plan import Layout
 from lm_datamodule.order.timeline import RunSegment
 from lm_datamodule.resume.course import schedule_at
-from lm_datamodule.resume.identity import compare, identify
+from lm_datamodule.resume.identity import as_state_of_a_mix, compare, identify
 from lm_datamodule.resume.run import History, Run, Status
 from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
@@ -19,6 +19,7 @@ RESTART_ADVICE = (
     'To keep the step count and start afresh only what changed, set on_change="restart". To take only the weights, '
     "call your model's load_from_checkpoint and pass no ckpt_path."
 )
+_ADDING_ADVICE = "To add files to a run, make a Mix with the old files as one source and the new files as another. "
 
 
 def new_run(data: OpenData, start: Cursor = START) -> Run:
@@ -28,10 +29,15 @@ def new_run(data: OpenData, start: Cursor = START) -> Run:
 
 def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE) -> Run:
     """Raises if some source's training rows or their order are not those of `state`, unless it may restart."""
-    changed, corrected = compare(state, data)
+    joins_a_mix = data.source.is_mix and not is_of_a_mix(state)
+    if joins_a_mix:
+        state = as_state_of_a_mix(state, data)
+    changed, corrected, grown = compare(state, data)
     if changed:
         problems = dict.fromkeys(problem for found in changed.values() for problem in found)
-        refuse_or_warn(f"The checkpoint was made with other data: {'; '.join(problems)}.", may_restart, advice)
+        context = "the source is now a Mix, and none of its sources is the one that trained; " * joins_a_mix
+        advice = _ADDING_ADVICE + advice if grown and advice == RESTART_ADVICE else advice
+        refuse_or_warn(f"The checkpoint was made with other data: {context}{'; '.join(problems)}.", may_restart, advice)
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)
     cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
@@ -42,7 +48,7 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
         next((Layout(**layout) for layout in state["layouts"]), None),
     )
     changes = state["changes"]
-    if restarted and not (is_of_a_mix(state) and data.source.is_mix):  # then nothing is left that could go on
+    if restarted and not data.source.is_mix:  # then nothing is left that could go on
         cursor, history = dataclasses.replace(cursor, index=0, lap=0, position=0), History([], [], history.skips, None)
         changes, restarted = (), []
     order_names = {own["name"]: own["order_name"] for own in history.identities if own["name"] not in restarted}

@@ -333,7 +333,7 @@ def saved():
         ({"source": Text("data", append_eos=False)}, "append_eos was True"),
         ({"source": Text(["data/b.txt", "data/a.txt"])}, "the data changed .*b.txt"),
         ({"source": Text("data/a.txt")}, "2 files then, 1 now"),
-        ({"source": Mix({"a": Text("data")})}, "now a Mix"),
+        ({"source": Mix({"a": Text("data/a.txt")})}, 'now a Mix, and none .* in source "a", the data changed'),
     ],
 )
 def test_a_change_to_the_training_rows_says_what_changed(saved, options, message):
@@ -362,6 +362,34 @@ def test_the_checksum_does_not_depend_on_how_the_cache_divides_the_data(monkeypa
     for name, value in [("file_input.PART_BYTES", 5000), ("inputs.BUNDLE_ABOVE", 1)]:
         monkeypatch.setattr(f"lm_datamodule.reading.{name}", value)
         assert module(QA(paths), seq_len=128).state_dict() == state
+
+
+@pytest.mark.parametrize("stop", [0, 3, 7, 17])
+def test_a_single_source_goes_on_as_part_of_a_mix(stop):
+    def mixed():
+        sources = {"new": counting(41, first=500), "old": data().source}
+        return LMDataModule(Mix(sources, weights={"new": 1, "old": 1}), seq_len=4, batch_size=2, val_fraction=0)
+
+    orders, alone = fit(data(batch_size=1), max_epochs=6).rows, data()
+    before = fit(alone, save="a.ckpt", max_steps=stop) if stop else None
+    (made := mixed()).load_state_dict(alone.state_dict())
+    found = firsts(itertools.islice(made.train_dataloader(), 2))
+    (resumed := mixed()).load_state_dict(made.state_dict())
+    found += [row for _ in range(3) for row in firsts(resumed.train_dataloader())]
+    old, first = [row for row in found if row < 500], stop // 7 * 15 + stop % 7 * 2
+    assert len(old) > 20 and old == orders[first : first + len(old)]
+    assert sorted([row for row in found if row >= 500][:10]) == list(range(500, 540, 4))
+    assert [[row.input_ids for row in resumed.trace(step)] for step in range(stop)] == (before.inputs if stop else [])
+    if stop:
+        assert fit(mixed(), "a.ckpt", max_steps=stop + 9).rows == found[:18]
+
+
+def test_added_files_are_refused_with_the_way_to_add_them(saved):
+    write("data/c.txt", "a third one. " * 4)
+    with pytest.raises(ResumeError, match="2 files then, 3 now.*make a Mix with the old files as one source"):
+        fit(text_data(), saved, max_steps=5)
+    source = Mix({"old": Text("data", exclude="c.txt"), "new": Text("data/c.txt")})
+    assert len(fit(text_data(source), saved, max_steps=5).seen) == 2
 
 
 def test_a_changed_shard_is_noticed():
