@@ -127,9 +127,9 @@ def test_a_second_fit_goes_on_inside_the_budget_and_the_trainer_is_left_as_it_wa
 
 
 class Copies(Recorder):
-    def on_train_end(self):
+    def on_fit_start(self):
         data = self.trainer.datamodule
-        assert pickle.loads(pickle.dumps(data)).tokens_seen == copy.deepcopy(data).tokens_seen == 48
+        assert type(pickle.loads(pickle.dumps(data)).trainer) is type(copy.deepcopy(data).trainer) is Trainer
 
 
 def test_the_module_can_be_copied_during_a_plan():
