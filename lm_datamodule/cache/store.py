@@ -1,5 +1,6 @@
 """Entries by content key: built once under a lock, published atomically, and checked before use."""
 
+import collections
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -90,8 +91,11 @@ class Cache:
         if keep:
             with contextlib.suppress(CannotWrite):
                 return self.build(self.key(kind, key), write)
-        chunks = list(compute())
-        return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        parts = collections.defaultdict(list)
+        for chunk in compute():
+            for name, array in chunk.items():
+                parts[name].append(array)
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
     def lock(self, name: str) -> FileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)

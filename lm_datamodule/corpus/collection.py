@@ -42,6 +42,10 @@ class Collection(Protocol):
         """Each input's name and content hash."""
 
     @property
+    def key(self) -> str:
+        """For the cache keys of what follows from its index."""
+
+    @property
     def index(self) -> Arrays | None:
         """An array with a value for each document, by name; "starts" at the least. None if documents are unknown."""
 

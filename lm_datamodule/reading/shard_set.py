@@ -95,20 +95,26 @@ class ShardSet:
                 "rows, or move the .ds.loss files away to train on all tokens."
             )
 
+    @property
+    def key(self) -> str:
+        indexes = self._indexes
+        return content_key([self._digests[index.name] for index in indexes], self.corpus.edges.tolist())
+
     @functools.cached_property
     def index(self) -> Arrays | None:
-        if not self._has_index:
-            return None
-        files = self.corpus.files
-        indices = [storage.stat(str(index_location(shard.file.location)), shard.file.options) for shard in files]
-
         def chunks() -> Iterator[Arrays]:
-            for index, shard, first in zip(indices, files, self.corpus.edges):
+            for index, shard, first in zip(self._indexes, self.corpus.files, self.corpus.edges):
                 yield {"starts": document_starts(index, Layout(shard.dtype, shard.offset, shard.count)) + first}
 
-        digests = self._cache.memo.digests(indices)
-        self._digests |= zip((index.name for index in indices), digests)
-        return self._cache.derive("index", [digests, self.corpus.edges.tolist()], chunks)
+        return self._cache.derive("index", self.key, chunks) if self._has_index else None
+
+    @functools.cached_property
+    def _indexes(self) -> list[File]:
+        """Their files, hashed."""
+        files = [shard.file for shard in self.corpus.files] if self._has_index else []
+        indexes = [storage.stat(str(index_location(file.location)), file.options) for file in files]
+        self._digests |= zip((index.name for index in indexes), self._cache.memo.digests(indexes))
+        return indexes
 
     def places(self, start: int, stop: int) -> list[Place]:
         edges = self.corpus.edges

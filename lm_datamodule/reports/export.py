@@ -42,7 +42,7 @@ def export_shards(
         raise ConfigError(f"There is no export format {format!r}. {suggest(format, _EXTENSIONS)}")
     if not 0 < shard_tokens < 2**31:
         raise ConfigError(f"shard_tokens must be from 1 to {2**31 - 1}, which a header can hold, not {shard_tokens}.")
-    if data.source.is_padded:
+    if any(member.has_loss_masks for member in data.source.members.values()):
         raise ConfigError("Shards cannot hold the loss masks of examples. Copy the cache to the other machine.")
     stems = [_stem(data, name, split) for name in data.members for split in SPLITS]
     if len(set(stems)) < len(stems):

@@ -1,4 +1,4 @@
-"""Sliding windows over files of token ids."""
+"""Files of token ids, in sliding windows or as packed documents."""
 
 import dataclasses
 import os
@@ -21,11 +21,12 @@ from lm_datamodule.reading.picker import RowRules
 from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
+from lm_datamodule.rows.documents import PackedDocuments
 from lm_datamodule.rows.windows import Boundaries
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.files import FileSource, encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
-from lm_datamodule.sources.windowed import open_windows, tail_splits
+from lm_datamodule.sources.windowed import open_packed, open_windows, tail_splits
 
 # Evaluation mixes the rows of this many runs at a time, each from a random place. A remote run takes one request.
 _EVAL_RUNS, _EVAL_RUN_TOKENS, _EVAL_RUN_ROWS = 64, 1 << 17, 16
@@ -49,6 +50,8 @@ class Shards(FileSource):
     """Shuffle the shards, then the rows within this many at a time, so that remote shards can stream."""
     format: Literal["binary", "lines"] | None = None
     """None means one id per line for .txt files, and binary for the rest."""
+    pack: bool = False
+    """Rows of whole documents that do not see each other, in place of windows. It needs an index."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, np.dtype | type):
@@ -62,6 +65,14 @@ class Shards(FileSource):
             raise ConfigError(
                 f"eos_id or bos_id is {delimiter}, outside vocab_size={self.vocab_size}. Fix one of them."
             )
+
+    @property
+    def is_padded(self) -> bool:
+        return self.pack
+
+    @property
+    def is_packed(self) -> bool:
+        return self.pack
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         known = context.vocabulary_of_ids(self.vocab_size)
@@ -86,7 +97,12 @@ class Shards(FileSource):
             "eos_id": self.eos_id if options.isolate_documents else None,
             "bos_id": self.bos_id if options.isolate_documents else None,
         }
-        opened = open_windows(collections, spans, fractions, context, vocabulary.pad_id, identity, delimiters)
+        if self.pack:  # a row that took documents from all over would need every remote shard at once
+            opened = open_packed(
+                collections, spans, fractions, context, vocabulary.pad_id, identity, keeps_shards_apart=True
+            )
+        else:
+            opened = open_windows(collections, spans, fractions, context, vocabulary.pad_id, identity, delimiters)
         splits = {
             split: dataclasses.replace(found, locality=self._locality(split, found, options))
             for split, found in opened.splits.items()
@@ -103,6 +119,8 @@ class Shards(FileSource):
         group = self.shuffle_shards if options.shuffle else int(corpus.remote.any())
         if not group or not rows:
             return None
+        if isinstance(opened.rows, PackedDocuments):
+            return Locality(np.unique(opened.rows.plan["rows_before"]), group)
         # A row belongs to the shard that it starts in.
         return Locality(np.unique(np.minimum(-(-corpus.edges // (options.stride or options.seq_len)), rows)), group)
 

@@ -160,6 +160,8 @@ class SingleSource(Source):
     """It encodes text, with GPT-2's tokenizer unless another is named."""
     is_encoded_already: ClassVar[bool] = False
     has_prompts: ClassVar[bool] = False
+    has_loss_masks: ClassVar[bool] = False
+    """Its tokens alone do not say which of them have loss."""
 
     @abstractmethod
     def open(self, context: OpenContext) -> OpenSource:

@@ -1,4 +1,4 @@
-"""Sliding windows over tokenized text."""
+"""Tokenized text, in sliding windows or as packed documents."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.tables import TableSource
 from lm_datamodule.sources.vocabulary import Vocabulary
-from lm_datamodule.sources.windowed import open_windows, tail_splits
+from lm_datamodule.sources.windowed import open_packed, open_windows, tail_splits
 
 _FEW_DOCUMENTS = 100
 
@@ -33,6 +33,8 @@ class Text(TableSource):
     """What a document of plain text is."""
     append_eos: bool = True
     """End each document with EOS."""
+    pack: bool = False
+    """Rows of whole documents that do not see each other, in place of windows."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,6 +45,14 @@ class Text(TableSource):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("template", "document")
+
+    @property
+    def is_padded(self) -> bool:
+        return self.pack
+
+    @property
+    def is_packed(self) -> bool:
+        return self.pack
 
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
@@ -69,7 +79,9 @@ class Text(TableSource):
             spans = {split: hashed(split) for split in fractions.splits}
         identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
         identity |= {"column": self.column, "checksum": train.checksum}
-        opened = open_windows(encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity)
+        opened = (open_packed if self.pack else open_windows)(
+            encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity
+        )
         return self._with_notes(opened, selection)
 
     @property
