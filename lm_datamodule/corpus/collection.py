@@ -14,7 +14,7 @@ class Place:
     file: str
     document: int | None = None
     line: int | None = None
-    """The line on which the document starts; in Parquet files and data sets, its row."""
+    """The line on which the tokens start. In a table, that of their record; in Parquet and data sets, its row."""
     token: int | None = None
 
     def __str__(self) -> str:

@@ -126,6 +126,9 @@ class CharacterEncoder:
                 opens = not number and not part.index
                 out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
 
+    def decode(self, ids: list[int]) -> str:
+        return self.alphabet.decode(ids)
+
     def _ids(self, part: Part) -> Iterator[Array]:
         done = 0
         for text in filter(None, _text(part)):

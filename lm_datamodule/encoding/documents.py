@@ -77,6 +77,9 @@ class DocumentEncoder(TextEncoder):
                 for batch, ids, edges in encoded:
                     self._write(batch, ids.astype(dtype), edges, bos, out)
 
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids)
+
     def _write(self, batch: _Texts, ids: Array, edges: Ints, bos: list[int], out: DocumentWriter) -> None:
         opens = np.diff(edges) > 0
         closes = opens & batch.eos

@@ -1,5 +1,6 @@
 """Cache entries as one collection."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,10 +15,12 @@ from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder
+from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
 from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.encoding.jobs import Runner, encode_missing
+from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Input, Part, jobs_of
 
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
@@ -45,6 +48,8 @@ class Encoded:
         self.key = cache.key([entry.path.stem for entry in self._entries])
         filled = ((names[0], entry) for entry, names in zip(self._entries, self._names) if entry.count("tokens"))
         self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled], encoder.id_limit)
+        self._plain_files = {input.name for input in inputs if isinstance(input, FileInput) and input.format == "text"}
+        self._line_ends = LineEnds(self.corpus, encoder) if isinstance(encoder, PlainTextEncoder) else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}
@@ -82,7 +87,8 @@ class Encoded:
 
     def places(self, start: int, stop: int) -> list[Place]:
         starts = self.index["starts"]
-        return [self.place(n) for n in range(int(starts.searchsorted(start, "right")) - 1, starts.searchsorted(stop))]
+        first = int(starts.searchsorted(start, "right")) - 1
+        return [self._place_within(first, start), *map(self.place, range(first + 1, starts.searchsorted(stop)))]
 
     def place(self, document: int) -> Place:
         job = int(self._document_edges.searchsorted(document, "right")) - 1
@@ -92,3 +98,14 @@ class Encoded:
         number = local - int(entry["origins"].searchsorted(origin)) + sum(part.count("starts") for part in earlier)
         line = int(entry["lines"][local]) + sum(part.manifest["lines"] for part in earlier)
         return Place(self._names[job][origin], number + 1, line)
+
+    def _place_within(self, document: int, token: int) -> Place:
+        """In plain text, with the line that this token of the corpus is on."""
+        place, start = self.place(document), int(self.index["starts"][document])
+        if self._line_ends is None or place.line is None or place.file not in self._plain_files:
+            return place
+        line, job = place.line, int(self._token_edges.searchsorted(token, "right")) - 1
+        if self._token_edges[job] > start:  # count from the start of the file's part, whose line is known
+            start = int(self._token_edges[job])
+            line = 1 + sum(part.manifest["lines"] for part in self._entries[job - self._parts[job] : job])
+        return dataclasses.replace(place, line=line + self._line_ends.between(start, token))

@@ -1,7 +1,7 @@
 """What the encoders have in common: their interface, and the index that they write."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -26,6 +26,13 @@ class Encoder(Protocol):
         """Every id that it gives is below this."""
 
     def encode(self, job: Sequence[Part], out: "DocumentWriter") -> None: ...
+
+
+@runtime_checkable
+class PlainTextEncoder(Protocol):
+    """An encoder whose tokens keep the line ends of plain text."""
+
+    def decode(self, ids: list[int]) -> str: ...
 
 
 class EncodedExamples(NamedTuple):

@@ -42,6 +42,9 @@ class IdLineEncoder:
                         out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
                         opens = False
 
+    def decode(self, ids: list[int]) -> str:
+        return "".join(f"{id}\n" for id in ids)
+
     def _parse(self, lines: list[bytes], first: int) -> Array:
         limit, data = self.id_limit, b"".join(lines)
         words = data.split() if not data.translate(None, b"0123456789\n") else []

@@ -90,6 +90,18 @@ def test_a_row_names_its_files_documents_and_lines():
     assert row.runs == [("masked", "q11\n"), ("loss", "a11<|endoftext|>"), ("padding", "1 padding")]
 
 
+@pytest.mark.parametrize("part_bytes", [1 << 27, 40_000])
+@pytest.mark.parametrize("source", [Text("long.txt"), Text("long.txt", pack=True), Chars("long.txt")])
+def test_a_row_inside_plain_text_names_the_line_that_it_starts_on(source, part_bytes, monkeypatch):
+    monkeypatch.setattr("lm_datamodule.reading.file_input.PART_BYTES", part_bytes)
+    monkeypatch.setattr("lm_datamodule.encoding.line_ends._CHUNK_TOKENS", 5000)
+    write("long.txt", "".join(f"line {number} is here\r\n" for number in range(1, 9000)))
+    data = module(source, seq_len=40, batch_size=50, shuffle=True, tokenizer="gpt2")
+    for row in data.trace(0):
+        number = int(row.text.split("\n")[1].split()[1])  # of the first whole line
+        assert row.places[0].line == number - 1
+
+
 def test_a_row_of_shards_names_its_tokens():
     row = module(Shards([counting(6).path, counting(9, 6).path])).trace(1)[0]
     assert places(row) == [("ids_0_6.bin", None, None, 5), ("ids_6_9.bin", None, None, 1)] and row.text == "4 5 6 7 8 "
