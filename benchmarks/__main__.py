@@ -4,7 +4,19 @@ import os
 import platform
 from pathlib import Path
 
-SECTIONS = ("windows", "workers", "encoding", "chats", "examples", "trainer", "epoch", "latency", "scale", "remote")
+SECTIONS = (
+    "windows",
+    "workers",
+    "encoding",
+    "chats",
+    "examples",
+    "plans",
+    "trainer",
+    "epoch",
+    "latency",
+    "scale",
+    "remote",
+)
 
 
 def main():

@@ -1,6 +1,6 @@
 # What `lm-datamodule train` adds to the data. The model's defaults are in lm_datamodule/cli/gpt.py.
 trainer:
-  max_steps: 1200
+  max_steps: null  # to the end of data.max_tokens, or else 1200
   devices: 1
   gradient_clip_val: 1.0
   num_sanity_val_steps: 0

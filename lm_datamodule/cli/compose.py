@@ -12,6 +12,7 @@ from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.validation import check_names
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.feed import Feed
+from lm_datamodule.loading.placement import Placement
 from lm_datamodule.options import Options
 
 _SECTIONS = ("data", "trainer", "model", "ckpt_path")
@@ -48,6 +49,13 @@ def compose(arguments: argparse.Namespace) -> dict[str, Any]:
 def feed_of(arguments: argparse.Namespace) -> Feed:
     """For the commands that need no Lightning, and so start several times as fast."""
     return Feed(**compose(arguments)["data"])
+
+
+def placed_feed(arguments: argparse.Namespace) -> tuple[Feed, Placement]:
+    """With the ranks of --ranks, and the accumulation of the config's trainer."""
+    sections = compose(arguments)
+    accumulate = sections["trainer"].get("accumulate_grad_batches", 1)
+    return Feed(**sections["data"]), Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
 
 
 def wants_colour(arguments: argparse.Namespace) -> bool:

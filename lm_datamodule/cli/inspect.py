@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.cli.compose import feed_of, wants_colour
+from lm_datamodule.cli.compose import placed_feed, wants_colour
 from lm_datamodule.reading.tally import LISTED
 from lm_datamodule.reports.divided_chats import divided_chats
 from lm_datamodule.reports.page import page
@@ -14,8 +14,9 @@ from lm_datamodule.reports.trace import sample_rows
 
 
 def run(arguments: argparse.Namespace) -> None:
-    data, colour = feed_of(arguments).data, wants_colour(arguments)
-    summary = summarise(data, data.options.batch_size, arguments.ranks or 1)
+    feed, placement = placed_feed(arguments)
+    data, colour = feed.data, wants_colour(arguments)
+    summary = summarise(data, placement.layout(feed.batch_size))
     rows = [(origin(row), row.runs) for row in sample_rows(data, arguments.rows)]
     rows += divided_chats(data) if rows else []
     if arguments.html:

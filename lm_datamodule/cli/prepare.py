@@ -2,11 +2,11 @@
 
 import argparse
 
-from lm_datamodule.cli.compose import feed_of
+from lm_datamodule.cli.compose import placed_feed
 from lm_datamodule.reports.summary import summarise
 
 
 def run(arguments: argparse.Namespace) -> None:
-    feed = feed_of(arguments)
-    print(summarise(feed.prepare(arguments.ray), feed.batch_size, 1))
+    feed, placement = placed_feed(arguments)
+    print(summarise(feed.prepare(arguments.ray), placement.layout(feed.batch_size)))
     print(f"Ready in {feed.context.cache.root}")

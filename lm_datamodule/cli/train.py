@@ -20,7 +20,7 @@ from lm_datamodule.integrations.lightning.datamodule import LMDataModule
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE
 
-_SAMPLE_TOKENS, _PROMPT_TOKENS = 200, 8
+_STEPS, _SAMPLE_TOKENS, _PROMPT_TOKENS = 1200, 200, 8
 _LABELS = {"loss": "validation loss", "bits_per_byte": "bits per byte"}
 
 
@@ -42,6 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
     model = GPT(data.vocab_size, data.seq_len, data.metrics(), **config["model"])
     if config["trainer"].get("callbacks") or not isinstance(config["trainer"].get("logger"), bool | None):
         raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
+    if config["trainer"].get("max_steps", -1) is None:
+        ending = {"max_steps": -1, "max_epochs": 1} if data.options.max_tokens else {"max_steps": _STEPS}
+        config["trainer"] |= ending
     try:
         trainer = Trainer(**config["trainer"])
     except (MisconfigurationException, AttributeError, TypeError, ValueError) as error:

@@ -1,28 +1,29 @@
-"""The summary, two plots and some rows as one HTML page, with no scripts and no outside resources."""
+"""The summary, some plots and some rows as one HTML page, with no scripts and no outside resources."""
 
 import html
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
-from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.reading.tally import LISTED
 from lm_datamodule.reports.divided_chats import Shown
+from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import shown
-from lm_datamodule.resume.restore import new_run
 from lm_datamodule.sources.open_data import OpenData
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#f0e442", "#777777")
+_LEFT, _WIDTH = 70, 860
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 1000px; margin: 2em auto;
   padding: 0 1em }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em }
 .wide { overflow-x: auto } table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: right; padding: .3em .6em; border-bottom: 1px solid #d8dee4 }
-th:nth-child(-n+2), td:nth-child(-n+2) { text-align: left }
+.splits tr > :nth-child(-n+2), .sources tr > :first-child { text-align: left } .wide { margin-bottom: 1em }
 figure { display: inline-block; margin: 0 1em 1em 0; max-width: 100% } svg { max-width: 100%; height: auto }
 svg text { font-size: 11px; fill: #57606a } figcaption, .origin { color: #57606a; overflow-wrap: anywhere }
 .origin { margin: 1em 0 .2em; font-size: .85em }
@@ -36,9 +37,8 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; padding: .6em; 
 
 def page(data: OpenData, summary: Summary, rows: Sequence[Shown]) -> str:
     colours = {name: _COLOURS[i % len(_COLOURS)] for i, name in enumerate(data.members)}
-    table = [_cells("th", HEADINGS), *(_cells("td", split.cells()) for split in summary.splits)]
     histograms = [
-        _histogram(name, lengths, colours[name], summary.seq_len)
+        _histogram(name, lengths, colours[name], data.options.seq_len)
         for name, member in data.members.items()
         if (lengths := document_lengths(member.train)) is not None and len(lengths)
     ]
@@ -47,13 +47,13 @@ def page(data: OpenData, summary: Summary, rows: Sequence[Shown]) -> str:
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
         f"<title>What the model is fed</title><style>{_STYLE}</style><h1>What the model is fed</h1>",
-        f'<div class="wide"><table>{"".join(table)}</table></div><p>{summary.footer}</p>',
+        _table(HEADINGS, [split.cells() for split in summary.splits], "splits"),
+        f"<p>{_text(summary.footer)}</p>",
         f"<pre>{_text(notes)}</pre>" if notes else "",
+        *(_run_parts(summary.run, colours) if summary.run else ()),
         "<h2>Lengths of the training documents</h2>",
         *(histograms or ["<p>These token files have no index of their documents.</p>"]),
     ]
-    if (schedule := new_run(data).schedule).changes:
-        parts += ["<h2>The mix over time</h2>", _mix_plot(schedule, data.epoch_rows, summary.seq_len, colours)]
     parts += ['<h2>Rows</h2><p><span class="loss">loss</span> <span class="masked">no loss</span> ']
     parts += ['<span class="boundary">┃</span> boundary</p>', *map(_row, rows), "</html>"]
     return "\n".join(parts)
@@ -65,6 +65,21 @@ def _text(text: str) -> str:
 
 def _cells(tag: str, cells: Sequence[str]) -> str:
     return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _table(headings: Sequence[str], rows: list[list[str]], kind: str) -> str:
+    lines = [_cells("th", headings), *(_cells("td", row) for row in rows)]
+    return f'<div class="wide"><table class="{kind}">{"".join(lines)}</table></div>'
+
+
+def _run_parts(run: RunSummary, colours: dict[str, str]) -> Iterator[str]:
+    yield f"<h2>{run.heading}</h2>"
+    yield _table(SOURCE_HEADINGS, [own.cells() for own in run.sources], "sources")
+    if len(run.phases) > 1:
+        yield _table(PHASE_HEADINGS, [own.cells() for own in run.phases], "phases")
+        yield _shape_plot(run)
+    if len(colours) > 1:
+        yield _mix_plot(run, colours)
 
 
 def _row(row: Shown) -> str:
@@ -111,17 +126,35 @@ def _histogram(name: str, lengths: Ints, colour: str, seq_len: int) -> str:
     return _figure(470, 160, marks, caption)
 
 
-def _mix_plot(schedule: Schedule, epoch_rows: int, seq_len: int, colours: dict[str, str]) -> str:
-    end = max(epoch_rows, schedule.changes[-1]["position"] * 5 // 4, 1)
-    edges = [50 + 880 * change["position"] / end for change in schedule.changes] + [930]
-    marks = [_label(44, 174 - 160 * share, f"{share:.0%}", "end") for share in (0, 0.5, 1)]
-    for change, left, right in zip(schedule.changes, edges, edges[1:]):
+def _spans(run: RunSummary, starts: list[int]) -> Iterator[tuple[float, float]]:
+    """The left edge and the width of each stretch, on the axis of tokens that both plots of a run share."""
+    edges = [_LEFT + _WIDTH * tokens / run.tokens for tokens in [*starts, run.tokens]]
+    return ((left, right - left) for left, right in itertools.pairwise(edges))
+
+
+def _token_axis(run: RunSummary, y: float) -> list[str]:
+    return [_label(_LEFT + _WIDTH * i / 4, y, _short(run.tokens * i / 4)) for i in range(5)]
+
+
+def _shape_plot(run: RunSummary) -> str:
+    marks = _token_axis(run, 146)
+    for bottom, option in ((62, "seq_len"), (130, "batch_size")):
+        values = [getattr(phase, option) for phase in run.phases]
+        marks.append(_label(_LEFT - 6, bottom - 2, option, "end"))
+        for value, (left, width) in zip(values, _spans(run, [phase.after_tokens for phase in run.phases])):
+            height = 46 * value / max(values)
+            marks.append(_bar(left, bottom - height, width, height, "#8c959f"))
+            marks += [_label(left + width / 2, bottom - height - 3, f"{value:,}")] * (width > 30)
+    return _figure(960, 152, marks, "Shape of a batch, by tokens trained on.")
+
+
+def _mix_plot(run: RunSummary, colours: dict[str, str]) -> str:
+    marks = _token_axis(run, 186) + [_label(_LEFT - 6, 174 - 160 * at, f"{at:.0%}", "end") for at in (0, 0.5, 1)]
+    for (_, shares), (left, width) in zip(run.shares, _spans(run, [tokens for tokens, _ in run.shares])):
         top = 10.0
-        for name, weight in change["weights"].items():
-            height = 160 * weight / sum(change["weights"].values())
-            marks.append(_bar(left, top, right - left, height, colours[name]))
-            top += height
-    marks += [_label(50 + 220 * i, 186, _short(end * seq_len * i / 4)) for i in range(5)]
+        for name, share in shares.items():
+            marks.append(_bar(left, top, width, 160 * share, colours[name]))
+            top += 160 * share
     keys = "".join(
         f'<span class="key" style="background:{colour}"></span>{_text(name)}' for name, colour in colours.items()
     )

@@ -1,7 +1,7 @@
 """The sizes and shares of each source and split."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.plan import Layout
 from lm_datamodule.reading.tally import Note
+from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
+from lm_datamodule.resume.course import NoBatch
 from lm_datamodule.resume.restore import new_run
 from lm_datamodule.sources.context import OpenSplit
 from lm_datamodule.sources.open_data import OpenData
@@ -48,7 +50,7 @@ class SplitSummary:
     loss_share: float
     """Of all positions, padding included."""
     passes: float | None
-    """How often the first epoch goes over these training rows."""
+    """How often `Summary.run` goes over these training rows."""
     chats: int | None = None
     """For Chat, whose documents are examples. There are more of those where the template rewrites history."""
 
@@ -75,11 +77,18 @@ class Summary:
     ranks: int
     notes: dict[str, list[Note]]
     """What was left out, held out or changed, by source."""
+    run: RunSummary | None
+    problem: str | None
+    """Why there is no `run`: on these ranks, the rows make no batch."""
 
     @property
     def footer(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
-        return f"{self.steps_per_epoch:,} steps per epoch of {self.batch_size} x {self.seq_len} tokens on {ranks}"
+        has_phases = self.run is not None and len(self.run.phases) > 1
+        shape = "" if has_phases else f" of {self.batch_size} x {self.seq_len} tokens"
+        return f"{self.steps_per_epoch:,} steps per epoch{shape} on {ranks}" + (
+            f". {self.problem}" * bool(self.problem)
+        )
 
     def note_lines(self, examples: int) -> Iterator[str]:
         """Each note, and under it up to so many of its files or rows."""
@@ -98,15 +107,20 @@ class Summary:
         return self.text(examples=3)
 
     def text(self, examples: int) -> str:
-        table = [list(HEADINGS), *(split.cells() for split in self.splits)]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        lines = [
-            "  ".join(
-                cell.ljust(width) if i < 2 else cell.rjust(width) for i, (cell, width) in enumerate(zip(row, widths))
-            )
-            for row in table
-        ]
-        return "\n".join([*lines, self.footer, *self.note_lines(examples)])
+        lines = [*_table(HEADINGS, [split.cells() for split in self.splits], 2), self.footer]
+        if self.run is not None:
+            lines += ["", self.run.heading, *_table(SOURCE_HEADINGS, [own.cells() for own in self.run.sources], 1)]
+            if len(self.run.phases) > 1:
+                lines += ["", *_table(PHASE_HEADINGS, [own.cells() for own in self.run.phases], 0)]
+        notes = list(self.note_lines(examples))
+        return "\n".join([*lines, *[""] * bool(notes), *notes])
+
+
+def _table(headings: Sequence[str], rows: list[list[str]], text_columns: int) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(headings, *rows)]
+    for row in [headings, *rows]:
+        cells = enumerate(zip(row, widths))
+        yield "  ".join(cell.ljust(width) if i < text_columns else cell.rjust(width) for i, (cell, width) in cells)
 
 
 def near(place: str) -> str:
@@ -114,15 +128,22 @@ def near(place: str) -> str:
     return place.removeprefix(os.getcwd() + os.sep)
 
 
-def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) -> Summary:
-    seq_len = data.options.seq_len
-    course = new_run(data).course(Layout(batch_size, ranks, accumulate))
-    steps, drawn = course.epoch_batches, course.schedule.rows_given(course.epoch_end.consumed)
+def summarise(data: OpenData, layout: Layout) -> Summary:
+    usages = {(name, split): own.rows.usage() for name, m in data.members.items() for split, own in m.splits.items()}
+    run, batches, problem = None, 0, None
+    try:
+        course = new_run(data).course(layout)
+    except NoBatch as error:  # the sizes are then just what the user needs to see
+        problem = str(error)
+    else:
+        targets_per_row = {name: usages[name, "train"].targets / max(1, size) for name, size in data.sizes.items()}
+        run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
+    passes = {own.source: own.passes for own in run.sources} if run else {}
     splits = []
     for name, member in data.members.items():
         for split, opened in member.splits.items():
             rows, index = opened.rows.count, opened.collection.index
-            usage, positions = opened.rows.usage(), max(1, rows * data.row_tokens)
+            usage, positions = usages[name, split], max(1, rows * data.row_tokens)
             splits.append(
                 SplitSummary(
                     source=name,
@@ -135,14 +156,17 @@ def summarise(data: OpenData, batch_size: int, ranks: int, accumulate: int = 1) 
                     dropped=opened.dropped,
                     padding_share=1 - usage.inputs / positions if rows else 0.0,
                     loss_share=usage.targets / positions,
-                    passes=drawn.get(name, 0) / max(1, rows) if split == "train" else None,
+                    passes=passes.get(name, 0.0) if split == "train" else None,
                     chats=int(index["opens_row"][opened.documents(index)].sum())
                     if index and "opens_row" in index and not data.source.is_paired
                     else None,
                 )
             )
     notes = {name: list(member.notes) for name, member in data.members.items()}
-    return Summary(splits, steps, batch_size * data.source.lines_per_row, seq_len, ranks, notes)
+    batch_size, seq_len = layout.batch_size, data.options.seq_len
+    if run is not None and len(run.phases) == 1:
+        batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len
+    return Summary(splits, batches, batch_size * data.source.lines_per_row, seq_len, layout.ranks, notes, run, problem)
 
 
 def document_lengths(opened: OpenSplit) -> Ints | None:

@@ -16,6 +16,10 @@ from lm_datamodule.sources.checks import shortage
 from lm_datamodule.sources.open_data import OpenData
 
 
+class NoBatch(ConfigError):
+    """On these ranks, the rows cannot make a batch of some phase."""
+
+
 class Course(NamedTuple):
     """A run from some point on, in one layout."""
 
@@ -43,14 +47,14 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
         batching = plan.batching(start)
         size, ranks, parts = batching.batch_size, batching.ranks, batching.parts
         if size * ranks % parts:
-            raise ConfigError(
+            raise NoBatch(
                 f"A phase has seq_len={options.seq_len // parts} and batch_size={size}, which on {ranks} "
                 f"rank{'s' * (ranks > 1)} is no whole number of rows of seq_len={options.seq_len}. "
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
         if not is_mix and data.epoch_rows < (1 if max_tokens else batching.global_batch):
             (member,) = data.members.values()
-            raise ConfigError(shortage(member.train, options, size, ranks, parts))
+            raise NoBatch(shortage(member.train, options, size, ranks, parts))
     return plan
 
 

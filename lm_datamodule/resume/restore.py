@@ -20,6 +20,7 @@ RESTART_ADVICE = (
     "call your model's load_from_checkpoint and pass no ckpt_path."
 )
 _ADDING_ADVICE = "To add files to a run, make a Mix with the old files as one source and the new files as another. "
+_LENGTH_ADVICE = "A run keeps its seq_len: start it at the longest you may want, and train shorter with phases. "
 
 
 def new_run(data: OpenData, start: Cursor = START) -> Run:
@@ -36,7 +37,9 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
     if changed:
         problems = dict.fromkeys(problem for found in changed.values() for problem in found)
         context = "the source is now a Mix, and none of its sources is the one that trained; " * joins_a_mix
-        advice = _ADDING_ADVICE + advice if grown and advice == RESTART_ADVICE else advice
+        if advice == RESTART_ADVICE:
+            is_other_length = any(own["seq_len"] != data.options.seq_len for own in state["sources"])
+            advice = _ADDING_ADVICE * bool(grown) + _LENGTH_ADVICE * is_other_length + advice
         refuse_or_warn(f"The checkpoint was made with other data: {context}{'; '.join(problems)}.", may_restart, advice)
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)

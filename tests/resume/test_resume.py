@@ -323,7 +323,7 @@ def saved():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"seq_len": 5}, "data: seq_len was 4 and is now 5\\. "),
+        ({"seq_len": 5}, "data: seq_len was 4 and is now 5\\. .*longest you may want"),
         ({"stride": 2}, "stride was 4 and is now 2"),
         ({"seed": 1}, "seed was 0 and is now 1"),
         ({"shuffle": False}, "shuffle was True"),

@@ -191,9 +191,9 @@ class LMDataModule(LightningDataModule):
         return LossMetrics(names, self.feed.vocabulary.token_bytes(), prefix)
 
     def summary(self, ranks: int | None = None) -> Summary:
-        """The sizes and shares of each source and split. Print it for a table."""
+        """The sizes of each source and split, and what a whole run takes from them. Print it for a table."""
         placement = self._tracker.placement()
-        return summarise(self.feed.data, self.batch_size, ranks or placement.ranks, placement.accumulate)
+        return summarise(self.feed.data, placement._replace(ranks=ranks or placement.ranks).layout(self.batch_size))
 
     def trace(self, step: int, checkpoint: Any = None, ranks: int | None = None) -> list[TracedRow]:
         """The rows of optimizer step `step` on all ranks, and where they came from. Steps count from 0.
