@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.measure import compare, fresh, peak_megabytes, report, timed
 from lm_datamodule import LMDataModule, Mix, Shards, Text
+from lm_datamodule.reports.summary import document_lengths
 
 TOKENS = 400_000_000
 
@@ -51,11 +52,15 @@ def run(corpora, runs):
     seconds = [timed(lambda: str(long_plan(shards).summary(ranks=64))) for _ in range(runs)]
     report("The summary of 10^12 tokens, with phases, caps and skips", "seconds", {"8 sources": seconds}, ratios=False)
 
-    print("\nPacked documents of the prose (share of positions filled, targets kept)")
-    for seq_len in (1024, 2048, 8192):
+    print("\nPacked documents of the prose (positions filled; a bound on any packing; targets kept)")
+    for seq_len in (1024, 2048, 4096, 8192):
         data = LMDataModule(Text(corpora.prose(), pack=True), seq_len=seq_len, batch_size=1, val_fraction=0)
-        (split,), targets = data.summary().splits, sum(batch["num_targets"] for batch in data.train_dataloader())
-        print(f"  at {seq_len}: {targets / split.rows / seq_len:.3%}, {targets / (split.tokens - split.documents):.3%}")
+        targets = [batch["num_targets"] for batch in data.train_dataloader()]
+        widths = document_lengths(data.feed.data.splits("train")[0]) - 1
+        # No two pieces of over half a row can share one.
+        least_rows = max(-(-widths.sum() // seq_len), (widths // seq_len + (widths % seq_len > seq_len / 2)).sum())
+        filled, possible = (sum(targets) / rows / seq_len for rows in (len(targets), least_rows))
+        print(f"  at {seq_len}: {filled:.2%}; {possible:.2%}; {sum(targets) / widths.sum():.3%}")
     print("\nPlanning packed documents at 2,048 (peak private MB, seconds)")
     for count in (500_000, 5_000_000):
         rows = partial(map, lambda i: {"text": "a " * (i * 7919 % 61)}, range(count))

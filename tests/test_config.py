@@ -112,7 +112,12 @@ def test_lightning_cli(monkeypatch):
     write("a.yaml", f"data:\n  source: {{backend: shards, path: {counting(101).path}}}\n  seq_len: 4\n")
     quiet = ["--trainer.logger=false", "--trainer.enable_progress_bar=false", "--trainer.accelerator=cpu"]
     words = ["fit", "--config=a.yaml", "--data.batch_size=2", "--data.source.vocab_size=101", "--trainer.max_steps=3"]
-    monkeypatch.setattr(sys, "argv", ["app", *words, *quiet])
+    plan = [
+        "--data.max_tokens=1e3",
+        "--data.phases=[{after_tokens: 1e2, seq_len: 2}]",
+        "--data.skip=[{step: 1, steps: 1}]",
+    ]
+    monkeypatch.setattr(sys, "argv", ["app", *words, *plan, *quiet])
     cli = LightningCLI(Recorder, LMDataModule)
     assert len(cli.model.rows) == 6 and cli.datamodule.vocab_size == 101
     assert (

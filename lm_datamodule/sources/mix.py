@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.options import Options
@@ -35,7 +35,7 @@ class Mix(Source):
     """Shares of rows. None means by size."""
     temperature: float | None = None
     """In place of `weights`: each is in proportion to the source's rows to the power 1 / temperature."""
-    max_passes: float | Mapping[str, float] | None = None
+    max_passes: Annotated[Any, float | Mapping[str, float] | None] = None
     """For all sources, or by name. A source that reaches it leaves, and the others share its weight."""
     phases: Sequence[Mapping[str, Any]] | None = None
     """Planned changes: each has `after_tokens` and `weights`."""
@@ -168,7 +168,7 @@ class Mix(Source):
     def _max_passes(self) -> Mapping[str, float]:
         if isinstance(self.max_passes, int | float):
             return dict.fromkeys(self.members, self.max_passes)
-        return self.max_passes or {}
+        return dict(self.max_passes or {})
 
     def _weights_by_size(self, sizes: Mapping[str, int]) -> Mapping[str, float]:
         if self.temperature in (None, 1):

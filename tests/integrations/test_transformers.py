@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from lm_datamodule import QA, ConfigError, LMDataModule, ResumeError, TransformersTrainer
+from lm_datamodule import QA, ConfigError, LMDataModule, ResumeError, Text, TransformersTrainer
 from tests.loading.test_loss_divisor import Tiny, data_of, files, large_batches  # noqa: F401
-from tests.support import byte_tokenizer, rows
+from tests.support import PROSE, byte_tokenizer, module, rows, write
 from tests.training import on_ranks
 
 SGD = {"optim": "sgd", "learning_rate": 0.2, "lr_scheduler_type": "constant", "max_grad_norm": 0}
@@ -173,3 +173,31 @@ def test_what_cannot_work_is_refused_before_any_step():
     bloom = transformers.BloomForCausalLM(transformers.BloomConfig(vocab_size=260, hidden_size=8, n_head=1, n_layer=1))
     with pytest.raises(ConfigError, match="BloomForCausalLM lets"):
         trainer_of(data_of("packed", 2, "hf"), bloom).train()
+
+
+@pytest.mark.parametrize(
+    ("plan", "options"),
+    [
+        ({"max_tokens": 900}, {"num_train_epochs": 5}),
+        ({"max_tokens": 900}, {"max_steps": 99}),
+        ({}, {"num_train_epochs": 2}),
+    ],
+)
+def test_it_follows_a_plan_and_knows_its_steps(plan, options):
+    def data():
+        phases = [{"after_tokens": 0, "seq_len": 4, "batch_size": 4}, {"after_tokens": 150}]
+        source, skip = Text(write("a.txt", PROSE[:700])), [{"step": 3, "steps": 2}]
+        made = module(source, seq_len=16, batch_size=2, batch_format="hf", phases=phases, skip=skip, **plan)
+        made.setup("fit", accumulate=2)
+        return made
+
+    loader = data().train_dataloader()
+    expected = [batch["input_ids"].tolist() for _ in range(2) for batch in loader]
+    options |= {"gradient_accumulation_steps": 2, "learning_rate": 0.01}
+    (unbroken := trainer_of(data(), save_strategy="steps", save_steps=3, **options)).train()
+    assert [batch for _, batch in unbroken.seen] == expected
+    assert unbroken.state.global_step == unbroken.state.max_steps == unbroken.seen[-1][0] + 1
+    for step in (3, 6, 15):
+        (resumed := trainer_of(data(), **options)).train(f"out/checkpoint-{step}")
+        assert resumed.seen == [own for own in unbroken.seen if own[0] >= step]
+        assert np.array_equal(weights(resumed), weights(unbroken))
