@@ -42,7 +42,7 @@ def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Ite
             yield waiting[0]
 
     process = os.getpid()
-    threading.Thread(target=produce, daemon=True).start()
+    threading.Thread(target=produce, name=threading.current_thread().name, daemon=True).start()
     try:
         yield consume()
     finally:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from lm_datamodule.base.errors import ConfigError, DataError, printable
 from lm_datamodule.base.urls import describe_error, is_url, redact
@@ -29,6 +29,10 @@ _HUB_URL = re.compile(r"hf://(?!buckets/)((?:(dataset|space|model)s/)?([^/@]+/[^
 _hub_filesystems: dict[str, Any] = {}
 _hub_commits: dict[tuple[str, str, str | None], str] = {}
 _log = logging.getLogger("lm_datamodule")
+
+
+class Unreachable(DataError):
+    """A fault that might have passed has not."""
 
 
 def request(
@@ -58,14 +62,15 @@ def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient
             raise
         except Exception as error:
             problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
-            if not may_pass(error) or time.monotonic() + pause > deadline:
+            kind = Unreachable if may_pass(error) else DataError
+            if kind is DataError or time.monotonic() + pause > deadline:
                 break
         if not pause:
             _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
         time.sleep(pause := min(2 * pause or 0.1, 5.0))
     # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
     fix = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
-    raise DataError(f"{problem} {fix}")
+    raise kind(f"{problem} {fix}")
 
 
 def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:
@@ -142,6 +147,13 @@ def forget_commits() -> None:
     _hub_commits.clear()
 
 
+def hub_folder(dataset: str, revision: str | None, options: StorageOptions) -> str:
+    """The URL of a data set on the Hub, at the commit that the revision now stands for."""
+    forget_commits()
+    url = f"hf://datasets/{dataset}" + (f"@{quote(revision, safe='')}" if revision else "")
+    return request(url, options, lambda _, path: f"hf://{path}", patient=False)
+
+
 def _at_one_commit(url: re.Match[str], options: StorageOptions) -> tuple[Any, str]:
     """The Hub allows few API calls. A commit never changes, so one listing of it serves every later request."""
     folder, kind, repository, revision, rest = url.groups()
@@ -149,7 +161,7 @@ def _at_one_commit(url: re.Match[str], options: StorageOptions) -> tuple[Any, st
     if settings not in _hub_filesystems:  # fsspec would make one for each thread, each with its own listings
         _hub_filesystems[settings] = open_filesystem("hf://", options)[0]
     filesystem, key = _hub_filesystems[settings], (settings, folder, revision)
-    if (commit := _hub_commits.get(key)) is None:
+    if (commit := revision if re.fullmatch("[0-9a-f]{40}", revision or "") else _hub_commits.get(key)) is None:
         from huggingface_hub import HfApi
 
         api = HfApi(filesystem.endpoint, filesystem.token)

@@ -68,6 +68,8 @@ class File:
     """A hash of some of its bytes, where one was taken."""
     digest: str = ""
     """The hash of all its bytes, where that is known."""
+    download: str = field(default="", repr=False, compare=False)
+    """The path of a local copy that is read in place of the remote object."""
     _whole: _WholeBody = field(default_factory=_WholeBody, repr=False, compare=False)
 
     @property
@@ -89,14 +91,12 @@ class File:
         """Whether an unchanged stamp proves that the content is unchanged."""
         return bool(self.stamp) and (self.remote or HAS_CHANGE_TIME)
 
-    def open(self, read_ahead: bool = True) -> IO[bytes]:
-        """Without `read_ahead`, each read of a remote object is a request for just those bytes."""
-        if self.remote:
-            return io.BufferedReader(_RangeReader(self), REQUEST_BYTES if read_ahead else 1)
-        try:
-            return open(
-                self.location, "rb", buffering=io.DEFAULT_BUFFER_SIZE
-            )  # with a size, it makes fewer system calls
+    def open(self, read_ahead: bool = True, stop: int | None = None) -> IO[bytes]:
+        """Without `read_ahead`, a read of a remote object asks for just those bytes. With it, for none past `stop`."""
+        if self.remote and not self.download:
+            return io.BufferedReader(_RangeReader(self, stop or self.size), REQUEST_BYTES if read_ahead else 1)
+        try:  # with a size for its buffer, it makes fewer system calls
+            return open(self.download or self.location, "rb", buffering=io.DEFAULT_BUFFER_SIZE)
         except OSError as error:
             raise DataError(f"{self.name} cannot be read: {error.strerror}.") from None
 
@@ -105,7 +105,7 @@ class File:
         stop = min(stop, self.size)
         if start >= stop:
             return b""
-        if not self.remote:
+        if self.download or not self.remote:
             with self.open() as stream:
                 stream.seek(start)
                 data = stream.read(stop - start)
@@ -190,8 +190,8 @@ def remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | 
 class _RangeReader(io.RawIOBase):
     """A remote object as a stream."""
 
-    def __init__(self, file: File) -> None:
-        self._file, self._at = file, 0
+    def __init__(self, file: File, stop: int) -> None:
+        self._file, self._at, self._stop = file, 0, stop
 
     def readable(self) -> bool:
         return True
@@ -204,7 +204,7 @@ class _RangeReader(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        data = self._file.read(self._at, self._at + len(buffer))
+        data = self._file.read(self._at, min(self._at + len(buffer), self._stop))
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)

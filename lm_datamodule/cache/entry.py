@@ -22,6 +22,7 @@ class Entry(Arrays):
     def __init__(self, path: Path, manifest: dict[str, Any]) -> None:
         self.path, self.manifest = path, manifest
         self._arrays: dict[str, Array] = {}
+        self.is_held = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Entry, (self.path, self.manifest)
@@ -40,11 +41,19 @@ class Entry(Arrays):
     def __len__(self) -> int:
         return len(self.manifest["arrays"])
 
+    def hold(self) -> None:
+        """Map it now, so that it can be read even after its file is removed."""
+        for name in self:
+            self[name]
+        self.is_held = True
+
     def count(self, name: str) -> int:
         return int(self.manifest["arrays"][name]["count"]) if name in self.manifest["arrays"] else 0
 
     def load(self, name: str) -> Array:
         """A copy of one array. Unlike a map, it does not count against the system's limit on maps."""
+        if self.is_held:
+            return self[name]
         at = self.manifest["arrays"][name]
         return np.fromfile(self.path, at["dtype"], at["count"], offset=at["offset"])
 

@@ -64,8 +64,11 @@ class Memo:
             self.put(key, value)
         return value
 
-    def digests(self, files: Sequence[File], mapper: Mapper = map) -> list[str]:
-        return self.about(files, "content hash", hash_file, mapper)
+    def digests(
+        self, files: Sequence[File], mapper: Mapper = map, compute: Callable[[File], str] | None = None
+    ) -> list[str]:
+        """`compute` may stand in for `hash_file`, if it gives the same."""
+        return self.about(files, "content hash", compute or hash_file, mapper)
 
     def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
         """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""

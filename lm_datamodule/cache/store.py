@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from filelock import FileLock
@@ -35,6 +35,7 @@ class Cache:
         self.root = Path(chosen).expanduser().absolute()
         self.memo = Memo(self.root / "notes")
         self.copies = self.root / "remote-copies"
+        self.pieces = self.root / "lm-datamodule-streams"
 
     def key(self, *parts: Any) -> str:
         return content_key(LAYOUT, parts)
@@ -66,10 +67,10 @@ class Cache:
             path.parent.mkdir(exist_ok=True)
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(draft.unlink, missing_ok=True)
-                with draft.open("wb") as file:
+                with self._open_draft(draft) as file:
                     writer = Writer(file, path.parent, cleanup)
                     manifest = write(writer) | writer.finish()
-                    file.flush()
+                    file.truncate()  # which also flushes it
                     os.fsync(file.fileno())
                 # The manifest comes first, so that a kill leaves no file that cannot be shown to be ours.
                 manifest["written"] = draft.stat().st_mtime_ns
@@ -119,6 +120,8 @@ class Cache:
                 found[key] = (self._manifest(key) or {"kind": "unfinished"}) | {"bytes": _total_size(paths)}
         if copies := self.copied_bytes():
             found["shards"] = {"kind": "remote shards", "bytes": copies}
+        if pieces := _total_size(self._piece_files()):
+            found["streams"] = {"kind": "streamed text", "bytes": pieces}
         return found
 
     def copy_files(self) -> list[Path]:
@@ -130,8 +133,15 @@ class Cache:
 
     def remove(self, key: str) -> None:
         with self.writing(), self.lock(key):
-            for path in list(self.copies.glob(f"*{COPY}*")) if key == "shards" else self._own_files(key):
+            folders = {"shards": list(self.copies.glob(f"*{COPY}*")), "streams": self._piece_files()}
+            for path in folders[key] if key in folders else self._own_files(key):
                 path.unlink(missing_ok=True)
+
+    def _open_draft(self, draft: Path) -> IO[bytes]:
+        return draft.open("wb")
+
+    def _piece_files(self) -> list[Path]:
+        return list(self.pieces.glob("entries/*"))
 
     def _own_files(self, key: str) -> list[Path]:
         """The folder may be a user's. Only a manifest's seal, or the name of a draft, shows that a file is ours."""

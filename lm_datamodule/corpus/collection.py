@@ -1,8 +1,11 @@
 """A corpus together with what is known about its documents."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.storage import File
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 
@@ -16,10 +19,13 @@ class Place:
     line: int | None = None
     """The line on which the tokens start. In a table, that of their record; in Parquet and data sets, its row."""
     token: int | None = None
+    after_byte: int | None = None
+    """Deep inside a huge streamed file, `line` counts from here."""
 
     def __str__(self) -> str:
         numbers = {"line": self.line, "document": self.document if self.line is None else None, "token": self.token}
-        return ", ".join([self.file, *(f"{unit} {number}" for unit, number in numbers.items() if number is not None)])
+        known = (f"{unit} {number}" for unit, number in numbers.items() if number is not None)
+        return ", ".join([self.file, *known]) + f" after byte {self.after_byte}" * (self.after_byte is not None)
 
 
 class Evidence(NamedTuple):
@@ -29,6 +35,12 @@ class Evidence(NamedTuple):
     """Which files it is about."""
     contents: list[tuple[str, str]]
     """Each one's name and hash."""
+
+    @classmethod
+    def of_etags(cls, files: Iterable[File]) -> Self:
+        stamped = [file for file in files if file.remote and file.stamp]
+        contents = [(file.name, content_key(file.stamp.strip('"'))) for file in stamped]
+        return cls([file.name for file in stamped], contents)
 
 
 class Collection(Protocol):

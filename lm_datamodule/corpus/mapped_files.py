@@ -124,7 +124,8 @@ class MappedFiles:
         """A map shows what is written to its file, and reading past a file's new end kills the process."""
         for number in used[self._maps.addresses[used] != 0].tolist():
             try:
-                self._on_disk[number] = self._on_disk[number].checked()
+                if self._files[number].held is None:
+                    self._on_disk[number] = self._on_disk[number].checked()
             except DataError:
                 if not self._is_remote[number]:
                     raise
@@ -138,9 +139,10 @@ class MappedFiles:
 
     def _map_local(self, used: Ints) -> None:
         for number in used[(self._maps.addresses[used] == 0) & ~self._is_remote[used]].tolist():
-            file = self._on_disk[number]
-            data = memory.map_file(file.location, file.size, random=True)
-            self._on_disk[number] = file.checked()
+            if (data := self._files[number].held) is None:
+                file = self._on_disk[number]
+                data = memory.map_file(file.location, file.size, random=True)
+                self._on_disk[number] = file.checked()
             self._maps.add(number, data, self._files[number].offset)
 
     def _map_copies(self, copies: Copies, used: Ints, fetched: Ints) -> None:

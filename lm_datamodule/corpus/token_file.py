@@ -1,8 +1,9 @@
 """Where in a file its tokens are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.storage import File, stat
 from lm_datamodule.cache.entry import Entry
 
@@ -19,9 +20,14 @@ class TokenFile:
     dtype: str
     cache_key: str | None = None
     """None for a user's own shard."""
+    held: Array | None = field(default=None, compare=False)
+    """The tokens, mapped already, of an entry that may be evicted while it is in use."""
 
     @classmethod
     def cached(cls, name: str, entry: Entry) -> Self:
         at = entry.manifest["arrays"]["tokens"]
+        if entry.is_held:
+            file = File(str(entry.path), entry.manifest["bytes"], "")
+            return cls(name, file, 0, at["count"], at["dtype"], entry.path.stem, entry["tokens"])
         file = replace(stat(str(entry.path)), size=entry.manifest["bytes"], digest=entry.manifest["checksum"])
         return cls(name, file, at["offset"], at["count"], at["dtype"], entry.path.stem)

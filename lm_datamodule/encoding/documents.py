@@ -15,7 +15,7 @@ from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.file_input import FileInput
+from lm_datamodule.reading.file_input import FileInput, after_line_end
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import END_OF_TEXT, LineError
@@ -145,8 +145,8 @@ class DocumentEncoder(TextEncoder):
     def _pieces(self, part: Part, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
         """Of plain text: each one's line, whether EOS follows it, and whether it goes on with a document."""
         held, line = "", 1
-        continued = None
-        for chunk in input.text(part, self._boundary):
+        continued = False if input.is_streamed else None  # a stream's piece is a text of its own
+        for chunk in input.text(part, _after_marker_or_line if input.is_streamed else self._boundary):
             if continued is None:
                 continued = part.start > 0 and input.file.read(part.start - len(_MARKER), part.start) != _MARKER
             *ended, held = (held + chunk).split(END_OF_TEXT)
@@ -161,7 +161,7 @@ class DocumentEncoder(TextEncoder):
                 elif len(held) > reading.ROW_BYTES:
                     raise LineError(line, f"there is no gap between words in {reading.ROW_BYTES >> 20} MiB. Add some.")
         if continued or held.strip("\n"):
-            yield held, line, self.append_eos and part.stop == input.size, bool(continued)
+            yield held, line, self.append_eos and (input.is_streamed or part.stop == input.size), bool(continued)
 
     def _boundary(self, data: bytes) -> int | None:
         """After a marker, or else so deep inside a document that its hash is already decided."""
@@ -178,3 +178,7 @@ class DocumentEncoder(TextEncoder):
         for pair in re.finditer("\r\n", window):  # back from the text as it is read to the text as it is stored
             at += pair.start() < at
         return len(text[: start + at].encode(errors="surrogateescape"))
+
+
+def _after_marker_or_line(data: bytes) -> int | None:
+    return data.find(_MARKER) + len(_MARKER) if _MARKER in data else after_line_end(data)

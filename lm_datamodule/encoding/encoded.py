@@ -4,19 +4,19 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from lm_datamodule.base.arrays import edges_of
 from lm_datamodule.base.hashing import Checksum, content_key
-from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.cache.entry import Arrays, Entry
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
-from lm_datamodule.encoding.findings import Findings
+from lm_datamodule.encoding.findings import Findings, is_streamed, lines_before
 from lm_datamodule.encoding.jobs import Runner, encode_missing
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
@@ -27,29 +27,32 @@ _WORTH_KEEPING = 100_000  # below this many documents, what follows from an inde
 
 
 class Encoded:
-    """The `Collection` of inputs that need encoding. Making one encodes what the cache lacks."""
+    """The `Collection` of some jobs, from their entries in the cache."""
 
-    def __init__(self, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> None:
-        jobs = jobs_of(inputs)
-        entries = encode_missing(jobs, encoder, cache, runner)
+    def __init__(self, jobs: Sequence[list[Part]], entries: Sequence[Entry], encoder: Encoder, cache: Cache) -> None:
         self.findings = Findings(jobs, entries)
         bad = self.findings.bad_files
         kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
-        jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
-        self.contents = [(input.name, input.digest) for input in inputs if input.size and input.name not in bad]
+        self._jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
+        inputs = [part.input for job in self._jobs for part in job if not part.index or is_streamed(part)]
         self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad]
-        self._names = [[part.input.name for part in job] for job in jobs]
-        self._parts = [job[0].index for job in jobs]
+        self.contents = [(input.name, input.digest) for input in self._inputs if input.size]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
         self._document_edges = edges_of([entry.count("starts") for entry in self._entries])
         self.documents = int(self._document_edges[-1])
-        self.findings.refuse_mostly_bad(len(self.contents) + len(bad), self.documents)
         self.is_large = self.documents >= _WORTH_KEEPING
         self.key = cache.key([entry.path.stem for entry in self._entries])
-        filled = ((names[0], entry) for entry, names in zip(self._entries, self._names) if entry.count("tokens"))
+        filled = ((job[0].input.name, entry) for entry, job in zip(self._entries, self._jobs) if entry.count("tokens"))
         self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled], encoder.id_limit)
-        self._plain_files = {input.name for input in inputs if isinstance(input, FileInput) and input.format == "text"}
         self._line_ends = LineEnds(self.corpus, encoder) if isinstance(encoder, PlainTextEncoder) else None
+
+    @classmethod
+    def of(cls, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> Self:
+        """Of whole inputs. It encodes what the cache lacks."""
+        jobs = jobs_of(inputs)
+        encoded = cls(jobs, encode_missing(jobs, encoder, cache, runner), encoder, cache)
+        encoded.findings.refuse_mostly_bad(len(encoded.contents) + len(encoded.findings.bad_files), encoded.documents)
+        return encoded
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}
@@ -91,21 +94,28 @@ class Encoded:
         return [self._place_within(first, start), *map(self.place, range(first + 1, starts.searchsorted(stop)))]
 
     def place(self, document: int) -> Place:
+        job, local, part = self._origin(document)
+        entry = self._entries[job]
+        number, line = local - int(entry["origins"].searchsorted(entry["origins"][local])), int(entry["lines"][local])
+        if isinstance(part.input, FileInput) and part.input.is_streamed and part.index:
+            before = part.input.lines_before(start := entry.manifest["start"])
+            return Place(part.input.name, line=line + (before or 0), after_byte=start if before is None else None)
+        number += sum(earlier.count("starts") for earlier in self._entries[job - part.index : job])
+        return Place(part.input.name, number + 1, line + lines_before(part, self._entries, job))
+
+    def _origin(self, document: int) -> tuple[int, int, Part]:
+        """Its job, its number in that job's entry, and its part."""
         job = int(self._document_edges.searchsorted(document, "right")) - 1
-        entry, local = self._entries[job], document - int(self._document_edges[job])
-        origin = int(entry["origins"][local])
-        earlier = self._entries[job - self._parts[job] : job]  # the file's other parts
-        number = local - int(entry["origins"].searchsorted(origin)) + sum(part.count("starts") for part in earlier)
-        line = int(entry["lines"][local]) + sum(part.manifest["lines"] for part in earlier)
-        return Place(self._names[job][origin], number + 1, line)
+        local = document - int(self._document_edges[job])
+        return job, local, self._jobs[job][int(self._entries[job]["origins"][local])]
 
     def _place_within(self, document: int, token: int) -> Place:
         """In plain text, with the line that this token of the corpus is on."""
-        place, start = self.place(document), int(self.index["starts"][document])
-        if self._line_ends is None or place.line is None or place.file not in self._plain_files:
+        place, input = self.place(document), self._origin(document)[2].input
+        if self._line_ends is None or place.line is None or not isinstance(input, FileInput) or input.format != "text":
             return place
-        line, job = place.line, int(self._token_edges.searchsorted(token, "right")) - 1
+        start, line = int(self.index["starts"][document]), place.line
+        job = int(self._token_edges.searchsorted(token, "right")) - 1
         if self._token_edges[job] > start:  # count from the start of the file's part, whose line is known
-            start = int(self._token_edges[job])
-            line = 1 + sum(part.manifest["lines"] for part in self._entries[job - self._parts[job] : job])
+            start, line = int(self._token_edges[job]), 1 + lines_before(self._jobs[job][0], self._entries, job)
         return dataclasses.replace(place, line=line + self._line_ends.between(start, token))

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry
+from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Part
-from lm_datamodule.reading.tally import Count, Note, Tally
+from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
 
 _COUNTED: dict[Count, tuple[str, str]] = {
     "filtered": ("row", "left out by filters"),
@@ -19,6 +20,15 @@ _COUNTED: dict[Count, tuple[str, str]] = {
     "same sides": ("pair", "with the same reply on both sides"),
     "weights": ("answer", "with a weight other than 0 or 1, which counts as 1"),
 }
+
+
+def is_streamed(part: Part) -> bool:
+    return isinstance(part.input, FileInput) and part.input.is_streamed
+
+
+def lines_before(part: Part, entries: Sequence[Entry], number: int) -> int:
+    """In the file's earlier parts, whose entries come just before entry `number`. A stream's pieces have none."""
+    return 0 if is_streamed(part) else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
 
 
 class Findings:
@@ -41,12 +51,19 @@ class Findings:
         """A special token that the data spells, and where."""
         for number, part, tally in (found for found in tallies if found[1].input.name not in self.bad_files):
             self.counts.update(tally.counts)
-            before = sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
-            self.bad_rows += [
-                f"{part.input.place(before + line)}: {problem}" for line, problem in sorted(tally.bad_rows)
-            ]
+            for line, problem in sorted(tally.bad_rows):
+                if is_streamed(part) and (start := entries[number].manifest["start"]):  # counting would read the file
+                    self.bad_rows.append(f"{part.input.name}, line {line} after byte {start}: {problem}")
+                else:
+                    self.bad_rows.append(f"{part.input.place(lines_before(part, entries, number) + line)}: {problem}")
             if tally.spelt and not self.spelt:
                 self.spelt = f"{tally.spelt} in {part.input.name}"
+
+    def add(self, other: "Findings") -> None:
+        self.bad_files |= other.bad_files
+        self.counts.update(other.counts)
+        self.bad_rows += other.bad_rows[: LISTED - len(self.bad_rows)]
+        self.spelt = self.spelt or other.spelt
 
     def refuse_mostly_bad(self, files: int, documents: int) -> None:
         """So much is not a few flaws, but a wrong option or the wrong data."""

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from tqdm import tqdm
 
 from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.remote import Unreachable
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import DocumentWriter, Encoder
@@ -41,9 +42,7 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
             cache.memo.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
         work = [(key, job, [bundled.get(_part_key(part)) for part in job]) for key, job in missing.items()]
         sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
-        is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
-        # disable=None hides the bar where stderr is no terminal.
-        with tqdm(desc="Encoding", total=sum(sizes), unit="B", unit_scale=True, disable=not is_first or None) as bar:
+        with progress_bar(sum(sizes)) as bar:
             for key, size, _ in zip(missing, sizes, runner(functools.partial(_build, encoder, cache), work)):
                 bar.update(size)
                 entries[key] = cache.find(key)
@@ -53,13 +52,30 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
     return found
 
 
+def progress_bar(size: int) -> Any:
+    is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
+    # disable=None hides the bar where stderr is no terminal.
+    return tqdm(desc="Encoding", total=size, unit="B", unit_scale=True, disable=not is_first or None)
+
+
 def _part_key(part: Part) -> str:
     return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count}"
 
 
-def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Found]]) -> None:
-    key, job, found = work
+def job_key(job: Sequence[Part], encoder: Encoder, cache: Cache) -> str:
+    return cache.key(encoder.options, list(map(_part_key, job)))
 
+
+def encode_job(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
+    """The entry of one job, which is made unless the cache has it."""
+    return _built(encoder, cache, job_key(job, encoder, cache), job, [None] * len(job))
+
+
+def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Found]]) -> None:
+    _built(encoder, cache, *work)
+
+
+def _built(encoder: Encoder, cache: Cache, key: str, job: list[Part], found: list[_Found]) -> Entry:
     def write(writer: Writer) -> dict[str, Any]:
         # Without a tokenizer, the files' hashes already say what the tokens are.
         out = DocumentWriter(writer, checks="tokenizer" in encoder.options)
@@ -76,17 +92,25 @@ def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Fo
         about: dict[str, Any] = {"inputs": [part.input.name for part in job], "parts": list(map(_part_key, job))}
         about["tallies"] = {str(origin): own for origin, part in enumerate(job) if (own := part.tally.stored())}
         about["checksums"] = {name: list(checksum) for name, checksum in out.checksums.items()}
+        about |= {"start": job[0].start, "covered": sum(part.covered_bytes for part in job)}
         return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
 
     while True:
         try:
-            cache.build(key, write)
-            return
+            return cache.build(key, write)
         except StartAgain:
             job = [dataclasses.replace(part, tally=Tally(bad_file=part.tally.bad_file)) for part in job]
 
 
 def _encode(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:
-    encoder.encode(parts, out)
-    for part in parts:
-        part.input.check_unchanged()  # or these tokens would be filed under the old content's hash
+    def check() -> None:
+        for part in parts:
+            part.input.check_unchanged()
+
+    try:
+        encoder.encode(parts, out)
+    except DataError as error:
+        if not isinstance(error, Unreachable):
+            check()  # a file that changes under its reader looks damaged
+        raise
+    check()  # or these tokens would be filed under the old content's hash

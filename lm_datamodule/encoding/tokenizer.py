@@ -2,6 +2,7 @@
 
 import re
 import secrets
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -43,6 +44,8 @@ class Tokenizer:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest
         self._variants: dict[tuple[str, ...], Tokenizer] = {}
+        self._lock = threading.Lock()
+        """A stream's threads take turns: the engine uses every core, and may not be changed while it encodes."""
         self.settings, self.unreachable = definition.settings, definition.unreachable
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -273,12 +276,12 @@ class Tokenizer:
         return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
 
     def _encode(self, texts: Sequence[str], marked: bool, allowed: Allowed) -> tuple[Array, Ints]:
-        if not (marked or allowed):
-            return self._engine.encode(texts)
-        real_ids = self._real_ids
-        ids, edges = self._engine.encode(
-            [self.mark(text, spellings_of(allowed)) for text in texts] if allowed else texts
-        )
+        texts = [self.mark(text, spellings_of(allowed)) for text in texts] if allowed else texts
+        with self._lock:
+            if not (marked or allowed):
+                return self._engine.encode(texts)
+            real_ids = self._real_ids
+            ids, edges = self._engine.encode(texts)
         return real_ids[ids], edges
 
     def _encode_in_pieces(

@@ -29,12 +29,15 @@ _LARGE_BATCH_TOKENS = 1 << 14
 class Loader:
     """What the loaders of training and evaluation share. Its workers stay from one loop to the next."""
 
-    def __init__(self, data: OpenData, rows: Mapping[int, Rows], batch_size: int) -> None:
+    def __init__(self, data: OpenData, rows: Mapping[int, Rows], batch_size: int, is_streamed: bool = False) -> None:
         """`rows` go by the number of parts that each is divided into."""
         self.batch_size = batch_size
         self._data, self._rows = data, rows
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
         self._prefers_thread = batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS and not data.has_masks
+        # A stream is bound by encoding, so workers would gain nothing. The thread does the waiting for it.
+        self._prefers_thread |= is_streamed
+        self._worker_count = 0 if is_streamed else data.options.num_workers
         self._gatherer = Gatherer(self._rows, self._prefers_thread)
         self._idle: Workers | None = None
         self._started: weakref.WeakSet[Workers] = weakref.WeakSet()
@@ -54,10 +57,10 @@ class Loader:
         self._started.clear()
 
     def _block_batches(self, batch_size: int, parts: int = 1) -> int:
-        options, tokens = self._data.options, BLOCK_TOKENS
+        tokens = BLOCK_TOKENS
         if self._data.has_masks:  # masks take four times the room of the tokens
             tokens //= 2
-        if options.num_workers:  # their buffers are shared memory, of which containers have little
+        if self._worker_count:  # their buffers are shared memory, of which containers have little
             tokens //= 2
         else:
             if self._prefers_thread:  # each short call on that thread costs a wait for the GIL
@@ -89,7 +92,7 @@ class Loader:
         self, requests: Iterator[BlockRequest], size: int, spec: BatchSpec
     ) -> Generator[Iterator[Any]]:
         # The idle workers are taken and not shared, since a second loop over this loader may run inside the first.
-        workers, self._idle, count = self._idle, None, self._data.options.num_workers
+        workers, self._idle, count = self._idle, None, self._worker_count
         if count and (workers is None or workers.is_inherited):
             workers = Workers(self._rows, count)
         if workers is not None:
@@ -109,13 +112,14 @@ class TrainLoader(Loader):
     """Hands out one rank's training batches."""
 
     def __init__(self, data: OpenData, batch_size: int) -> None:
-        super().__init__(data, {own.parts: data.divided_rows(own.parts) for own in data.options.shapes}, batch_size)
+        rows = {shape.parts: data.divided_rows(shape.parts) for shape in data.options.shapes}
+        super().__init__(data, rows, batch_size, data.source.is_streamed)
 
     def batches(
         self, stretches: Sequence[Stretch], placement: Placement, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
         """Those of these stretches, until `counter` goes stale. Returns whether it got to the end."""
-        blocks_ahead = 3 + BLOCKS_AHEAD * self._data.options.num_workers
+        blocks_ahead = 3 + BLOCKS_AHEAD * self._worker_count
         for stretch in stretches:
             size, parts = stretch.batching.batch_size, stretch.batching.parts
             block_batches = self._block_batches(size, parts)

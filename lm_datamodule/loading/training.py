@@ -13,6 +13,7 @@ from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import Rows
 
 _ORDER_ROWS = 1 << 15  # computing the order has a high cost per call and a low one per row
+_STREAM_TOKENS = 1 << 19  # of all ranks in one block
 
 
 def block_requests(
@@ -28,12 +29,15 @@ def block_requests(
         block_batches = max(1, min(block_batches, group_rows // (4 * global_batch * blocks_ahead)))
     if data.has_masks:  # a block's divisors take the order of all ranks
         block_batches = max(1, min(block_batches, 4 * _ORDER_ROWS // global_batch))
+    order_rows = _ORDER_ROWS
+    if data.source.is_streamed:  # the order of later rows would wait for their groups
+        block_batches, order_rows = max(1, min(block_batches, _STREAM_TOKENS // (global_batch * data.row_tokens))), 0
     divisors = None if is_each_batch_a_step(stretch) else loss_divisors(stretch, block_batches)
 
     done, ready = 0, np.empty(0, np.int64)
     for batches in block_sizes(stretch.batches, block_batches):
         if len(ready) < batches * batch_size:
-            blocks = max(1, _ORDER_ROWS // (batches * batch_size)) if done else 1
+            blocks = max(1, order_rows // (batches * batch_size)) if done else 1
             ready = _own_rows(stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows)
         for name, (lap, index) in stretch.places(done * global_batch).items() if streamed else ():
             if name in streamed:

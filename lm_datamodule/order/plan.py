@@ -51,7 +51,7 @@ class Plan:
     layout: Layout
     row_tokens: int
     epoch_rows: int
-    is_mix: bool
+    is_endless: bool
     shapes: Sequence[Shape]
     """In order, and the first from token 0."""
     skips: Mapping[int, int]
@@ -76,7 +76,7 @@ class Plan:
     def numbered(self, cursor: Cursor, saved: Batching | None) -> Cursor:
         """The cursor with the index that its batch has in this layout. `saved` is a checkpoint's last batching."""
         now = self.batching(cursor.tokens)
-        if not self.is_mix and self.max_tokens is None and cursor.position > self.epoch_rows:  # it had a budget
+        if not self.is_endless and self.max_tokens is None and cursor.position > self.epoch_rows:  # it had a budget
             laps, position = divmod(cursor.position, self.epoch_rows)
             cursor = replace(cursor, lap=cursor.lap + laps, position=position)
         if self.max_tokens is None and not self.skips and len(self.shapes) == 1:
@@ -142,7 +142,7 @@ class Plan:
         length = cursor.index + max(0, self.epoch_rows - cursor.position) // batching.global_batch
         if self.max_tokens is not None:
             length = _ENDLESS
-        elif self.is_mix:  # its epoch can end on a whole optimizer step, and leave no row out
+        elif self.is_endless:  # its epoch can end on a whole optimizer step, and leave no row out
             multiple = self.layout.epoch_multiple or self.layout.accumulate
             length = max(1, length // multiple) * multiple
         return max(0, min(length, self.layout.limit or _ENDLESS) - cursor.index)
@@ -178,7 +178,7 @@ class Plan:
             return cursor
         steps, step_rows = self.skips[cursor.step], batching.global_batch * batching.accumulate
         cursor, rows = replace(cursor, last_skip=cursor.step), steps * step_rows
-        if self.is_mix:  # its order does not go by epochs, so they keep their length
+        if self.is_endless:  # its order does not go by epochs, so they keep their length
             return replace(cursor, consumed=cursor.consumed + rows)
         batches_left = max(0, self.epoch_rows - cursor.position) // batching.global_batch
         steps_left = -(-batches_left // batching.accumulate)

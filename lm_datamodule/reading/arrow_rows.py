@@ -1,6 +1,8 @@
 """Rows of Parquet and Arrow files, and of `datasets` objects."""
 
 import contextlib
+import itertools
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +15,7 @@ from lm_datamodule.base.storage import REQUEST_BYTES, File
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Table, path_to, reach
 from lm_datamodule.reading.features import decoder_for, features_in
+from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.values import ABSENT
@@ -110,8 +113,8 @@ def _decoded_bytes(array: Any) -> int:
     return int(array.nbytes)
 
 
-def parquet_tables(file: File, picker: Picker, part: int, parts: int) -> Iterator[Table]:
-    """The rows of one of `parts` runs of row groups."""
+def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> Iterator[Table]:
+    """The rows of a part's run of row groups: its share of them, or those that start in its share of the bytes."""
     import pyarrow.parquet
 
     # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
@@ -120,7 +123,11 @@ def parquet_tables(file: File, picker: Picker, part: int, parts: int) -> Iterato
         open_parquet = partial(pyarrow.parquet.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
         parquet = open_parquet()
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
-        low, high = part * len(groups) // parts, (part + 1) * len(groups) // parts
+        low, high = (index * len(groups) // part.count for index in (part.index, part.index + 1))
+        if by_bytes:
+            starts = list(itertools.accumulate(map(_first_byte, groups), max))  # an empty group may say 0
+            low, high = (bisect_left(starts, index * file.size // part.count) for index in (part.index, part.index + 1))
+            part.parquet_bytes = [*starts, file.size][high] - [*starts, file.size][low]
         keys, features = needed_keys(parquet.schema_arrow.names, picker), features_in(parquet.schema_arrow)
         line = 1 + sum(group.num_rows for group in groups[:low])
         for number, group in enumerate(groups[low:high], low):
@@ -130,6 +137,11 @@ def parquet_tables(file: File, picker: Picker, part: int, parts: int) -> Iterato
                 reader.iter_batches(rows, [number], keys, use_threads=False), features, picker, line
             )
             line += group.num_rows
+
+
+def _first_byte(group: Any) -> int:
+    first = group.column(0)
+    return int(first.dictionary_page_offset or first.data_page_offset)
 
 
 def arrow_file_tables(file: File, picker: Picker) -> Iterator[Table]:

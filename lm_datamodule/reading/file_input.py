@@ -1,5 +1,6 @@
 """A file as an input: the reader for its format, and the range of bytes of each part."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,9 @@ from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.text_rows import after_blank_line, text_tables
 
 PART_BYTES = 128 << 20
+# These decide a stream's pieces, and so its order: checkpoints imply them.
+PIECE_BYTES, _PARQUET_PIECES, _PROBES = 8 << 20, 128, (1 << 16, 1 << 20)
+_COUNTED_BYTES = 1 << 30
 _PARTITION = re.compile(r"([^/\\=]+)=([^/\\]*)[/\\]")
 _POINTER_BYTES = 1024  # Git LFS's limit
 
@@ -45,6 +49,8 @@ class FileInput:
     rules: RowRules
     document: Document = "file"
     """What a document of plain text is."""
+    is_streamed: bool = False
+    """Its parts are a stream's pieces, each of which is read without those before it."""
 
     @property
     def name(self) -> str:
@@ -57,7 +63,8 @@ class FileInput:
     @cached_property
     def reading(self) -> str:
         document = self.document if self.format == "text" else ""
-        return f"{self.format}{self.compression} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
+        way = f"{self.format}{self.compression}{' streamed' * self.is_streamed}"
+        return f"{way} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
 
     @cached_property
     def compression(self) -> str:
@@ -71,11 +78,21 @@ class FileInput:
 
     def parts(self) -> int:
         by_bytes = self.format in ("text", "jsonl") and not self.compression and text.is_utf8(self.encoding)
-        return max(1, -(-self.size // PART_BYTES)) if by_bytes or self.format == "parquet" else 1
+        if not by_bytes and self.format != "parquet":
+            return 1
+        if not self.is_streamed:
+            return max(1, -(-self.size // PART_BYTES))
+        pieces = max(1, -(-self.size // PIECE_BYTES))
+        return pieces if by_bytes else min(pieces, _PARQUET_PIECES)  # each piece reads the whole footer
 
     def place(self, line: int, start: int = 0) -> str:
-        line += sum(map(text.count_lines, text.byte_chunks(self.file, "", 0, start))) if start else 0
-        return f"{self.name}, {'row' if self.format in BINARY_TABLES else 'line'} {line}"
+        if (before := self.lines_before(start)) is None:
+            return f"{self.name}, line {line} after byte {start}"
+        return f"{self.name}, {'row' if self.format in BINARY_TABLES else 'line'} {before + line}"
+
+    def lines_before(self, start: int) -> int | None:
+        """None where a stream would have to read too much to count them."""
+        return None if self.is_streamed and start > _COUNTED_BYTES else _count_lines(self.file, start)
 
     def check_unchanged(self) -> None:
         self.file.checked(self.digest)
@@ -98,7 +115,7 @@ class FileInput:
             self._refuse_pointer()
             if self.format == "arrow":
                 return arrow_file_tables(self.file, picker)
-            return parquet_tables(self.file, picker, part.index, part.count)
+            return parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
         # Spark and C4 name JSONL so. Read by line, a broken row costs no others.
         is_by_line = (
             self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.CHUNK_BYTES))
@@ -136,7 +153,7 @@ class FileInput:
             yield chunk
 
     def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
-        part.start, part.stop, part.lines = 0, self.size, 0
+        part.start, part.stop, part.lines = 0, self.size * (part.count == 1), 0
         if part.count == 1:
             yield from text.byte_chunks(self.file, self.compression)
             return
@@ -146,8 +163,11 @@ class FileInput:
             if index in (0, part.count):
                 return self.size if index else 0
             at = self.size * index // part.count
-            found = boundary(self.file.read(at, min(at + text.CHUNK_BYTES, self.size * (index + 1) // part.count)))
-            return None if found is None else at + found
+            for size in _PROBES:
+                found = boundary(self.file.read(at, min(at + size, self.size * (index + 1) // part.count)))
+                if found is not None:
+                    return at + found
+            return None
 
         if (start := start_of(part.index)) is not None:
             later = map(start_of, range(part.index + 1, part.count + 1))
@@ -155,6 +175,11 @@ class FileInput:
             for chunk in text.byte_chunks(self.file, "", part.start, part.stop):
                 part.lines += text.count_lines(chunk)
                 yield chunk
+
+
+@functools.lru_cache(maxsize=256)  # the rows of a traced step are in a few pieces
+def _count_lines(file: File, stop: int) -> int:
+    return sum(map(text.count_lines, text.byte_chunks(file, "", 0, stop))) if stop else 0
 
 
 def after_line_end(data: bytes) -> int | None:

@@ -13,7 +13,7 @@ from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import FileError, LineError
 
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
-BUNDLE_ABOVE, _SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
+BUNDLE_ABOVE, SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
 
 T = TypeVar("T")
 
@@ -68,7 +68,14 @@ class Part:
     """Its range of bytes, once it is being read."""
     lines: int = 0
     """The line ends read so far, where the input is cut by bytes."""
+    parquet_bytes: int = 0
+    """How much of a Parquet file its row groups take."""
     tally: Tally = field(default_factory=Tally)
+
+    @property
+    def covered_bytes(self) -> int:
+        """How much of the input it stands for, once it has been read."""
+        return self.input.size if self.count == 1 else self.parquet_bytes or self.stop - self.start
 
     def tables(self, columns: Columns) -> Iterator[Table]:
         return self.guarded(self._tables(columns))
@@ -126,7 +133,7 @@ def jobs_of(inputs: Sequence[Input]) -> list[list[Part]]:
     jobs: list[list[Part]] = []
     is_open = False
     for input in inputs:
-        if len(inputs) > BUNDLE_ABOVE and input.size < _SMALL_BYTES:
+        if len(inputs) > BUNDLE_ABOVE and input.size < SMALL_BYTES:
             if not is_open:
                 jobs.append([])
             jobs[-1].append(Part(input))

@@ -72,7 +72,6 @@ class ShardSet:
     def evidence(self) -> dict[str, Evidence]:
         """`contents` has only samples of each file. Ask after `index`, if that is used, to have the indexes too."""
         files = [shard.file for shard in self.corpus.files]
-        stamped = [file for file in files if file.remote and file.stamp]
         indexes = [redact(location) for file in files if (location := index_location(file.location))]
 
         def hashes(names: list[str]) -> Evidence:
@@ -80,9 +79,7 @@ class ShardSet:
             return Evidence(numbers, [(names[number], self._digests[names[number]]) for number in numbers])
 
         found = {"shards": hashes([file.name for file in files]), "indexes": hashes(indexes)}
-        found["etags"] = Evidence(
-            [file.name for file in stamped], [(file.name, content_key(file.stamp.strip('"'))) for file in stamped]
-        )
+        found["etags"] = Evidence.of_etags(files)
         return {kind: evidence for kind, evidence in found.items() if evidence.contents}
 
     def _refuse_masks(self, masks: list[File]) -> None:

@@ -66,7 +66,7 @@ def count_lines(data: bytes) -> int:
 
 def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
     """The file's content. `start` and `stop` are for files that are not compressed."""
-    with file.open() as raw, contextlib.ExitStack() as cleanup:
+    with file.open(stop=stop) as raw, contextlib.ExitStack() as cleanup:
         if not compression or not file.size:
             if start:
                 raw.seek(start)

@@ -87,8 +87,8 @@ def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, flo
             tokens=trained[name] * data.row_tokens,
             token_share=trained[name] / max(1, trained.total()),
             loss_share=targets[name] / (sum(targets.values()) or 1),
-            passes=given.get(name, 0) / max(1, data.sizes[name]),
-            bytes_per_token=_bytes_per_token(member.train.stream, token_bytes),
+            passes=given.get(name, 0) / max(1, member.train.pass_rows),
+            bytes_per_token=_bytes_per_token(member.train.holding(0).stream, token_bytes),
         )
         for name, member in data.members.items()
     ]

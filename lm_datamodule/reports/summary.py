@@ -136,22 +136,27 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
     except NoBatch as error:  # the sizes are then just what the user needs to see
         problem = str(error)
     else:
-        targets_per_row = {name: usages[name, "train"].targets / max(1, size) for name, size in data.sizes.items()}
+        sampled = {name: member.train.holding(0).rows.count for name, member in data.members.items()}
+        targets_per_row = {name: usages[name, "train"].targets / max(1, rows) for name, rows in sampled.items()}
         run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
     passes = {own.source: own.passes for own in run.sources} if run else {}
     splits = []
     for name, member in data.members.items():
-        for split, opened in member.splits.items():
+        for split, whole in member.splits.items():
+            opened = whole.holding(0)  # a stream is estimated from its first group
+            scale = whole.pass_rows / opened.rows.count if whole.groups else 1
             rows, index = opened.rows.count, opened.collection.index
             usage, positions = usages[name, split], max(1, rows * data.row_tokens)
             splits.append(
                 SplitSummary(
                     source=name,
                     split=split,
-                    files=len(opened.collection.contents),
-                    documents=None if index is None else int(opened.stream.documents(index["starts"])[1].sum()),
-                    tokens=opened.stream.size,
-                    rows=rows,
+                    files=len(whole.collection.contents),
+                    documents=None
+                    if index is None
+                    else round(int(opened.stream.documents(index["starts"])[1].sum()) * scale),
+                    tokens=round(opened.stream.size * scale),
+                    rows=whole.pass_rows,
                     truncated=opened.truncated,
                     dropped=opened.dropped,
                     padding_share=1 - usage.inputs / positions if rows else 0.0,
@@ -163,6 +168,10 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
                 )
             )
     notes = {name: list(member.notes) for name, member in data.members.items()}
+    for name, member in data.members.items():
+        if (groups := member.train.groups) is not None:
+            read = Note(groups.pieces_read, "piece", "of the stream read so far: its sizes are estimates")
+            notes[name] += [read, *groups.findings.notes()]
     batch_size, seq_len = layout.batch_size, data.options.seq_len
     if run is not None and len(run.phases) == 1:
         batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len

@@ -17,7 +17,7 @@ from lm_datamodule.order.timeline import Timeline
 from lm_datamodule.resume.restore import new_run, restored_run
 from lm_datamodule.resume.state import state_in
 from lm_datamodule.rows.block import IGNORE, Block
-from lm_datamodule.rows.windows import Windows
+from lm_datamodule.rows.grouped import divided
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Codec
 
@@ -96,11 +96,16 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 
 def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
     train, number = data.members[name].train, row * parts + part
-    rows = train.rows.divided(parts) if isinstance(train.rows, Windows) else train.rows
+    group = train.holding(row)
+    if train.groups is not None:
+        ((_, _, first, _),) = train.groups.locate(np.array([row]))
+        number -= first * parts
+    rows = divided(group.rows, parts)
+    assert rows is not None
     block = rows.gather(np.array([number]))
     codec = data.vocabulary.codec if data.vocabulary.size is not None else None
     runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *_runs(block, line, codec)]]
-    places = (place for start, stop in rows.ranges(number) for place in train.collection.places(start, stop))
+    places = (place for start, stop in rows.ranges(number) for place in group.collection.places(start, stop))
     return {
         "source": name,
         "row": row,

@@ -40,9 +40,9 @@ class Course(NamedTuple):
 
 def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
     """For a run that has trained on so many tokens. Raises if a phase that is not over cannot fill its batches."""
-    options, is_mix = data.options, data.source.is_mix
+    options, is_endless = data.options, data.source.is_endless
     max_tokens = None if options.max_tokens is None else math.ceil(options.max_tokens)
-    plan = Plan(layout, data.row_tokens, data.epoch_rows, is_mix, options.shapes, options.skips, max_tokens)
+    plan = Plan(layout, data.row_tokens, data.epoch_rows, is_endless, options.shapes, options.skips, max_tokens)
     for start in [tokens, *(shape.after_tokens for shape in plan.shapes if shape.after_tokens > tokens)]:
         batching = plan.batching(start)
         size, ranks, parts = batching.batch_size, batching.ranks, batching.parts
@@ -52,7 +52,7 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
                 f"rank{'s' * (ranks > 1)} is no whole number of rows of seq_len={options.seq_len}. "
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
-        if not is_mix and data.epoch_rows < (1 if max_tokens else batching.global_batch):
+        if not is_endless and data.epoch_rows < (1 if max_tokens else batching.global_batch):
             (member,) = data.members.values()
             raise NoBatch(shortage(member.train, options, size, ranks, parts))
     return plan

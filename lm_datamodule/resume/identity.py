@@ -83,6 +83,8 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         if problems and old["version"] == 1 and member.whole_path:
             problems = list(_changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
+        if not (problems or common) and member.train.groups is not None and "progress" in old:
+            problems = list(filter(None, [member.train.groups.change_since(old["progress"])]))
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
             found.grown.extend([name] * (new["files"]["count"] > old["files"]["count"]))
@@ -101,7 +103,10 @@ def as_state_of_a_mix(state: Mapping[str, Any], data: OpenData) -> dict[str, Any
 
     def renamed(name: str) -> dict[str, Any]:
         given = cursor["lap"] * identity["rows"] + cursor["position"]
-        joining = Change(position=cursor["consumed"], weights={name: 1}, rows_given={name: given}, restarted=[])
+        position = cursor["consumed"]
+        if state["changes"]:  # a stream's order has been that of a Mix all along
+            given, position = 0, state["changes"][0]["position"]
+        joining = Change(position=position, weights={name: 1}, rows_given={name: given}, restarted=[])
         return {**state, "sources": ({**identity, "name": name},), "changes": (joining,)}
 
     def distance(name: str) -> tuple[bool, int, bool]:
@@ -116,13 +121,13 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    ignored = ("order_name", "version", "evidence", *_RESULTS, *member.idle_options)
+    ignored = ("order_name", "progress", "version", "evidence", *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):
         keys.remove("overlong")
     if "stride" in keys and (old.get("stride"), new.get("stride")) == (old["seq_len"], new["seq_len"]):
         keys.remove("stride")
-    for key in ["backend"] if "backend" in keys else keys:
+    for key in [key for key in ("backend", "stream") if key in keys][:1] or keys:
         if key == "files":
             yield _changed_files(old[key], member.train.collection.contents)
         elif key in _HASHES:

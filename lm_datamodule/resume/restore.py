@@ -56,6 +56,10 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
         changes, restarted = (), []
     order_names = {own["name"]: own["order_name"] for own in history.identities if own["name"] not in restarted}
     current = [own | {"order_name": order_names.get(own["name"], own["name"])} for own in identify(data).values()]
+    for own in history.identities:
+        name = next((name for name in data.members if data.source.stored_name(name) == own["name"]), None)
+        if name is not None and name not in restarted and (groups := data.members[name].train.groups) is not None:
+            groups.take_up(own["progress"])
     history.identities = list({own["name"]: own for own in (*history.identities, *current)}.values())
     schedule = schedule_at(data, data.shuffles(order_names), cursor, changes, restarted)
     return Run(data, history, schedule, cursor, Status.RESTORED)

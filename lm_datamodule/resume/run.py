@@ -119,7 +119,15 @@ class Run:
                 "layouts": () if layout is None else (vars(layout),),
                 "skips": tuple({"step": step, "steps": steps} for step, steps in (skips | self.history.skips).items()),
                 "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
-                "sources": tuple(self.history.identities),
+                "sources": tuple(self._identities_at(cursor)),
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
+
+    def _identities_at(self, cursor: Cursor) -> list[Identity]:
+        given, progress = self.schedule.rows_given(cursor.consumed), {}
+        for name, member in self._data.members.items():
+            if member.train.groups is not None:
+                own = member.train.groups.progress(given.get(name, 0))
+                progress[self._data.source.stored_name(name)] = {"progress": own}
+        return [own | progress.get(own["name"], {}) for own in self.history.identities]

@@ -5,8 +5,8 @@
     segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
     layouts     the fields of the `Layout` of its latest loop. Empty before the first
     skips       the entries of `skip` that are behind it
-    changes     a Mix's weights so far, each a `Change`. Empty for a single source
-    sources     the identity of each source, as `identity.identify` gives it
+    changes     a Mix's weights so far, each a `Change`. A stream has one, and any other single source none
+    sources     the identity of each source, as `identity.identify` gives it. A stream's also has its "progress"
     vocabulary  its "size", and as "name" the hash of which token has which id
 
 Its keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs both: it
@@ -92,7 +92,7 @@ def vocabulary_in(state: Mapping[str, Any]) -> tuple[int | None, str | None]:
 
 
 def is_of_a_mix(state: Mapping[str, Any]) -> bool:
-    return bool(state["changes"])
+    return bool(state["sources"][0]["name"])
 
 
 def state_in(checkpoint: Any) -> dict[str, Any]:

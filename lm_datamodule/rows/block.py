@@ -1,7 +1,8 @@
 """The rows of several batches, in compact dtypes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -71,6 +72,29 @@ class Block:
 def lines_of(rows: Ints, lines_per_row: int) -> Ints:
     """A padded pair is one row that takes two lines of a block, one after the other. Any other row takes one."""
     return rows if lines_per_row == 1 else (rows[:, None] * lines_per_row + np.arange(lines_per_row)).ravel()
+
+
+def merged_blocks(places: Sequence[Ints], blocks: Sequence[Block]) -> Block:
+    """One block, in which the rows of `blocks[i]` stand at `places[i]`."""
+    lines_per_row, lines = len(blocks[0].tokens) // len(places[0]), sum(len(block.tokens) for block in blocks)
+
+    def merged(arrays: list[Any]) -> Array:
+        out = np.empty((lines, *arrays[0].shape[1:]), np.result_type(*arrays))
+        for where, array in zip(places, arrays):
+            out[lines_of(where, lines_per_row)] = array
+        return out
+
+    whole = Block(merged([block.tokens for block in blocks]))
+    if any(block.targets is not None for block in blocks):
+        whole.targets = merged([block.writable_targets() for block in blocks])
+        whole.counts = merged([block.target_counts() for block in blocks])
+    if any(block.lengths is not None for block in blocks):
+        full = np.array(whole.tokens.shape[1] - 1)
+        whole.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
+    if blocks[0].position_ids is not None:
+        whole.position_ids = merged([block.position_ids for block in blocks])
+        whole.document_ids = merged([block.document_ids for block in blocks])
+    return whole
 
 
 def check_row_numbers(rows: Ints, count: int) -> None:

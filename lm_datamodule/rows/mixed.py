@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.rows.block import Block, Rows, check_row_numbers, lines_of
+from lm_datamodule.base.arrays import Ints, edges_of
+from lm_datamodule.rows.block import Block, Rows, check_row_numbers, merged_blocks
 
 
 class Mixed:
@@ -21,25 +21,8 @@ class Mixed:
         check_row_numbers(rows, self.count)
         sources = self._sources(rows)
         places, blocks = zip(*((where, member.gather(own)) for member, where, own in self._divide(rows, sources)))
-        lines_per_row = len(blocks[0].tokens) // len(places[0])
-        sources = sources.repeat(lines_per_row)
-
-        def merged(arrays: list[Array]) -> Array:
-            out = np.empty((len(sources), *arrays[0].shape[1:]), np.result_type(*arrays))
-            for where, array in zip(places, arrays):
-                out[lines_of(where, lines_per_row)] = array
-            return out
-
-        mixed = Block(merged([block.tokens for block in blocks]), source_ids=sources)
-        if any(block.targets is not None for block in blocks):
-            mixed.targets = merged([block.writable_targets() for block in blocks])
-            mixed.counts = merged([block.target_counts() for block in blocks])
-        if any(block.lengths is not None for block in blocks):
-            full = np.array(mixed.tokens.shape[1] - 1)
-            mixed.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
-        if blocks[0].position_ids is not None:
-            mixed.position_ids = merged([block.position_ids for block in blocks])
-            mixed.document_ids = merged([block.document_ids for block in blocks])
+        mixed = merged_blocks(places, blocks)
+        mixed.source_ids = sources.repeat(len(mixed.tokens) // len(rows))
         return mixed
 
     def read_soon(self, rows: Ints) -> None:

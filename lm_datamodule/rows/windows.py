@@ -15,7 +15,7 @@ from lm_datamodule.rows.block import Block, Usage, check_row_numbers
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
 # Every rank counts the targets of a whole step. These bound that work, with an index and by reading the tokens.
-_COUNTED_ROWS, _COUNTED_TOKENS, _FEWEST_COUNTED_ROWS = 4096, 1 << 18, 64
+COUNTED_ROWS, _COUNTED_TOKENS, _FEWEST_COUNTED_ROWS = 4096, 1 << 18, 64
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Windows:
         if self.boundaries is None:
             return math.inf
         if self.boundaries.index is not None:
-            return _COUNTED_ROWS
-        return min(_COUNTED_ROWS, max(_FEWEST_COUNTED_ROWS, _COUNTED_TOKENS // self.seq_len))
+            return COUNTED_ROWS
+        return min(COUNTED_ROWS, max(_FEWEST_COUNTED_ROWS, _COUNTED_TOKENS // self.seq_len))
 
     def count_targets(self, rows: Ints) -> Ints:
         numbers = self._numbers(rows)

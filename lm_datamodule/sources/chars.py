@@ -10,7 +10,7 @@ from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.text_files import TextFileSource
 from lm_datamodule.sources.vocabulary import Vocabulary
-from lm_datamodule.sources.windowed import open_windows, tail_splits
+from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -38,16 +38,20 @@ class Chars(TextFileSource):
 
     def open(self, context: OpenContext) -> OpenSource:
         selection = self._selection(context)
-        encoded = encode_splits(
-            self._file_inputs(selection, context), CharacterEncoder(self._alphabet(context)), context
-        )
+        self._check_formats(selection, context)
+        encoder = CharacterEncoder(self._alphabet(context))
+        with self._hashed_inputs(selection.files, selection, context, encoder) as inputs:
+            encoded = encode_splits(inputs, encoder, context)
         fractions = self._fractions(context, encoded)
         spans = tail_splits(encoded["train"], fractions, fraction_counts_documents=False)
-        return self._with_notes(open_windows(encoded, spans, fractions, context, 0, {}), selection)
+        return self._with_notes(RowCutter.of(context, 0).open(encoded, spans, fractions, context.cache, {}), selection)
 
     def _alphabet(self, context: OpenContext) -> Alphabet:
         if self.characters is not None or self.alphabet != "corpus":
             return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
-        inputs = [input for found in self._file_inputs(self._selection(context), context).values() for input in found]
-        key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
-        return Alphabet(context.cache.memo.recall(key, partial(characters_in, inputs)))
+        selection = self._selection(context)
+        self._check_formats(selection, context)
+        with self._hashed_inputs(selection.files, selection, context, None) as found:
+            inputs = [input for own in found.values() for input in own]
+            key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
+            return Alphabet(context.cache.memo.recall(key, partial(characters_in, inputs)))

@@ -18,16 +18,22 @@ def refuse_leaks(source: Source, members: Mapping[str, OpenSource]) -> None:
         digest: source.about(name, f"the same content trains as {file}")
         for name, member in members.items()
         if source.trains_on(name)
-        for file, digest in member.train.collection.contents
+        for file, digest in _known_contents(member.train)
     }
     for name, member in members.items():
         for split, opened in member.splits.items():
             for file, digest in opened.collection.contents if opened.collection is not member.train.collection else ():
+                digest = digest if digest in trained or member.train.groups else file
                 if digest in trained:
                     held_out = source.about(name, f"{file} is {split} data")
                     raise ConfigError(
                         f"Evaluation would see training data: {held_out}, but {trained[digest]}. Leave it out of one."
                     )
+
+
+def _known_contents(train: OpenSplit) -> list[tuple[str, str]]:
+    """A stream's files are not hashed, so only their names can show that another source holds one out."""
+    return [(file, digest if train.groups is None else file) for file, digest in train.collection.contents]
 
 
 def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) -> None:
@@ -38,7 +44,7 @@ def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) ->
     holders: dict[str, tuple[str, list[float | None]]] = {}
     for name, member in members.items():
         held = [member.identity.get(option) for option in ("val_fraction", "test_fraction")]
-        for file, digest in member.train.collection.contents if len(members) > 1 else ():
+        for file, digest in _known_contents(member.train) if len(members) > 1 else ():
             other, theirs = holders.setdefault(digest, (name, held))
             if theirs != held and source.trains_on(name if any(theirs) else other):
                 warnings.warn(

@@ -24,6 +24,7 @@ from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
+    from lm_datamodule.sources.groups import StreamGroups
     from lm_datamodule.sources.source import Source
 
 HASHED_BYTES = 4 << 30
@@ -108,6 +109,17 @@ class OpenSplit:
     """Those of the dropped that have no target at any length."""
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
+    groups: "StreamGroups | None" = None
+    """A stream's tokens are in these, and not in `collection` or `stream`."""
+
+    @property
+    def pass_rows(self) -> int:
+        """The rows of one pass. For a stream that is an estimate, for which its first group is encoded."""
+        return self.rows.count if self.groups is None else self.groups.pass_rows
+
+    def holding(self, row: int) -> "OpenSplit":
+        """What has the tokens of that row: this, or one of a stream's groups."""
+        return self if self.groups is None else self.groups.split_at(row)
 
     def documents(self, index: Arrays) -> Ints:
         """The numbers of those that have a token in the split. `index` is the collection's."""

@@ -141,7 +141,7 @@ class FileSource(SingleSource):
 def encode_splits(
     inputs: Mapping[Split, Sequence[Input]], encoder: Encoder, context: OpenContext
 ) -> dict[Split, Encoded]:
-    encoded = {split: Encoded(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
+    encoded = {split: Encoded.of(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
     for split, collection in encoded.items():
         if not collection.corpus.size:
             filtered = collection.findings.counts["filtered"]

@@ -71,6 +71,12 @@ class Mix(Source):
         self._check_names(self._max_passes, "max_passes")
         if any(passes <= 0 for passes in self._max_passes.values()):
             raise ConfigError(f"max_passes={self.max_passes} must be above 0. To leave a source out, give it weight 0.")
+        for name in (name for name, member in self.members.items() if member.is_streamed):
+            problem = f'Mix source "{name}" is a stream, whose size is not known'
+            if self.weights is None:
+                raise ConfigError(f"{problem}, so weights cannot go by size or temperature. Give the Mix weights.")
+            if name in self._max_passes:
+                raise ConfigError(f"{problem}, so max_passes cannot apply to it. Name only the other sources there.")
 
     @property
     def members(self) -> Mapping[str, SingleSource]:
@@ -87,6 +93,10 @@ class Mix(Source):
     @property
     def is_paired(self) -> bool:
         return any(member.is_paired for member in self.members.values())
+
+    @property
+    def is_streamed(self) -> bool:
+        return any(member.is_streamed for member in self.members.values())
 
     @property
     def has_caps(self) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.rows.windows import Windows
+from lm_datamodule.rows.grouped import divided
 from lm_datamodule.sources.checks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.context import OpenContext, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
@@ -23,7 +24,10 @@ class OpenData:
         refuse_leaks(self.source, self.members)
         warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
-        self.epoch_rows = self.source.rows_per_epoch(self.sizes)
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.source.rows_per_epoch({name: member.train.pass_rows for name, member in self.members.items()})
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -42,14 +46,12 @@ class OpenData:
     def divided_rows(self, parts: int) -> Rows:
         """The training rows, each as so many shorter ones. Only windows can be divided: other members have none."""
         trains = [member.train.rows for member in self.members.values()]
-        if parts == 1:
-            return self.source.joined_rows(trains)
-        return self.source.joined_rows([own.divided(parts) if isinstance(own, Windows) else None for own in trains])
+        return self.source.joined_rows([divided(own, parts) for own in trains])
 
     def divided_sizes(self, parts: int) -> dict[str, int]:
         """How many of `divided_rows` each member has."""
-        members = self.source.members
-        return {name: 0 if parts > 1 and members[name].is_padded else size * parts for name, size in self.sizes.items()}
+        rows = {name: divided(member.train.rows, parts) for name, member in self.members.items()}
+        return {name: 0 if own is None else own.count for name, own in rows.items()}
 
     def has(self, split: Split) -> bool:
         return any(split in member.splits for member in self.members.values())
@@ -67,7 +69,12 @@ class OpenData:
         """Each member's order. Its key is hashed from its stored name, or from what `order_names` has for that."""
         shuffles = {}
         for name, member in self.members.items():
-            stored = self.source.stored_name(name)
-            key = order_key(self.options.seed, (order_names or {}).get(stored, stored))
-            shuffles[name] = Shuffle(self.sizes[name], key if self.options.shuffle else None, member.train.locality)
+            stored, train = self.source.stored_name(name), member.train
+            key = (
+                order_key(self.options.seed, (order_names or {}).get(stored, stored)) if self.options.shuffle else None
+            )
+            if train.groups is None:
+                shuffles[name] = Shuffle(self.sizes[name], key, train.locality)
+            else:
+                shuffles[name] = GroupShuffle(self.sizes[name], key, locate=train.groups.locate)
         return shuffles

@@ -26,7 +26,7 @@ from lm_datamodule.rows.windows import Boundaries
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
 from lm_datamodule.sources.files import FileSource, encode_splits
 from lm_datamodule.sources.vocabulary import Vocabulary
-from lm_datamodule.sources.windowed import open_packed, open_windows, tail_splits
+from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
 # Evaluation mixes the rows of this many runs at a time, each from a random place. A remote run takes one request.
 _EVAL_RUNS, _EVAL_RUN_TOKENS, _EVAL_RUN_ROWS = 64, 1 << 17, 16
@@ -97,12 +97,10 @@ class Shards(FileSource):
             "eos_id": self.eos_id if options.isolate_documents else None,
             "bos_id": self.bos_id if options.isolate_documents else None,
         }
-        if self.pack:  # a row that took documents from all over would need every remote shard at once
-            opened = open_packed(
-                collections, spans, fractions, context, vocabulary.pad_id, identity, keeps_shards_apart=True
-            )
-        else:
-            opened = open_windows(collections, spans, fractions, context, vocabulary.pad_id, identity, delimiters)
+        cutter = RowCutter.of(
+            context, vocabulary.pad_id, packs=self.pack, delimiters=delimiters, keeps_shards_apart=True
+        )
+        opened = cutter.open(collections, spans, fractions, context.cache, identity)
         splits = {
             split: dataclasses.replace(found, locality=self._locality(split, found, options))
             for split, found in opened.splits.items()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked
 from lm_datamodule.options import Options
+from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
@@ -25,7 +26,6 @@ class Source(Checked, ABC):
     backend: str
     """What a mapping calls this kind of source."""
     is_mix: ClassVar[bool]
-    """A Mix's order goes on through the ends of epochs, and through the restart of a member."""
 
     def as_mapping(self) -> dict[str, Any]:
         """Its options, and what it takes to make the same class of them again."""
@@ -45,6 +45,10 @@ class Source(Checked, ABC):
             raise ConfigError('batch_format="tuple" cannot say which targets are of which pair. Use "dict" or "hf".')
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
+        for name, member in self.members.items():
+            if member.is_streamed and options.test_fraction and getattr(member, "test_path", None) is None:
+                problem = self.about(name, "test_fraction needs the size of the data, which a stream does not know")
+                raise ConfigError(f"{problem}. Give it a test_path.")
         shapes = options.shapes
         for shape, stop in zip(shapes, [*(own.after_tokens for own in shapes[1:]), math.inf]):
             for name in self.members_with_weight(shape.after_tokens, stop) if shape.parts > 1 else ():
@@ -63,6 +67,16 @@ class Source(Checked, ABC):
     def trains_on(self, name: str) -> bool:
         """Whether training ever reads that member."""
         return name in self.members_with_weight(0, math.inf)
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether some member is encoded just ahead of training."""
+        return False
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether its order goes on through the ends of epochs."""
+        return self.is_mix or self.is_streamed
 
     @property
     def has_caps(self) -> bool:
@@ -226,5 +240,14 @@ class SingleSource(Source):
         (own,) = (found for found in rows if found is not None)
         return own
 
-    def schedule(self, shuffles: Mapping[str, Shuffle], *_: Any) -> Schedule:
+    def schedule(
+        self,
+        shuffles: Mapping[str, Shuffle],
+        position_at: PositionAt,
+        position: int,
+        past: Sequence[Change],
+        restarted: Sequence[str],
+    ) -> Schedule:
+        if self.is_streamed:
+            return MixSchedule(shuffles, {0: {self.backend: 1}}, {}, past, position, restarted)
         return EpochSchedule(self.backend, shuffles[self.backend])

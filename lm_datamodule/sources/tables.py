@@ -1,7 +1,7 @@
 """The options of the sources that read the rows of tables and data sets, and tokenize them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -78,6 +78,10 @@ class TableSource(TextFileSource):
     def _paths(self) -> dict[Split, Any]:
         if not is_a_download(self.dataset) or (files := downloaded_files(self.dataset, self.subset)) is None:
             return super()._paths()
+        return self._paths_of_splits(files)
+
+    def _paths_of_splits(self, files: Mapping[str, list[str]]) -> dict[Split, Any]:
+        """From the files of each of a data set's own splits."""
         names = chosen_splits(self.dataset, list(files), self.split, self.val_split, self.test_split)
         return {split: files[name] for split, name in names.items()} | super()._paths()
 
@@ -85,20 +89,22 @@ class TableSource(TextFileSource):
         self, encoder: Encoder, columns: Columns, context: OpenContext
     ) -> tuple[dict[Split, Encoded], Selection]:
         selection = self._selection(context)
-        inputs: dict[Split, Sequence[Input]] = {**self._file_inputs(selection, context)}
-        if self.dataset is not None and "train" not in inputs:
-            dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
-            names = chosen_splits(dataset.label, dataset.names, self.split, self.val_split, self.test_split)
-            for split, name in names.items():
-                if split not in inputs:
-                    inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]
-        encoded = encode_splits(inputs, encoder, context)
+        self._check_formats(selection, context)
+        with self._hashed_inputs(selection.files, selection, context, encoder) as found:
+            inputs: dict[Split, Sequence[Input]] = dict(found)
+            if self.dataset is not None and "train" not in inputs:
+                dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
+                names = chosen_splits(dataset.label, dataset.names, self.split, self.val_split, self.test_split)
+                for split, name in names.items():
+                    if split not in inputs:
+                        inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]
+            encoded = encode_splits(inputs, encoder, context)
         if self.allowed_special is None:
-            _refuse_many_spellings(encoded["train"])
+            refuse_many_spellings(encoded["train"])
         return encoded, selection
 
 
-def _refuse_many_spellings(encoded: Encoded) -> None:
+def refuse_many_spellings(encoded: Encoded) -> None:
     """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
     count = encoded.findings.counts["spelt"]
     if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.rows_read):

@@ -1,22 +1,29 @@
 """Tokenized text, in sliding windows or as packed documents."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.splits import Split, hashed_spans
 from lm_datamodule.encoding.documents import DocumentEncoder
+from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.file_input import Document
 from lm_datamodule.reading.file_names import format_of
+from lm_datamodule.reading.hub_files import hub_files, is_a_hub_name
 from lm_datamodule.reading.selection import Selection
+from lm_datamodule.reading.stream_pieces import listed_key
 from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext, OpenSource
-from lm_datamodule.sources.tables import TableSource
+from lm_datamodule.sources.downloads import announce_data_set
+from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.streamed import open_stream
+from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
 from lm_datamodule.sources.vocabulary import Vocabulary
-from lm_datamodule.sources.windowed import open_packed, open_windows, tail_splits
+from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
-_FEW_DOCUMENTS = 100
+_FEW_DOCUMENTS, _GROUP_PIECES = 100, 8
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -24,6 +31,7 @@ class Text(TableSource):
     """Plain text, where a file is a document; or JSONL, JSON, CSV, TSV and Parquet, where a row is."""
 
     has_default_tokenizer = True
+    can_stream = True
 
     backend: Literal["text"] = "text"
     column: str = "text"
@@ -35,9 +43,15 @@ class Text(TableSource):
     """End each document with EOS."""
     pack: bool = False
     """Rows of whole documents that do not see each other, in place of windows."""
+    stream: bool = False
+    """Encode just ahead of training, in place of all before it."""
+    shuffle_shards: int | None = None
+    """For a stream: how many pieces are shuffled together. None means 8."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._at_least(1, "shuffle_shards")
+        self._check_streaming()
         if self.template is not None:
             Template.parse(self.template)
             if self.column != Text.column:
@@ -54,6 +68,10 @@ class Text(TableSource):
     def is_packed(self) -> bool:
         return self.pack
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.stream
+
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
 
@@ -64,6 +82,13 @@ class Text(TableSource):
         tokenizer = context.tokenizer
         allowed = tokenizer.allowed(self.allowed_special)
         encoder = DocumentEncoder(tokenizer, allowed, self.column, self.template, self.append_eos)
+        cutter = RowCutter.of(context, self.vocabulary(context).pad_id, packs=self.pack)
+        identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
+        identity["column"] = self.column
+        if self.stream:
+            return self._open_stream(encoder, cutter, identity, context)
+        if is_a_hub_name(self.dataset):
+            announce_data_set(self.dataset, self.subset, self.revision, self.storage_options, context.cache.memo)
         encoded, selection = self._encode(encoder, encoder.columns, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
 
@@ -77,12 +102,38 @@ class Text(TableSource):
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
-        identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
-        identity |= {"column": self.column, "checksum": train.checksum}
-        opened = (open_packed if self.pack else open_windows)(
-            encoded, spans, fractions, context, self.vocabulary(context).pad_id, identity
-        )
+        opened = cutter.open(encoded, spans, fractions, context.cache, identity | {"checksum": train.checksum})
         return self._with_notes(opened, selection)
+
+    def _open_stream(
+        self, encoder: DocumentEncoder, cutter: RowCutter, identity: dict[str, Any], context: OpenContext
+    ) -> OpenSource:
+        selection = self._selection(context)
+        self._check_formats(selection, context)
+        files = dict(selection.files)
+        as_input = self._input_maker(selection, is_streamed=True)
+        inputs = [as_input(file, listed_key(file)) for file in files.pop("train")]
+        if not any(input.size for input in inputs):
+            raise DataError(f"The train data ({inputs[0].name}) is empty. Check path.")
+        with self._hashed_inputs(files, selection, context, encoder) as found:
+            held_out = encode_splits(found, encoder, context)
+        check = refuse_many_spellings if self.allowed_special is None else None
+        opened = open_stream(inputs, held_out, encoder, cutter, context, self.shuffle_shards or _GROUP_PIECES, check)
+        return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity), selection)
+
+    def _check_streaming(self) -> None:
+        if not self.stream and self.shuffle_shards is not None:
+            raise ConfigError("On Text, shuffle_shards goes with stream=True. Set that, or leave it out.")
+        for option in self._changed("fraction", "max_documents") if self.stream else ():
+            raise ConfigError(f"{option} needs the size of the data, which a stream does not know. Use max_tokens.")
+        if self.stream and self.dataset is not None and (not isinstance(self.dataset, str) or is_saved(self.dataset)):
+            raise ConfigError("stream=True reads files. Give dataset a Hub name, or give the files as path.")
+
+    def _paths(self) -> dict[Split, Any]:
+        if not (self.stream and is_a_hub_name(self.dataset)):
+            return super()._paths()
+        files = hub_files(self.dataset, self.subset, self.revision, self.storage_options)
+        return self._paths_of_splits(files)
 
     @property
     def _needs_tables(self) -> bool:
@@ -96,7 +147,7 @@ class Text(TableSource):
         idle, formats = super()._without_effect(selection), set(selection.formats.values())
         if "text" not in formats:
             idle["document"] = "there is no plain text, and a table's documents are its rows. Leave it out."
-        if self.dataset is None and formats == {"text"}:
+        if (self.dataset is None or self.stream) and formats == {"text"}:
             first, fix = selection.files["train"][0].name, "If they are tables, set format"
             if any(format_of(name) != "text" for name in selection.as_text):
                 fix = "To read only the folder's tables, name them with a glob"

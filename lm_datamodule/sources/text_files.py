@@ -1,14 +1,16 @@
 """The options of the sources that read text, and the inputs that they name."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.file_input import Document, FileInput
 from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions
 from lm_datamodule.reading.first_bytes import head_of, is_json_lines
@@ -16,6 +18,7 @@ from lm_datamodule.reading.folders import Wanted
 from lm_datamodule.reading.picker import RowRules
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.downloads import Downloads
 from lm_datamodule.sources.files import FileSource
 
 _SAMPLED_FILES = 9
@@ -24,6 +27,8 @@ _SAMPLED_FILES = 9
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TextFileSource(FileSource):
     """A source whose files hold text."""
+
+    can_stream: ClassVar[bool] = False
 
     format: Format | None = None
     """For files whose extension misleads."""
@@ -51,21 +56,30 @@ class TextFileSource(FileSource):
         selection.formats = {name: "text" if name in selection.as_text else self._format_of(name) for name in names}
         return selection
 
-    def _file_inputs(self, selection: Selection, context: OpenContext) -> dict[Split, list[FileInput]]:
+    def _check_formats(self, selection: Selection, context: OpenContext) -> None:
         """Options that cannot work are refused before any file is read whole."""
-        formats, rules = selection.formats, self._rules
+        formats = selection.formats
         for files in selection.files.values() if self.format is None else ():
             _refuse_misnamed_tables([file for file in files if formats[file.name] == "text" and file.size], context)
         for option, reason in self._without_effect(selection).items():
             if getattr(self, option) != getattr(type(self), option):
                 raise ConfigError(f"{option}={getattr(self, option)!r} has no effect, since {reason}")
-        return {
-            split: [
-                FileInput(file, digest, formats[file.name], self.encoding, rules, self._document)
-                for file, digest in zip(files, context.cache.memo.digests(files, context.runner))
-            ]
-            for split, files in selection.files.items()
-        }
+
+    def _input_maker(self, selection: Selection, is_streamed: bool = False) -> Callable[[File, str], FileInput]:
+        """From a file and its digest."""
+        way = self.encoding, self._rules, self._document, is_streamed
+        return lambda file, digest: FileInput(file, digest, selection.formats[file.name], *way)
+
+    @contextlib.contextmanager
+    def _hashed_inputs(
+        self, files: Mapping[Split, list[File]], selection: Selection, context: OpenContext, encoder: Encoder | None
+    ) -> Iterator[dict[Split, list[FileInput]]]:
+        """Encode them inside this block, while the downloads of the remote ones are still there."""
+        as_input = self._input_maker(selection)
+        with Downloads(
+            context, as_input, encoder, suggests_streaming=self.can_stream and not self.is_streamed
+        ) as found:
+            yield {split: found.inputs(own) for split, own in files.items()}
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         idle = list(self._without_effect(selection))

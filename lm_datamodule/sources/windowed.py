@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+import xxhash
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
+from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, tail_spans
 from lm_datamodule.corpus.stream import Stream, spans_of
+from lm_datamodule.options import Options
 from lm_datamodule.rows.documents import PackedDocuments, plan_rows
 from lm_datamodule.rows.windows import Boundaries, Windows
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
@@ -38,69 +42,71 @@ def tail_splits(
     return spans | {"train": spans_of([0], [stop])}
 
 
-def open_windows(
-    collections: Mapping[Split, Collection],
-    spans: Mapping[Split, Arrays],
-    fractions: SplitFractions,
-    context: OpenContext,
-    pad_id: int | None,
-    identity: Mapping[str, Any],
-    delimiters: Boundaries | None = None,
-) -> OpenSource:
-    """`spans` divide the training collection into splits. Any other collection is a whole split of its own."""
-    options, splits = context.options, {}
-    for split, (collection, stream) in _streams(collections, spans).items():
-        boundaries = None
-        if options.isolate_documents:
-            if delimiters is None and collection.index is None:
-                raise ConfigError(
-                    "isolate_documents needs to know where the documents in these token files start. Set eos_id if "
-                    "the delimiter follows each document (nanoGPT), or bos_id if it comes first (llm.c)."
-                )
-            boundaries = delimiters or Boundaries(collection.index)
-        stride = (options.stride if split == "train" else options.eval_stride) or options.seq_len
-        rows = Windows(
-            stream, options.seq_len, stride, split != "train", pad_id or 0, context.keeps_documents_apart, boundaries
-        )
-        splits[split] = OpenSplit(rows, collection, stream)
-    windows = {"stride": options.stride or options.seq_len, "isolate_documents": options.isolate_documents}
-    return OpenSource(splits, {**identity, **windows, **fractions.identity})
+@dataclass(frozen=True)
+class RowCutter:
+    """Cuts a stream of tokens into windows, or packs its documents."""
 
+    options: Options
+    keeps_documents_apart: bool
+    pad_id: int
+    packs: bool = False
+    delimiters: Boundaries | None = None
+    keeps_shards_apart: bool = False
+    """A packed row that took documents from all over would need every remote shard at once."""
 
-def open_packed(
-    collections: Mapping[Split, Collection],
-    spans: Mapping[Split, Arrays],
-    fractions: SplitFractions,
-    context: OpenContext,
-    pad_id: int | None,
-    identity: Mapping[str, Any],
-    keeps_shards_apart: bool = False,
-) -> OpenSource:
-    """As `open_windows`, for rows of whole documents."""
-    seq_len, splits = context.options.seq_len, {}
-    for split, (collection, stream) in _streams(collections, spans).items():
+    @classmethod
+    def of(cls, context: OpenContext, pad_id: int | None, **more: Any) -> Self:
+        return cls(context.options, context.keeps_documents_apart, pad_id or 0, **more)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        if self.packs:
+            return {"pack": True, "pad_token": self.pad_id}
+        options = self.options
+        return {"stride": options.stride or options.seq_len, "isolate_documents": options.isolate_documents}
+
+    def open(
+        self,
+        collections: Mapping[Split, Collection],
+        spans: Mapping[Split, Arrays],
+        fractions: SplitFractions,
+        cache: Cache,
+        identity: Mapping[str, Any],
+    ) -> OpenSource:
+        """`spans` divide the training collection into splits. Any other collection is a whole split of its own."""
+        splits = {}
+        for split in (split for split in SPLITS if split in spans or split in collections):
+            collection = collections["train" if split in spans else split]
+            own = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
+            splits[split] = self.split(collection, Stream(collection.corpus, own), split, cache)
+        return OpenSource(splits, {**identity, **self.identity, **fractions.identity})
+
+    def split(self, collection: Collection, stream: Stream, split: Split, cache: Cache) -> OpenSplit:
+        if not self.packs:
+            return OpenSplit(self._windows(collection, stream, split), collection, stream)
         if collection.index is None:
             raise ConfigError(
                 f"pack=True needs an index of the documents, such as Megatron's .idx, and {collection.contents[0][0]} "
                 "has none. Use isolate_documents with eos_id or bos_id."
             )
-        corpus = collection.corpus
-        edges = corpus.edges if keeps_shards_apart else np.array([0, corpus.size])
-        key = [collection.key, fractions if split in spans else None, split, seq_len, edges.tolist()]
+        corpus, seq_len = collection.corpus, self.options.seq_len
+        edges = corpus.edges if self.keeps_shards_apart else np.array([0, corpus.size])
+        cuts = xxhash.xxh3_128_hexdigest(np.concatenate([stream.spans["starts"], stream.spans["edges"], edges]).data)
         compute = functools.partial(plan_rows, stream, collection.index["starts"], seq_len, edges)
-        plan = context.cache.derive("packed documents", key, compute)
-        rows = PackedDocuments(corpus, plan, seq_len, pad_id or 0, split != "train")
+        plan = cache.derive("packed documents", [collection.key, cuts, len(edges), seq_len], compute)
+        rows = PackedDocuments(corpus, plan, seq_len, self.pad_id, split != "train")
         lone = int(plan["lone_tokens"][0])
-        splits[split] = OpenSplit(rows, collection, stream, dropped=lone, unanswered=lone)
-    return OpenSource(splits, {**identity, "pack": True, "pad_token": pad_id or 0, **fractions.identity})
+        return OpenSplit(rows, collection, stream, dropped=lone, unanswered=lone)
 
-
-def _streams(
-    collections: Mapping[Split, Collection], spans: Mapping[Split, Arrays]
-) -> dict[Split, tuple[Collection, Stream]]:
-    streams = {}
-    for split in (split for split in SPLITS if split in spans or split in collections):
-        collection = collections["train" if split in spans else split]
-        own = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
-        streams[split] = collection, Stream(collection.corpus, own)
-    return streams
+    def _windows(self, collection: Collection, stream: Stream, split: Split) -> Windows:
+        options, boundaries = self.options, None
+        if options.isolate_documents:
+            if self.delimiters is None and collection.index is None:
+                raise ConfigError(
+                    "isolate_documents needs to know where the documents in these token files start. Set eos_id if "
+                    "the delimiter follows each document (nanoGPT), or bos_id if it comes first (llm.c)."
+                )
+            boundaries = self.delimiters or Boundaries(collection.index)
+        stride = (options.stride if split == "train" else options.eval_stride) or options.seq_len
+        evaluating = split != "train"
+        return Windows(stream, options.seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)

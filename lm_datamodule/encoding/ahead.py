@@ -1,0 +1,105 @@
+"""Encoding a stream's pieces on threads, ahead of training. A node's processes share the work through the cache."""
+
+import atexit
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from filelock import Timeout
+
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.cache.bounded import TooLarge
+from lm_datamodule.cache.entry import Entry
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.encoding.jobs import encode_job, job_key
+from lm_datamodule.reading.stream_pieces import StreamPieces
+
+_THREADS = 4  # so that some download and parse while one has the tokenizer
+_THREAD_NAME, _EXIT_SECONDS = "lm_datamodule encoding", 10
+_is_exiting = threading.Event()
+
+
+class PieceEncoder:
+    """A thread passes over a piece that another process is encoding. If that process dies, its lock goes with it."""
+
+    def __init__(self, pieces: StreamPieces, encoder: Encoder, cache: Cache) -> None:
+        self.pieces, self.encoder, self.cache = pieces, encoder, cache
+        self._start_afresh()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PieceEncoder, (self.pieces, self.encoder, self.cache)
+
+    def start(self, numbers: Iterable[int]) -> list[Future[None]]:
+        """Have these pieces encoded, after those that were asked for before."""
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._start_afresh()
+        futures = []
+        with self._lock:
+            for number in numbers:
+                if number not in self._futures:
+                    self._futures[number] = Future()
+                    self._waiting.append((number, self._futures[number]))
+                    if self._threads < _THREADS:
+                        self._threads += 1
+                        threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True).start()
+                futures.append(self._futures[number])
+        return futures
+
+    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+        """Waits for them. A fault that a thread met is raised here, and the next call tries that piece again."""
+        try:
+            for future in self.start(numbers):
+                future.result()
+            return list(map(self._entry, numbers))
+        finally:
+            for number in numbers:
+                self._futures.pop(number, None)
+
+    def _start_afresh(self) -> None:
+        self._lock, self._threads, self._process = threading.Lock(), 0, os.getpid()
+        self._futures: dict[int, Future[None]] = {}
+        self._waiting: deque[tuple[int, Future[None]]] = deque()
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting or _is_exiting.is_set():
+                    self._threads -= 1
+                    return
+                number, future = self._waiting.popleft()
+            try:
+                if not self._is_taken(number):
+                    self._entry(number)
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+    def _is_taken(self, number: int) -> bool:
+        with self.cache.writing():
+            try:
+                with self.cache.lock(job_key(self.pieces.job(number), self.encoder, self.cache)).acquire(timeout=0):
+                    return False
+            except Timeout:
+                return True
+
+    def _entry(self, number: int) -> Entry:
+        job = self.pieces.job(number)
+        try:
+            return encode_job(job, self.encoder, self.cache)
+        except TooLarge as error:
+            raise ConfigError(f"{job[0].input.name}: {error}") from None
+
+
+@atexit.register
+def _let_pieces_finish() -> None:
+    """Python aborts if it shuts down while a thread is inside Arrow or a tokenizer."""
+    _is_exiting.set()
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,115 @@
+"""Remote text that is encoded whole. Its hash is needed before its tokens, and yet each byte is downloaded once."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
+
+import xxhash
+
+from lm_datamodule.base import remote
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import REQUEST_BYTES, File, hash_file
+from lm_datamodule.cache.memo import Memo
+from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.encoding.jobs import encode_job, progress_bar
+from lm_datamodule.reading.file_input import FileInput
+from lm_datamodule.reading.hub_files import hub_bytes
+from lm_datamodule.reading.inputs import SMALL_BYTES, jobs_of
+from lm_datamodule.sources.context import OpenContext, run_here
+
+LARGE_BYTES = 10**9
+"""From here on, a download is announced."""
+
+
+class Downloads:
+    """A remote file whose hash is not known is copied to the cache's folder, and hashed on the way.
+
+    A large one is then encoded, and its copy removed. Small ones share entries, so theirs stay until this is closed.
+    """
+
+    def __init__(
+        self,
+        context: OpenContext,
+        as_input: Callable[[File, str], FileInput],
+        encoder: Encoder | None,
+        suggests_streaming: bool,
+    ) -> None:
+        self._context, self._as_input, self._encoder, self._suggests = context, as_input, encoder, suggests_streaming
+        self._copies: dict[str, str] = {}
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._cleanup.close()
+
+    def inputs(self, files: Sequence[File]) -> list[FileInput]:
+        memo = self._context.cache.memo
+        if self._context.runner is not run_here or self._encoder is None or not any(file.remote for file in files):
+            return list(map(self._as_input, files, memo.digests(files, self._context.runner)))
+        digests = memo.digests(files, self._map, self._hash)
+        copied = (dataclasses.replace(file, download=self._copies.get(file.key, "")) for file in files)
+        return list(map(self._as_input, copied, digests))
+
+    def _map(self, function: Callable[[File], Any], files: Sequence[File]) -> Iterator[Any]:
+        """Over the files whose hashes are not known. One is downloaded while another is encoded."""
+        size, cache = sum(file.size for file in files if file.remote), self._context.cache
+        if not size:
+            yield from map(function, files)
+            return
+        if self._suggests:
+            _announce(files[0].name + f" and {len(files) - 1:,} more files" * (len(files) > 1), size)
+        with cache.writing():
+            cache.root.mkdir(parents=True, exist_ok=True)
+            self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="download-", dir=cache.root))
+        pool = ThreadPoolExecutor(2 if size > len(files) * SMALL_BYTES else 16)
+        self._cleanup.callback(pool.shutdown, cancel_futures=True)
+        with progress_bar(size) as bar:
+            for file, result in zip(files, pool.map(function, files)):
+                bar.update(file.size * file.remote)
+                yield result
+
+    def _hash(self, file: File) -> str:
+        if not file.remote or 4 * file.size > shutil.disk_usage(self._folder).free:  # then it is read twice
+            return hash_file(file)
+        digest = xxhash.xxh3_128()
+        with self._context.cache.writing(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as copy:
+            for start in range(0, file.size, REQUEST_BYTES):
+                copy.write(data := file.read(start, start + REQUEST_BYTES))
+                digest.update(data)
+        if file.size < SMALL_BYTES:
+            self._copies[file.key] = copy.name
+        elif self._encoder is not None:
+            for job in jobs_of([self._as_input(dataclasses.replace(file, download=copy.name), digest.hexdigest())]):
+                encode_job(job, self._encoder, self._context.cache)
+            os.unlink(copy.name)
+        return digest.hexdigest()
+
+
+def announce_data_set(
+    name: str, subset: str | None, revision: str | None, options: remote.StorageOptions, memo: Memo
+) -> None:
+    """Before the first download of a data set from the Hub. If the Hub cannot say, loading it will give the reason."""
+
+    def announce() -> bool:
+        with contextlib.suppress(ConfigError, DataError):
+            _announce(f"dataset={name!r}", hub_bytes(name, subset, revision, options))
+        return True
+
+    memo.recall(["announced", name, subset], announce)
+
+
+def _announce(subject: str, size: int) -> None:
+    if size >= LARGE_BYTES:
+        warnings.warn(
+            f"{subject}: {size / 1e9:,.1f} GB will be downloaded and encoded before the first batch. "
+            "With stream=True, training starts in seconds and reads only what it needs.",
+            stacklevel=2,
+        )

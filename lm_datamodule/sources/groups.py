@@ -1,0 +1,182 @@
+"""A stream's groups: how many rows each has, and the few that are open. All of it follows from the data and options."""
+
+import logging
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.errors import DataError, printable
+from lm_datamodule.encoding.ahead import PieceEncoder
+from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.findings import Findings
+from lm_datamodule.order.groups import PieceOrder
+from lm_datamodule.rows.block import SourceRows
+from lm_datamodule.sources.context import OpenSplit
+
+_OPEN_GROUPS = 4
+_FAIR_SAMPLE = 4
+"""The pieces that must have been read before the share of bad rows and files says something of the whole."""
+_log = logging.getLogger("lm_datamodule")
+
+
+class _Group(NamedTuple):
+    split: OpenSplit
+    covered_bytes: int
+    """How much of the files it stands for."""
+
+
+class StreamGroups:
+    """Encodes and opens each group when it is first asked for. Any thread may ask."""
+
+    def __init__(
+        self,
+        order: PieceOrder,
+        encoder: PieceEncoder,
+        rows_of: Callable[[Encoded], OpenSplit],
+        check: Callable[..., None],
+    ) -> None:
+        """`rows_of` cuts a group into rows. `check(number, encoded, entries)` raises if the group may not train."""
+        self._order, self._encoder, self._cut, self._check = order, encoder, rows_of, check
+        self._edges = [0]
+        """The rows before each group, as far as they are known."""
+        self._checksums: dict[int, str] = {}
+        self._pass_rows: int | None = None
+        self.findings = Findings([], [])
+        """Of the groups that this process has read."""
+        self._files_read: set[str] = set()
+        self.pieces_read = 0
+        self._open: dict[int, _Group] = {}
+        self._start_afresh()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lock": None, "_open": {}, "_process": None}
+
+    def locate(self, rows: Ints) -> Iterator[tuple[int, Ints, int, int]]:
+        """See `order.groups.Locate`."""
+        self._count_up_to(last := int(rows.max()))
+        edges = self._edges
+        for group in range(bisect_right(edges, int(rows.min())) - 1, bisect_right(edges, last)):
+            if len(where := np.flatnonzero((edges[group] <= rows) & (rows < edges[group + 1]))):
+                yield group, where, edges[group], edges[group + 1] - edges[group]
+
+    def rows_of(self, group: int) -> SourceRows:
+        return self._group(group).split.rows
+
+    def split_at(self, row: int) -> OpenSplit:
+        """The group that holds this row."""
+        self._count_up_to(row)
+        return self._group(bisect_right(self._edges, row) - 1).split
+
+    def note_use(self, first: int, last: int) -> None:
+        with self._own_lock():
+            self._open = {number: group for number, group in self._open.items() if number >= first}
+            if last + 1 not in self._open:
+                self._encode_ahead(last + 1)
+
+    @property
+    def pass_rows(self) -> int:
+        """An estimate from the first rows. The state keeps it."""
+        if self._pass_rows is None:
+            self._count_up_to(0)
+            groups = [self._group(number) for number in range(bisect_right(self._edges, 0))]
+            share = sum(own.covered_bytes for own in groups) / int(self._encoder.pieces.sizes[self._order.pieces].sum())
+            self._pass_rows = max(1, round(groups[-1].split.rows.count / share))
+        return self._pass_rows
+
+    def progress(self, rows_given: int) -> dict[str, Any]:
+        """For the state: the rows of each group up to that of the latest row, and a checksum of that one."""
+        groups = bisect_right(self._edges, min(rows_given, self._edges[-1]) - 1)
+        counts = tuple(np.diff(self._edges[: groups + 1]).tolist())
+        return {"group_rows": counts, "checksum": self._checksums.get(groups - 1), "pass_rows": self._pass_rows}
+
+    def change_since(self, progress: Mapping[str, Any]) -> str | None:
+        """In words, if the latest group of a state is now another."""
+        if progress["checksum"] is None:
+            return None
+        last = len(progress["group_rows"]) - 1
+        split = self._group(last).split
+        if (split.rows.count, self._checksums[last]) == (progress["group_rows"][last], progress["checksum"]):
+            return None
+        files = ", ".join(dict.fromkeys(name for name, _ in split.collection.contents[:8]))
+        return f"the stream gives other rows, so the tokenizer, the held-out data or a file has changed ({files})"
+
+    def take_up(self, progress: Mapping[str, Any]) -> None:
+        """Take a state's word for its groups, so that none of the earlier ones is read again."""
+        with self._own_lock():
+            if len(progress["group_rows"]) >= len(self._edges):
+                self._edges = [0, *np.cumsum(progress["group_rows"]).tolist()]
+            self._pass_rows = progress["pass_rows"] or self._pass_rows
+
+    def _start_afresh(self) -> None:
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._open = {}
+        self._ahead = -1
+        """The latest group that was started before it was needed."""
+
+    def _own_lock(self) -> threading.RLock:
+        if self._process != os.getpid():  # after a fork or a pickle
+            self._start_afresh()
+        return self._lock
+
+    def _count_up_to(self, row: int) -> None:
+        idle_pieces = 0
+        while self._edges[-1] <= row:
+            with self._own_lock():
+                if self._edges[-1] <= row:
+                    count = self._group(number := len(self._edges) - 1).split.rows.count
+                    self._edges.append(self._edges[-1] + count)
+                    idle_pieces = 0 if count else idle_pieces + len(self._order.group(number))
+            if idle_pieces >= len(self._order.pieces) * (2 if self._edges[-1] else 1):
+                raise self._no_rows()
+
+    def _no_rows(self) -> DataError:
+        name, filtered = self._encoder.pieces.job(0)[0].input.name, self.findings.counts["filtered"]
+        fix = f"filters left out {filtered:,} rows: loosen them." if filtered else "Lower seq_len, or leave out stream."
+        return DataError(
+            f"A whole pass over the stream ({name}) gives no row, apart from held-out text and its duplicates. {fix}"
+        )
+
+    def _encode_ahead(self, number: int) -> None:
+        if number != self._ahead:
+            self._ahead = number
+            self._encoder.start(self._order.group(number))
+
+    def _group(self, number: int) -> _Group:
+        with self._own_lock():
+            if number not in self._open:
+                if number == self._ahead:  # training has come to it, so keep the threads busy beyond it
+                    self._encode_ahead(number + 1)
+                self._open[number] = self._read(number)
+                self._open = dict(list(self._open.items())[-_OPEN_GROUPS:])
+            return self._open[number]
+
+    def _read(self, number: int) -> _Group:
+        pieces, source = self._order.group(number), self._encoder
+        entries = source.entries(pieces)
+        encoded = Encoded(list(map(source.pieces.job, pieces)), entries, source.encoder, source.cache)
+        self._check(number, encoded, entries)
+        split = self._cut(encoded)
+        if number + 1 < len(self._edges) and split.rows.count != self._edges[number + 1] - self._edges[number]:
+            name = source.pieces.job(pieces[0])[0].input.name
+            raise DataError(f"{name}, or a file that was read with it, has changed since the run passed it.")
+        if number not in self._checksums:
+            self._account_for(encoded, len(pieces))
+        self._checksums[number] = encoded.checksum
+        return _Group(split, sum(entry.manifest["covered"] for entry in entries))
+
+    def _account_for(self, encoded: Encoded, pieces: int) -> None:
+        if self.pieces_read >= len(self._order.pieces):  # later passes would count the same rows again
+            return
+        for note in encoded.findings.notes():
+            if note.what == "left out as bad":
+                _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))
+        self.findings.add(encoded.findings)
+        self._files_read.update((name for name, _ in encoded.contents), encoded.findings.bad_files)
+        self.pieces_read += pieces
+        if self.pieces_read >= min(_FAIR_SAMPLE, len(self._order.pieces)):
+            self.findings.refuse_mostly_bad(len(self._files_read), documents=1)

@@ -1,0 +1,153 @@
+"""How Text opens as a stream: from the listing alone, but for its held-out data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.hashing import content_key, order_key
+from lm_datamodule.cache.bounded import BoundedCache
+from lm_datamodule.cache.entry import Entry
+from lm_datamodule.cache.store import Cache
+from lm_datamodule.corpus.collection import Evidence, Place
+from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.splits import Split, spans_of_chosen
+from lm_datamodule.corpus.stream import Stream, spans_of
+from lm_datamodule.encoding.ahead import PieceEncoder
+from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.order.groups import PieceOrder
+from lm_datamodule.order.permutation import permute
+from lm_datamodule.reading.file_input import FileInput
+from lm_datamodule.reading.stream_pieces import StreamPieces
+from lm_datamodule.rows.grouped import GroupedRows
+from lm_datamodule.rows.windows import COUNTED_ROWS
+from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.groups import StreamGroups
+from lm_datamodule.sources.windowed import RowCutter
+
+# Checkpoints imply these.
+_MOST_HELD_OUT, _FEWEST_TO_SPARE_ONE, _GROUP_BYTES_PER_COLUMN = 4, 4, 128
+_DEFAULT_LIMIT = 4 * 10**9
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """The `Collection` of a stream as a whole. Its tokens are in its groups."""
+
+    contents: list[tuple[str, str]]
+    corpus: Corpus
+    key: str = ""
+    index: None = None
+
+    def places(self, start: int, stop: int) -> list[Place]:
+        return []
+
+
+@dataclass(frozen=True)
+class _Training:
+    """What becomes of each group once it is encoded."""
+
+    cutter: RowCutter
+    cache: Cache
+    held_out_hashes: Array
+    room: int | None
+    """What `cache_limit` leaves for the groups, if it is set."""
+    check_first: Callable[[Encoded], None] | None
+
+    def check(self, number: int, encoded: Encoded, entries: Sequence[Entry]) -> None:
+        if self.room is not None and (size := sum(entry.manifest["bytes"] for entry in entries)) > self.room:
+            raise ConfigError(
+                f"cache_limit leaves {self.room:,} bytes for this stream, and a group of {len(entries)} of its pieces "
+                f"takes {size:,}. Raise it to three times that, or lower shuffle_shards."
+            )
+        if self.check_first is not None and not number:
+            self.check_first(encoded)
+
+    def rows(self, encoded: Encoded) -> OpenSplit:
+        spans = spans_of([0], [0])
+        if encoded.documents:
+            is_kept = ~np.isin(encoded.index["hashes"], self.held_out_hashes)
+            spans = spans_of_chosen(encoded.index["starts"], encoded.corpus.size, is_kept)
+        return self.cutter.split(encoded, Stream(encoded.corpus, spans), "train", self.cache)
+
+
+def open_stream(
+    inputs: Sequence[FileInput],
+    held_out: Mapping[Split, Encoded],
+    encoder: Encoder,
+    cutter: RowCutter,
+    context: OpenContext,
+    group_size: int,
+    check_first: Callable[[Encoded], None] | None,
+) -> OpenSource:
+    """`held_out` has the splits with files of their own. `check_first` is given the first group."""
+    options, pieces, held_out = context.options, StreamPieces(inputs), dict(held_out)
+    training, limit = np.arange(len(pieces.sizes)), options.cache_bytes
+    val_fraction = 0.0 if "val" in held_out else float(options.val_fraction)
+    if val_fraction:
+        held_out["val"], numbers, size = _held_out_pieces(PieceEncoder(pieces, encoder, context.cache), val_fraction)
+        training, limit = np.delete(training, numbers), limit and limit - size
+    group_bytes = _checked_group_bytes(pieces, group_size, limit)
+    cache = BoundedCache(context.cache, limit or max(_DEFAULT_LIMIT, 8 * group_bytes))
+    hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *(own.index["hashes"] for own in held_out.values())]))
+    each_group = _Training(cutter, cache, hashes, limit, check_first)
+    key = order_key(options.seed, "stream") if options.shuffle else None
+    order = PieceOrder(training, pieces.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
+    groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), each_group.rows, each_group.check)
+
+    files = [input.file for input in inputs if input.size]
+    listed = _Listed([(file.name, content_key(file.size)) for file in files], Corpus([], encoder.id_limit))
+    rows = GroupedRows(groups, COUNTED_ROWS if options.isolate_documents and not cutter.packs else math.inf)
+    splits: dict[Split, OpenSplit] = {
+        "train": OpenSplit(rows, listed, Stream(listed.corpus, spans_of([0], [0])), groups=groups)
+    }
+    for split, encoded in sorted(held_out.items(), reverse=True):
+        splits[split] = cutter.split(
+            encoded, Stream(encoded.corpus, spans_of([0], [encoded.corpus.size])), split, cache
+        )
+    identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
+    etags = Evidence.of_etags(files)
+    return OpenSource(splits, identity | cutter.identity, {"etags": etags} if etags.contents else {})
+
+
+def _held_out_pieces(source: PieceEncoder, fraction: float) -> tuple[Encoded, list[int], int]:
+    """A few pieces that have text, whatever the seed; the numbers of all that were tried; and their encoded bytes."""
+    count = len(source.pieces.sizes)
+    wanted = min(_MOST_HELD_OUT, max(1, round(fraction * count)))
+    numbers: list[int] = []
+    entries: list[Entry] = []
+    while lacking := wanted - sum(entry.count("tokens") > 1 for entry in entries):
+        if count < _FEWEST_TO_SPARE_ONE or len(numbers) + lacking >= count:
+            raise ConfigError(
+                f"The stream ({source.pieces.job(0)[0].input.name}) has too few pieces with text to hold one out for "
+                "validation. Give it a val_path, set val_fraction=0, or leave out stream."
+            )
+        more = permute(np.arange(len(numbers), len(numbers) + lacking), count, order_key("held-out pieces")).tolist()
+        numbers, entries = numbers + more, entries + source.entries(more)
+    encoded = Encoded(list(map(source.pieces.job, numbers)), entries, source.encoder, source.cache)
+    # Ranks compare these, and a local file has another stamp on each node.
+    encoded.contents = [(name, content_key(encoded.checksum, i)) for i, (name, _) in enumerate(encoded.contents)]
+    return encoded, numbers, sum(entry.manifest["bytes"] for entry in entries)
+
+
+def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:
+    """The stored bytes of the largest group. Two groups' tokens take about as much, so they must fit `limit`."""
+    sizes = np.sort(pieces.sizes)[-group_size:]
+    largest, total = int(sizes[-1]), int(sizes.sum())
+    if limit is not None and largest > limit:
+        name = pieces.job(int(pieces.sizes.argmax()))[0].input.name
+        raise ConfigError(
+            f"A piece of {name} has {largest:,} bytes, and cache_limit leaves {max(0, limit):,}. Raise it by "
+            f"{3 * total - limit:,} or more. A compressed file is one piece: smaller files need less."
+        )
+    if limit is not None and total > limit:
+        raise ConfigError(
+            f"cache_limit leaves {limit:,} bytes, but this stream reads from {total:,} bytes at a time. "
+            f"Set shuffle_shards={max(1, limit // (3 * largest))}, or raise cache_limit by {3 * total - limit:,}."
+        )
+    return total
