@@ -59,7 +59,7 @@ $(VENV)/dev-installed: $(VENV)/installed
 # The peers have their own environment. litdata comes without its dependencies, of which torchvision is not needed.
 .venv-bench/installed: pyproject.toml $(PINS)
 	$(call with_torch,.venv-bench)
-	$(call install,.venv-bench) -e ".[chat,s3]" grain trl "moto[s3]" flask flask-cors psutil obstore tifffile
+	$(call install,.venv-bench) -e ".[chat,s3]" grain trl boto3 psutil polars tifffile
 	.venv-bench/bin/pip install -q --no-deps litdata
 	touch $@
 

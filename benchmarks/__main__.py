@@ -16,6 +16,7 @@ SECTIONS = (
     "latency",
     "scale",
     "remote",
+    "streaming",
 )
 
 

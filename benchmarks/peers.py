@@ -1,5 +1,7 @@
 """Other loaders of shuffled windows. Each gives contiguous int64 inputs and targets, at its best settings."""
 
+import gc
+
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, default_collate
@@ -128,11 +130,80 @@ def _litdata_rows(rows):
     return shifted(np.stack(rows))
 
 
-def litdata(location, batch_size, seq_len, workers, **options):
-    from litdata.streaming import StreamingDataset, TokensLoader
+def litdata(location, batch_size, seq_len, workers, threads=False, **options):
+    from litdata.streaming import StreamingDataLoader, StreamingDataset, TokensLoader
 
     dataset = StreamingDataset(
         str(location), item_loader=TokensLoader(seq_len + 1), shuffle=True, drop_last=True, **options
     )
+    if threads:
+        options = {"batch_size": batch_size, "collate_fn": _litdata_rows, "drop_last": True}
+        return StreamingDataLoader(dataset, num_workers=workers, backend="thread", **options)
     # torch's DataLoader is quicker than litdata's own, which also keeps the state for a resume.
     return DataLoader(dataset, batch_size, collate_fn=_litdata_rows, drop_last=True, **_worker_options(workers))
+
+
+def import_s3_clients():
+    """Before the clock starts, as with all other imports."""
+    import s3fs  # noqa: F401
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for a server without TLS
+    gc.collect()  # or a pass over all that was imported falls to whoever is unlucky
+
+
+def _gpt2():
+    import fastokens
+    from huggingface_hub import hf_hub_download
+
+    return fastokens.Tokenizer.from_file(
+        hf_hub_download("openai-community/gpt2", "tokenizer.json", local_files_only=True)
+    )
+
+
+def litdata_pipeline(location, batch_size, seq_len, lanes, workers, **options):
+    """From Parquet that `index_parquet_dataset` has indexed."""
+    from litdata.pipeline import Pipeline
+    from litdata.streaming.item_loader import ParquetLoader
+
+    loader = ParquetLoader(columns=["text"])
+    pipeline = Pipeline.from_path(str(location), num_lanes=lanes, item_loader=loader, **options)
+    pipeline = pipeline.tokenize(_gpt2(), eos_token_id=50256).pack(seq_len + 1, drop_remainder=True)
+    pipeline = pipeline.batch(batch_size, drop_last=True)
+    runner = "thread" if workers > 1 else "inline"
+    return (shifted(batch["input_ids"]) for batch in pipeline.with_runtime(runner=runner, num_workers=workers))
+
+
+def _parquet_rows(urls, storage_options):
+    from datasets import IterableDataset
+
+    rows = IterableDataset.from_parquet(urls, columns=["text"], storage_options=storage_options)
+    return rows.shuffle(0, buffer_size=1000)
+
+
+def _joined_ids(tokenizer, texts):
+    ids, edges = tokenizer.encode_batch_flat(texts, False)
+    return np.insert(np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")[1:], 50256)
+
+
+def datasets_stream(urls, storage_options, batch_size, seq_len):
+    """With `map`, so that it has a state to resume from, and with Arrow throughout, which is its quickest."""
+    import pyarrow as pa
+
+    tokenizer, width = _gpt2(), seq_len + 1
+
+    def windows(table):
+        ids = _joined_ids(tokenizer, table["text"].to_pylist())
+        return pa.table({"ids": pa.FixedSizeListArray.from_arrays(ids[: len(ids) // width * width], width)})
+
+    rows = _parquet_rows(urls, storage_options).with_format("arrow").map(windows, batched=True, remove_columns=["text"])
+    return map(_arrow_rows, rows.iter(batch_size, drop_last_batch=True))
+
+
+def bare_stream(urls, storage_options, batch_size, seq_len):
+    """The floor: a loop that neither shuffles rows nor can resume."""
+    tokenizer, size, held = _gpt2(), batch_size * (seq_len + 1), np.empty(0, np.uint32)
+    for documents in _parquet_rows(urls, storage_options).iter(256):
+        held = np.concatenate([held, _joined_ids(tokenizer, documents["text"])])
+        yield from map(shifted, held[: len(held) // size * size].reshape(-1, batch_size, seq_len + 1))
+        held = held[len(held) // size * size :]

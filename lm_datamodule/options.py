@@ -60,7 +60,7 @@ class Options(Checked):
     cache_dir: str | PathLike[str] | None = None
     """None means $LM_DATAMODULE_CACHE, or else the user's cache folder."""
     cache_limit: int | str | None = None
-    """The most that local copies of remote shards may take: bytes, or text such as "50GB"."""
+    """The most that streamed text, or copies of remote shards, may take: bytes, or text such as "50GB"."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,11 +6,13 @@ import functools
 import re
 import shlex
 
+import fsspec.config
 import pytest
 
 from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
 from lm_datamodule.cli.main import main
 from lm_datamodule.options import Options
+from tests.servers import Hub
 from tests.support import PROSE, ROOT, jsonl, llmc, write
 from tests.training import Recorder, fit, trainer
 
@@ -40,8 +42,21 @@ def files():
     fit(LMDataModule.from_config("mix.yaml"), save="last.ckpt", max_steps=2)
 
 
+@pytest.fixture
+def hub(files, monkeypatch):
+    """A stand-in for the data set that the manual streams."""
+    write("README.md", "---\nconfigs:\n- {config_name: sample-10BT, data_files: sample/*}\n---\n")
+    for number in range(5):
+        jsonl(f"sample/{number}.jsonl", [{"text": PROSE[50_000 * number :][:50_000]}])
+    (server := Hub()).commit()
+    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
+    monkeypatch.setattr("lm_datamodule.base.remote._hub_filesystems", {})
+    yield
+    server.stop()
+
+
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if blocks("(?:python|console)", text)])
-def test_the_examples_run(files, page):
+def test_the_examples_run(hub, page):
     for block in blocks("python", PAGES[page]):
         exec(block, {"Trainer": functools.partial(trainer, max_steps=1), "MyModel": lambda vocab_size: Recorder()})
     for line in "".join(blocks("console", PAGES[page])).splitlines():

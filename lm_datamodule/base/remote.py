@@ -1,5 +1,6 @@
 """Requests to object stores and web servers, through fsspec. A fault that may pass is waited out."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -11,7 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+from lm_datamodule.base.background import is_exiting
 from lm_datamodule.base.errors import ConfigError, DataError, printable
+from lm_datamodule.base.fast_s3 import Bucket, bucket_of
 from lm_datamodule.base.urls import describe_error, is_url, redact
 
 T = TypeVar("T")
@@ -36,9 +39,22 @@ class Unreachable(DataError):
 
 
 def request(
-    url: str, options: StorageOptions, call: Callable[[Any, str], T], patient: bool = True, fresh: bool = False
+    url: str,
+    options: StorageOptions,
+    call: Callable[[Any, str], T],
+    patient: bool = True,
+    fresh: bool = False,
+    on_s3: Callable[[Bucket, str], T] | None = None,
 ) -> T:
-    """`call(filesystem, path)` for reading. With `fresh`, it sees no listing that was cached before."""
+    """`call(filesystem, path)` for reading. With `fresh`, it sees no listing that was cached before.
+
+    `on_s3(bucket, key)` is a quicker way to the same result, which is tried first.
+    """
+    found = bucket_of(url, options) if on_s3 else None
+    if on_s3 is not None and found is not None:
+        with contextlib.suppress(Exception):
+            result, found[0].has_worked = on_s3(*found), True
+            return result
 
     def attempt() -> T:
         if hub_url := _HUB_URL.fullmatch(url):
@@ -48,7 +64,10 @@ def request(
             filesystem.invalidate_cache()
         return call(filesystem, path)
 
-    return retried(attempt, url, options, patient)
+    result = retried(attempt, url, options, patient)
+    if found is not None and not found[0].has_worked:  # s3fs knows better, as with a bucket in another region
+        found[0].is_given_up = True
+    return result
 
 
 def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient: bool = True, verb: str = "read") -> T:
@@ -63,7 +82,7 @@ def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient
         except Exception as error:
             problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
             kind = Unreachable if may_pass(error) else DataError
-            if kind is DataError or time.monotonic() + pause > deadline:
+            if kind is DataError or is_exiting.is_set() or time.monotonic() + pause > deadline:
                 break
         if not pause:
             _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
@@ -80,11 +99,15 @@ def read_range(url: str, options: StorageOptions, start: int, stop: int) -> byte
         more["headers"] = {**(options or {}).get("headers", {}), "Accept-Encoding": "identity"}
     elif url.startswith("hf://"):  # it would read megabytes ahead
         more["cache_type"] = "none"
-    return request(url, options, lambda filesystem, path: filesystem.cat_file(path, start=start, end=stop, **more))  # type: ignore[no-any-return]
+
+    def read(filesystem: Any, path: str) -> bytes:
+        return filesystem.cat_file(path, start=start, end=stop, **more)  # type: ignore[no-any-return]
+
+    return request(url, options, read, on_s3=lambda bucket, key: bucket.read(key, start, stop))
 
 
-def info(url: str, options: StorageOptions, patient: bool) -> Mapping[str, Any]:
-    return request(url, options, lambda filesystem, path: filesystem.info(path), patient, fresh=True)  # type: ignore[no-any-return]
+def info(url: str, options: StorageOptions, patient: bool) -> dict[str, Any]:
+    return request(url, options, lambda filesystem, path: filesystem.info(path), patient, True, Bucket.info)
 
 
 def exists(url: str, options: StorageOptions) -> bool:
@@ -96,7 +119,7 @@ def exists(url: str, options: StorageOptions) -> bool:
                 raise
             return False
 
-    return request(url, options, look, fresh=True)
+    return request(url, options, look, fresh=True, on_s3=Bucket.has)
 
 
 def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -5,12 +5,14 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import mmap
 import os
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from stat import S_ISREG
 from typing import IO, Any
@@ -26,6 +28,7 @@ HAS_CHANGE_TIME = sys.platform != "win32"
 """Unlike mtime, no tool can set ctime back. But on Windows it is the time of creation."""
 
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Last-Modified", "mtime", "created")
+_CHUNK_BYTES, _CHUNKS_AT_ONCE = 4 << 20, 4
 _WHOLE_FILES, _WHOLE_BYTES = 64, 4 << 30
 
 
@@ -117,6 +120,17 @@ class File:
         if len(data) != stop - start:
             raise self.changed()
         return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """All of a remote object, in order, with a few requests under way at once."""
+        starts = iter(range(0, self.size, _CHUNK_BYTES))
+        with ThreadPoolExecutor(_CHUNKS_AT_ONCE) as pool:
+            asked = (pool.submit(self.read, start, start + _CHUNK_BYTES) for start in starts)
+            waiting = deque(itertools.islice(asked, 1))  # alone, in case the server ignores ranges
+            while waiting:
+                data = waiting.popleft().result()
+                waiting.extend(itertools.islice(asked, _CHUNKS_AT_ONCE - len(waiting)))
+                yield data
 
     def now(self) -> "File":
         return stat(self.location, self.options, patient=True)

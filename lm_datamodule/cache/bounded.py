@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from filelock import FileLock
 
+from lm_datamodule.base.background import is_exiting
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
 from lm_datamodule.cache.memo import DRAFT
@@ -101,6 +102,8 @@ class _Draft(io.BufferedWriter):
         self._cache, self._claimed = cache, 0
 
     def write(self, data: Any) -> int:
+        if is_exiting.is_set():
+            raise SystemExit  # which ends only the thread that encodes this piece
         if (needed := self.tell() + memoryview(data).nbytes) > self._claimed:
             self._claimed = self._cache.claim(self, needed)
         return super().write(data)

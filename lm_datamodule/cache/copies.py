@@ -1,6 +1,7 @@
 """Local copies of remote shards, shared by the processes of a node and bounded in size."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -11,10 +12,11 @@ from typing import Any
 import xxhash
 
 from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.background import start_thread
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.memory import map_file
-from lm_datamodule.base.storage import REQUEST_BYTES, File, hash_file, stat
+from lm_datamodule.base.storage import File, hash_file, stat
 from lm_datamodule.cache.memo import read_json, write_json
 from lm_datamodule.cache.store import COPY, Cache
 
@@ -44,8 +46,7 @@ class Copies:
         for file in files:
             _touch(path := self._path(file))
             if not path.exists() and path not in self._threads and len(self._threads) < _DOWNLOADS:
-                thread = self._threads[path] = threading.Thread(target=self._fetch_quietly, args=(file,), daemon=True)
-                thread.start()
+                self._threads[path] = start_thread(self._fetch_quietly, file)
 
     def map(self, file: File, fetch: bool) -> tuple[File, Array] | None:
         """The local copy and its bytes. If there is none, wait for one, or without `fetch` return None."""
@@ -54,6 +55,8 @@ class Copies:
                 return copy, map_file(copy.location, copy.size, random=True)
         if not fetch:
             return None
+        if self._process == os.getpid() and (thread := self._threads.get(self._path(file))) is not None:
+            thread.join()
         with self._locked(file):  # so nothing evicts it now, and a failure is for good
             copy = self._fetch(file)
             return copy, map_file(copy.location, copy.size, random=True)
@@ -68,6 +71,7 @@ class Copies:
             copy, receipt = stat(str(path)), read_json(_receipt(path))
             if isinstance(receipt, dict) and copy.size == file.size:
                 is_untouched = copy.has_sure_stamp and copy.stamp == receipt.get("stamp")
+                is_untouched &= receipt.get("boot") == _boot()
                 return copy if is_untouched or hash_file(copy) == receipt.get("checksum") else None
         return None
 
@@ -77,7 +81,8 @@ class Copies:
             yield
 
     def _fetch_quietly(self, file: File) -> None:
-        with contextlib.suppress(DataError), self._locked(file):  # the read that needs it tries again, and reports
+        # The read that needs it tries again, and reports. The RuntimeError is that of a pool while Python exits.
+        with contextlib.suppress(DataError, RuntimeError), self._locked(file):
             self._fetch(file)
 
     def _fetch(self, file: File) -> File:
@@ -89,17 +94,18 @@ class Copies:
         try:
             self._reserve(draft, file.size)
             with draft.open("r+b") as out:
-                for start in range(0, file.size, REQUEST_BYTES):
-                    out.write(data := file.read(start, start + REQUEST_BYTES))
+                for data in file.chunks():
+                    out.write(data)
                     checksum.update(data)
-                out.flush()
-                os.fsync(out.fileno())
+                if _boot() is None:
+                    out.flush()
+                    os.fsync(out.fileno())
             file.checked()
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
         copy = stat(str(path))
-        write_json(_receipt(path), {"checksum": checksum.hexdigest(), "stamp": copy.stamp})
+        write_json(_receipt(path), {"checksum": checksum.hexdigest(), "stamp": copy.stamp, "boot": _boot()})
         _touch(path)
         return copy
 
@@ -124,6 +130,17 @@ class Copies:
                     _receipt(path).unlink(missing_ok=True)
             with draft.open("wb") as out:
                 out.truncate(size)
+
+
+@functools.cache
+def _boot() -> str | None:
+    """What tells this start of the system from others, where it says.
+
+    A copy then need not wait for the disk: only a crash could leave it unwritten, and after a start it is hashed again.
+    """
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return None
 
 
 def _key(path: Path) -> str:

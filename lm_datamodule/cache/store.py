@@ -100,7 +100,7 @@ class Cache:
 
     def lock(self, name: str) -> FileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.root / "locks" / f"{name}.lock")
+        return FileLock(self.root / "locks" / f"{name}.lock", poll_interval=0.005)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

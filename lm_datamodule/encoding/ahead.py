@@ -1,9 +1,7 @@
 """Encoding a stream's pieces on threads, ahead of training. A node's processes share the work through the cache."""
 
-import atexit
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
@@ -11,6 +9,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from lm_datamodule.base.background import is_exiting, start_thread
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.bounded import TooLarge
 from lm_datamodule.cache.entry import Entry
@@ -19,9 +18,8 @@ from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.jobs import encode_job, job_key
 from lm_datamodule.reading.stream_pieces import StreamPieces
 
-_THREADS = 4  # so that some download and parse while one has the tokenizer
-_THREAD_NAME, _EXIT_SECONDS = "lm_datamodule encoding", 10
-_is_exiting = threading.Event()
+# Some wait for the network while one has the tokenizer. With few cores, more than one would only get in the way.
+_THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))
 
 
 class PieceEncoder:
@@ -46,7 +44,7 @@ class PieceEncoder:
                     self._waiting.append((number, self._futures[number]))
                     if self._threads < _THREADS:
                         self._threads += 1
-                        threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True).start()
+                        start_thread(self._work)
                 futures.append(self._futures[number])
         return futures
 
@@ -68,7 +66,7 @@ class PieceEncoder:
     def _work(self) -> None:
         while True:
             with self._lock:
-                if not self._waiting or _is_exiting.is_set():
+                if not self._waiting or is_exiting.is_set():
                     self._threads -= 1
                     return
                 number, future = self._waiting.popleft()
@@ -93,13 +91,3 @@ class PieceEncoder:
             return encode_job(job, self.encoder, self.cache)
         except TooLarge as error:
             raise ConfigError(f"{job[0].input.name}: {error}") from None
-
-
-@atexit.register
-def _let_pieces_finish() -> None:
-    """Python aborts if it shuts down while a thread is inside Arrow or a tokenizer."""
-    _is_exiting.set()
-    deadline = time.monotonic() + _EXIT_SECONDS
-    for thread in threading.enumerate():
-        if thread.name == _THREAD_NAME:
-            thread.join(max(0, deadline - time.monotonic()))

@@ -47,6 +47,11 @@ def hub_files(
     return {_SPLIT_NAMES[split]: [file.location for file in files] for split, files in folder.splits.items()}
 
 
+def commit_in(url: str) -> str:
+    """Of a URL that `hub_files` gave."""
+    return url.partition("@")[2].partition("/")[0]
+
+
 def hub_bytes(name: str, subset: str | None, revision: str | None, options: remote.StorageOptions) -> int:
     """Of all its splits."""
     paths = (path for own in hub_files(name, subset, revision, options).values() for path in own)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lm_datamodule.base import remote, storage, urls
 from lm_datamodule.base.errors import DataError, printable
+from lm_datamodule.base.fast_s3 import Bucket
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading.patterns import IsExcluded, without_braces
 from lm_datamodule.reading.web_folders import web_files
@@ -134,7 +135,7 @@ def _in_storage(url: str, options: Mapping[str, Any] | None) -> File | list[File
         is_file = filesystem.info(path)["type"] == "file"
         return path.rstrip("/"), None if is_file else filesystem.find(path, detail=True)
 
-    root, found = remote.request(url, options, listing, patient=False, fresh=True)
+    root, found = remote.request(url, options, listing, patient=False, fresh=True, on_s3=_in_bucket)
     if found is None:
         return storage.stat(url, options)
     base = _fixed_folder(url) if glob.has_magic(url) else url.rstrip("/")
@@ -148,6 +149,25 @@ def _in_storage(url: str, options: Mapping[str, Any] | None) -> File | list[File
                 storage.remote_file(location, info, options) if is_complete else storage.stat(location, options)
             )
     return files
+
+
+def _in_bucket(bucket: Bucket, key: str) -> tuple[str, dict[str, Any] | None]:
+    """As fsspec would list it: the folder, and its files by path or None for a single file."""
+    from fsspec.utils import glob_translate
+
+    if not glob.has_magic(key):
+        folder = key.rstrip("/")
+        if folder == key != "" and bucket.has(key):
+            return key, None
+        found = bucket.find(folder)
+    else:
+        folder, matches = _fixed_folder(key), re.compile(glob_translate(key)).match
+        is_recursive = "**" in key or "/" in key[len(folder) + 1 :]
+        found = {path: info for path, info in bucket.find(folder, is_recursive).items() if matches(path)}
+    # An empty object may only mark a folder, which obstore does not say. It holds no data either way.
+    if not (files := {f"/{path}": info for path, info in found.items() if info["size"]}):
+        raise FileNotFoundError(key)
+    return f"/{folder}".rstrip("/"), files
 
 
 def _fixed_folder(pattern: str) -> str:

@@ -85,6 +85,8 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
         if not (problems or common) and member.train.groups is not None and "progress" in old:
             problems = list(filter(None, [member.train.groups.change_since(old["progress"])]))
+        if problems and old.get("commit", new.get("commit")) != new.get("commit"):
+            problems.append(f'that run read the data set as revision="{old["commit"]}" still does')
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
             found.grown.extend([name] * (new["files"]["count"] > old["files"]["count"]))
@@ -121,7 +123,7 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    ignored = ("order_name", "progress", "version", "evidence", *_RESULTS, *member.idle_options)
+    ignored = ("order_name", "progress", "commit", "version", "evidence", *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):
         keys.remove("overlong")

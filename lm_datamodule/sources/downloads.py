@@ -14,7 +14,7 @@ import xxhash
 
 from lm_datamodule.base import remote
 from lm_datamodule.base.errors import ConfigError, DataError
-from lm_datamodule.base.storage import REQUEST_BYTES, File, hash_file
+from lm_datamodule.base.storage import File, hash_file
 from lm_datamodule.cache.memo import Memo
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.jobs import encode_job, progress_bar
@@ -81,8 +81,8 @@ class Downloads:
             return hash_file(file)
         digest = xxhash.xxh3_128()
         with self._context.cache.writing(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as copy:
-            for start in range(0, file.size, REQUEST_BYTES):
-                copy.write(data := file.read(start, start + REQUEST_BYTES))
+            for data in file.chunks():
+                copy.write(data)
                 digest.update(data)
         if file.size < SMALL_BYTES:
             self._copies[file.key] = copy.name

@@ -11,7 +11,7 @@ from lm_datamodule.encoding.documents import DocumentEncoder
 from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.file_input import Document
 from lm_datamodule.reading.file_names import format_of
-from lm_datamodule.reading.hub_files import hub_files, is_a_hub_name
+from lm_datamodule.reading.hub_files import commit_in, hub_files, is_a_hub_name
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.stream_pieces import listed_key
 from lm_datamodule.reading.template import Template
@@ -119,7 +119,8 @@ class Text(TableSource):
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
         opened = open_stream(inputs, held_out, encoder, cutter, context, self.shuffle_shards or _GROUP_PIECES, check)
-        return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity), selection)
+        commit = {"commit": commit_in(inputs[0].name)} if is_a_hub_name(self.dataset) else {}
+        return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity | commit), selection)
 
     def _check_streaming(self) -> None:
         if not self.stream and self.shuffle_shards is not None:

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from lm_datamodule import QA, Chars, ConfigError, DataError, LMDataModule, Mix, ResumeError, Shards, Text
+from lm_datamodule.base.storage import stat
+from lm_datamodule.cache.memo import read_json, write_json
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.cli.main import main
 from tests.servers import SECRET
@@ -239,3 +241,39 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
         module(Text("gs://bucket/a.txt"))
     with pytest.raises(ConfigError, match=r'pip install "lm-datamodule\[ray\]"'):
         LMDataModule(Text("a.txt")).prepare_data(ray_address="auto")
+
+
+def test_plain_options_and_profiles_read_with_obstore_and_all_others_with_s3fs(s3, monkeypatch):
+    def clients(options, cache):
+        agents = set()
+        s3.fault = lambda request, _: agents.add(request["HTTP_USER_AGENT"].partition("/")[0].lower())
+        assert text_of(Text(s3.url("docs/*.txt"), storage_options=options), cache_dir=cache) == "aa|"
+        return {"s3fs" if "boto" in agent else "obstore" for agent in agents}
+
+    s3.upload(write("docs/a.txt", "aa"), write("docs/b.md", "b"), write("docs/more/c.txt", "c"))
+    profile = write("credentials", f"[mine]\naws_access_key_id = dummy\naws_secret_access_key = {SECRET}\n")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.path.abspath(profile))
+    assert clients(s3.options, "a") == {"obstore"}
+    assert clients({"profile": "mine", "endpoint_url": s3.options["endpoint_url"]}, "b") == {"obstore"}
+    assert clients(s3.options | {"config_kwargs": {"read_timeout": 9}}, "c") == {"s3fs"}
+
+
+def test_a_bucket_that_only_s3fs_can_read_is_left_to_it(s3):
+    def refuse_obstore(request, respond):
+        if "boto" not in request["HTTP_USER_AGENT"].lower():
+            refused.append(request["PATH_INFO"])
+            respond("301 Moved Permanently", [("Content-Length", "0")])
+            return [b""]
+
+    s3.upload(write("docs/a.txt", "aa"), write("docs/b.txt", "b"))
+    refused, s3.fault = [], refuse_obstore
+    assert text_of(Text(s3.url("docs"), storage_options=s3.options)) == "aa|b|" and len(refused) == 1
+
+
+def test_a_copy_from_before_the_system_started_is_hashed_before_it_is_used(s3, shards, monkeypatch):
+    expected = firsts(shards(cache_limit=None).train_dataloader())
+    receipt = next(Cache().copies.glob("*.json"))
+    copy = receipt.with_suffix("")
+    copy.write_bytes(bytes(SHARD_BYTES))  # as a crash may leave it
+    write_json(receipt, read_json(receipt) | {"stamp": stat(str(copy)).stamp, "boot": "an earlier one"})
+    assert firsts(shards(cache_limit=None).train_dataloader()) == expected

@@ -34,6 +34,8 @@ def write_files():
         return {"text": f"doc {i}", "question": f"{i}", "answer": "a" * (i % 7), "messages": messages}
 
     jsonl("rows.jsonl", map(row, range(150)))
+    for i in range(9):
+        jsonl(f"parts/{i}.jsonl", ({"text": f"part {i}, {n}"} for n in range(90)))
     write("plain.txt", " ".join(map(str, range(200))))
     for i in (1, 2, 10, 11, 100):
         llmc(f"shards/part_{i}.bin", [(i + 7 * n) % 251 for n in range(3000 + i)])
@@ -49,8 +51,13 @@ def modules():
     }
     phases = [{"after_tokens": 1000, "weights": {"text": 0.2, "shards": 0.1, "qa": 0.7}}]
     sources["mix"] = Mix({name: sources[name] for name in ("text", "shards", "qa")}, phases=phases, epoch_rows=40)
+    sources["packed"] = Text("rows.jsonl", pack=True)
+    sources["stream"] = Text("parts", stream=True, shuffle_shards=2)
     options = {"seq_len": 16, "batch_size": 2, "seed": 7, "val_fraction": 0.1, "tokenizer": byte_tokenizer()}
-    return {name: LMDataModule(source, **options) for name, source in sources.items()}
+    capped = Mix({name: sources[name] for name in ("text", "shards")}, temperature=3, max_passes={"text": 1.5})
+    plan = {"phases": [{"after_tokens": 900, "seq_len": 4}], "skip": [{"step": 5, "steps": 3}]}
+    made = {name: LMDataModule(source, **options) for name, source in sources.items()}
+    return made | {"plan": LMDataModule(capped, **options, **plan)}
 
 
 def merging(**changed):
