@@ -15,6 +15,7 @@ SECTIONS = (
     "epoch",
     "latency",
     "scale",
+    "extremes",
     "remote",
     "streaming",
 )
