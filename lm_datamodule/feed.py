@@ -203,10 +203,9 @@ class Feed:
 
     def _check_has(self, split: Split) -> None:
         if not self.data.has(split):
-            raise ConfigError(
-                f"There is no {split} split. Set {split}_fraction above 0, or give the source a {split}_path, "
-                f"or with a data set a {split}_split."
-            )
+            fix = f"Give the source a {split}_path, or with a data set a {split}_split."
+            fix += "" if split == "test" and self.source.is_streamed else f" Or set {split}_fraction above 0."
+            raise ConfigError(f"There is no {split} split. {fix}")
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         run = restored_run(state, self._data_to_train_on(), self.may_restart)

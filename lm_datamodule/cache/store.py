@@ -36,6 +36,7 @@ class Cache:
         self.memo = Memo(self.root / "notes")
         self.copies = self.root / "remote-copies"
         self.pieces = self.root / "lm-datamodule-streams"
+        self.downloads = self.pieces / "downloads"
 
     def key(self, *parts: Any) -> str:
         return content_key(LAYOUT, parts)
@@ -141,7 +142,8 @@ class Cache:
         return draft.open("wb")
 
     def _piece_files(self) -> list[Path]:
-        return list(self.pieces.glob("entries/*"))
+        """With the downloads that a killed run left behind."""
+        return [*self.pieces.glob("entries/*"), *self.downloads.glob("*/*")]
 
     def _own_files(self, key: str) -> list[Path]:
         """The folder may be a user's. Only a manifest's seal, or the name of a draft, shows that a file is ours."""

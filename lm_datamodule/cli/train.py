@@ -75,6 +75,7 @@ def _validate(trainer: Trainer, model: GPT, data: LMDataModule) -> Mapping[str, 
 
 def _sample(model: GPT, data: LMDataModule) -> str:
     """Goes on from the start of a row: from its question, or from its first few tokens."""
+    data.feed.start_over()  # the run may have come to its end
     data.setup("fit", rank=0, world_size=1)
     batch: dict[str, Any] = next(iter(data.val_dataloader() or data.train_dataloader()))
     data.teardown()

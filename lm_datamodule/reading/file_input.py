@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal
 from urllib.parse import unquote
 
@@ -49,8 +48,11 @@ class FileInput:
     rules: RowRules
     document: Document = "file"
     """What a document of plain text is."""
-    is_streamed: bool = False
-    """Its parts are a stream's pieces, each of which is read without those before it."""
+
+    @property
+    def is_streamed(self) -> bool:
+        """Its parts are a stream's pieces, each of which is read without those before it."""
+        return self.rules.is_streamed
 
     @property
     def name(self) -> str:
@@ -60,13 +62,13 @@ class FileInput:
     def size(self) -> int:
         return self.file.size
 
-    @cached_property
+    @property
     def reading(self) -> str:
         document = self.document if self.format == "text" else ""
         way = f"{self.format}{self.compression}{' streamed' * self.is_streamed}"
         return f"{way} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
 
-    @cached_property
+    @property
     def compression(self) -> str:
         return extensions(self.name)[1]
 

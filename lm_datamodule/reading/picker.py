@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import length_hint
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.tally import LISTED, Tally
-from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.text import WORD_CHARS, LineError, has_no_gap, no_gap
 from lm_datamodule.reading.values import ABSENT, Blank, as_text, is_null, without_surrogates
 
 
@@ -24,6 +25,7 @@ class RowRules:
     filters: Filters | None = None
     on_error: Literal["error", "skip"] | None = None
     """None where the source has no such option."""
+    is_streamed: bool = False
 
     @property
     def skips(self) -> bool:
@@ -32,7 +34,9 @@ class RowRules:
     @property
     def hint(self) -> str:
         """How an error about a row or a file ends."""
-        return ' on_error="skip" leaves out bad rows and files.' if self.on_error == "error" else ""
+        hint = ' on_error="skip" leaves out bad rows and files.'
+        hint += " To resume a stream's checkpoint, set that and leave the file as it is." * self.is_streamed
+        return hint if self.on_error == "error" else ""
 
     @cached_property
     def key(self) -> str:
@@ -124,6 +128,10 @@ class Picker:
         table = Table(lines, [self._column(name, records, lines, problems) for name in self.columns.names])
         if self.columns.fields:
             self._find_empty_rows(table, problems)
+        for values in table.values if self.columns.as_text else ():
+            if max(map(length_hint, values), default=0) > WORD_CHARS:
+                texts = ((i, value) for i, value in enumerate(values) if isinstance(value, str))
+                problems |= {i: no_gap(lines[i]) for i, text in texts if has_no_gap(text)}
         for number in sorted(problems):
             self._rules.reject(problems[number], self.tally)
         table = table.take([i for i in range(len(lines)) if i not in problems]) if problems else table

@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import io
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
@@ -25,7 +26,10 @@ END_OF_TEXT = "<|endoftext|>"
 """In a plain text file, this ends a document."""
 CHUNK_BYTES = 1 << 20
 ROW_BYTES = 64 << 20
-"""The limit on one row, and on a stretch of plain text that has no place to cut it."""
+"""The limit on one row."""
+WORD_CHARS = 8 << 20
+"""The limit on a stretch of text that has no place to cut it. A tokenizer needs 50 bytes for each character."""
+_GAP = re.compile(r"\w\W|\S\s")
 
 DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".gz": gzip.open,
@@ -52,6 +56,16 @@ class FileError(LineError):
 
 def too_long(line: int, hint: str = "") -> LineError:
     return LineError(line, f"this row is larger than the limit of {ROW_BYTES >> 20} MiB. Split it up.{hint}")
+
+
+def has_no_gap(text: str) -> bool:
+    """Whether some stretch of it is past `WORD_CHARS`. One of half that length may be taken for such."""
+    step = WORD_CHARS // 2
+    return any(not _GAP.search(text, at, at + step) for at in range(0, len(text) - step + 1, step))
+
+
+def no_gap(line: int) -> LineError:
+    return LineError(line, "there is no gap between words in millions of characters. Add some, or use Chars.")
 
 
 def is_utf8(encoding: str) -> bool:

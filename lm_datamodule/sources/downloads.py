@@ -67,8 +67,8 @@ class Downloads:
         if self._suggests:
             _announce(files[0].name + f" and {len(files) - 1:,} more files" * (len(files) > 1), size)
         with cache.writing():
-            cache.root.mkdir(parents=True, exist_ok=True)
-            self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="download-", dir=cache.root))
+            cache.downloads.mkdir(parents=True, exist_ok=True)
+            self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=cache.downloads))
         pool = ThreadPoolExecutor(2 if size > len(files) * SMALL_BYTES else 16)
         self._cleanup.callback(pool.shutdown, cancel_futures=True)
         with progress_bar(size) as bar:

@@ -4,23 +4,25 @@ import logging
 import os
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError, printable
+from lm_datamodule.cache.entry import Entry
 from lm_datamodule.encoding.ahead import PieceEncoder
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.order.groups import PieceOrder
+from lm_datamodule.reading.inputs import Part
 from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.context import OpenSplit
 
 _OPEN_GROUPS = 4
-_FAIR_SAMPLE = 4
-"""The pieces that must have been read before the share of bad rows and files says something of the whole."""
+_SAMPLE_GROUPS = 3
+"""So many of the first groups stand for the whole stream."""
 _log = logging.getLogger("lm_datamodule")
 
 
@@ -37,18 +39,21 @@ class StreamGroups:
         self,
         order: PieceOrder,
         encoder: PieceEncoder,
+        total_bytes: int,
         rows_of: Callable[[Encoded], OpenSplit],
         check: Callable[..., None],
     ) -> None:
         """`rows_of` cuts a group into rows. `check(number, encoded, entries)` raises if the group may not train."""
         self._order, self._encoder, self._cut, self._check = order, encoder, rows_of, check
+        self._total_bytes = total_bytes
         self._edges = [0]
         """The rows before each group, as far as they are known."""
         self._checksums: dict[int, str] = {}
         self._pass_rows: int | None = None
         self.findings = Findings([], [])
         """Of the groups that this process has read."""
-        self._files_read: set[str] = set()
+        self._first_pieces: list[bool] = []
+        """Whether each of the run's first pieces is mostly bad."""
         self.pieces_read = 0
         self._open: dict[int, _Group] = {}
         self._start_afresh()
@@ -80,12 +85,16 @@ class StreamGroups:
 
     @property
     def pass_rows(self) -> int:
-        """An estimate from the first rows. The state keeps it."""
+        """An estimate, which the state keeps. It is from two groups, or three where those may be unlike the rest."""
         if self._pass_rows is None:
             self._count_up_to(0)
-            groups = [self._group(number) for number in range(bisect_right(self._edges, 0))]
-            share = sum(own.covered_bytes for own in groups) / int(self._encoder.pieces.sizes[self._order.pieces].sum())
-            self._pass_rows = max(1, round(groups[-1].split.rows.count / share))
+            count = max(2, bisect_right(self._edges, 0))
+            sample = [(own.split.rows.count, own.covered_bytes) for own in map(self._group, range(count))]
+            rates = [rows / max(1, size) for rows, size in sample]
+            if count < _SAMPLE_GROUPS and (self.findings.counts["filtered"] or max(rates) > 2 * min(rates)):
+                sample.append((self._group(count).split.rows.count, self._group(count).covered_bytes))
+            rows, size = map(sum, zip(*sample))
+            self._pass_rows = max(1, round(rows * self._total_bytes / size))
         return self._pass_rows
 
     def progress(self, rows_given: int) -> dict[str, Any]:
@@ -157,26 +166,30 @@ class StreamGroups:
 
     def _read(self, number: int) -> _Group:
         pieces, source = self._order.group(number), self._encoder
-        entries = source.entries(pieces)
-        encoded = Encoded(list(map(source.pieces.job, pieces)), entries, source.encoder, source.cache)
+        jobs, entries = list(map(source.pieces.job, pieces)), source.entries(pieces)
+        encoded = Encoded(jobs, entries, source.encoder, source.cache)
         self._check(number, encoded, entries)
         split = self._cut(encoded)
         if number + 1 < len(self._edges) and split.rows.count != self._edges[number + 1] - self._edges[number]:
-            name = source.pieces.job(pieces[0])[0].input.name
+            name = jobs[0][0].input.name
             raise DataError(f"{name}, or a file that was read with it, has changed since the run passed it.")
         if number not in self._checksums:
-            self._account_for(encoded, len(pieces))
+            self._account_for(number, encoded, jobs, entries)
         self._checksums[number] = encoded.checksum
         return _Group(split, sum(entry.manifest["covered"] for entry in entries))
 
-    def _account_for(self, encoded: Encoded, pieces: int) -> None:
+    def _account_for(self, number: int, encoded: Encoded, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
         if self.pieces_read >= len(self._order.pieces):  # later passes would count the same rows again
             return
         for note in encoded.findings.notes():
             if note.what == "left out as bad":
                 _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))
         self.findings.add(encoded.findings)
-        self._files_read.update((name for name, _ in encoded.contents), encoded.findings.bad_files)
-        self.pieces_read += pieces
-        if self.pieces_read >= min(_FAIR_SAMPLE, len(self._order.pieces)):
-            self.findings.refuse_mostly_bad(len(self._files_read), documents=1)
+        self.pieces_read += len(jobs)
+        # Only the start of a run is judged, and by pieces: one bad file must not stop it, and least of all a resume.
+        if number < _SAMPLE_GROUPS and number == len(self._checksums):
+            each = (Findings([job], [entry]) for job, entry in zip(jobs, entries))
+            self._first_pieces += [bool(own.bad_files) or 2 * own.counts["bad"] > own.counts["rows"] for own in each]
+            is_last = number == _SAMPLE_GROUPS - 1 or self.pieces_read >= len(self._order.pieces)
+            if is_last and 2 * sum(self._first_pieces) > len(self._first_pieces):
+                self.findings.refuse_mostly_bad(len(self._first_pieces), documents=0)

@@ -1,8 +1,10 @@
 """A source with all its members opened."""
 
+import math
 from collections.abc import Mapping
 
 from lm_datamodule.base.hashing import order_key
+from lm_datamodule.base.memory import rare_collections
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
@@ -20,13 +22,16 @@ class OpenData:
         self.context, self.source, self.options = context, context.source, context.options
         if len(self.source.members) > 1:  # otherwise the tokenizer loads later, while the files are being read
             _ = self.vocabulary  # this refuses members that do not share one, before anything is encoded
-        self.members = {name: member.open(context) for name, member in self.source.members.items()}
+        with rare_collections():
+            self.members = {name: member.open(context) for name, member in self.source.members.items()}
         refuse_leaks(self.source, self.members)
         warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
 
     @property
     def epoch_rows(self) -> int:
+        if self.source.is_streamed and self.options.max_tokens:  # then nothing need be encoded for an estimate
+            return math.ceil(self.options.max_tokens / self.row_tokens)
         return self.source.rows_per_epoch({name: member.train.pass_rows for name, member in self.members.items()})
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import content_key, order_key
+from lm_datamodule.base.storage import File, hash_file
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
@@ -31,7 +32,7 @@ from lm_datamodule.sources.groups import StreamGroups
 from lm_datamodule.sources.windowed import RowCutter
 
 # Checkpoints imply these.
-_MOST_HELD_OUT, _FEWEST_TO_SPARE_ONE, _GROUP_BYTES_PER_COLUMN = 4, 4, 128
+_MOST_HELD_OUT, _LARGEST_TO_SPARE, _GROUP_BYTES_PER_COLUMN = 4, 0.3, 128
 _DEFAULT_LIMIT = 4 * 10**9
 
 
@@ -63,7 +64,7 @@ class _Training:
         if self.room is not None and (size := sum(entry.manifest["bytes"] for entry in entries)) > self.room:
             raise ConfigError(
                 f"cache_limit leaves {self.room:,} bytes for this stream, and a group of {len(entries)} of its pieces "
-                f"takes {size:,}. Raise it to three times that, or lower shuffle_shards."
+                f"takes {size:,}. Raise it to three times that."
             )
         if self.check_first is not None and not number:
             self.check_first(encoded)
@@ -89,16 +90,19 @@ def open_stream(
     options, pieces, held_out = context.options, StreamPieces(inputs), dict(held_out)
     training, limit = np.arange(len(pieces.sizes)), options.cache_bytes
     val_fraction = 0.0 if "val" in held_out else float(options.val_fraction)
+    total_bytes = int(pieces.sizes.sum())
     if val_fraction:
-        held_out["val"], numbers, size = _held_out_pieces(PieceEncoder(pieces, encoder, context.cache), val_fraction)
-        training, limit = np.delete(training, numbers), limit and limit - size
+        held = _held_out_pieces(source := PieceEncoder(pieces, encoder, context.cache), val_fraction)
+        held_out["val"], training = _as_collection(held, source), np.delete(training, list(held))
+        total_bytes -= sum(entry.manifest["covered"] for entry in held.values())
+        limit = None if limit is None else limit - sum(entry.manifest["bytes"] for entry in held.values())
     group_bytes = _checked_group_bytes(pieces, group_size, limit)
     cache = BoundedCache(context.cache, limit or max(_DEFAULT_LIMIT, 8 * group_bytes))
     hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *(own.index["hashes"] for own in held_out.values())]))
     each_group = _Training(cutter, cache, hashes, limit, check_first)
     key = order_key(options.seed, "stream") if options.shuffle else None
     order = PieceOrder(training, pieces.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
-    groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), each_group.rows, each_group.check)
+    groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), total_bytes, each_group.rows, each_group.check)
 
     files = [input.file for input in inputs if input.size]
     listed = _Listed([(file.name, content_key(file.size)) for file in files], Corpus([], encoder.id_limit))
@@ -115,24 +119,45 @@ def open_stream(
     return OpenSource(splits, identity | cutter.identity, {"etags": etags} if etags.contents else {})
 
 
-def _held_out_pieces(source: PieceEncoder, fraction: float) -> tuple[Encoded, list[int], int]:
-    """A few pieces that have text, whatever the seed; the numbers of all that were tried; and their encoded bytes."""
-    count = len(source.pieces.sizes)
-    wanted = min(_MOST_HELD_OUT, max(1, round(fraction * count)))
-    numbers: list[int] = []
-    entries: list[Entry] = []
-    while lacking := wanted - sum(entry.count("tokens") > 1 for entry in entries):
-        if count < _FEWEST_TO_SPARE_ONE or len(numbers) + lacking >= count:
-            raise ConfigError(
-                f"The stream ({source.pieces.job(0)[0].input.name}) has too few pieces with text to hold one out for "
-                "validation. Give it a val_path, set val_fraction=0, or leave out stream."
-            )
-        more = permute(np.arange(len(numbers), len(numbers) + lacking), count, order_key("held-out pieces")).tolist()
-        numbers, entries = numbers + more, entries + source.entries(more)
-    encoded = Encoded(list(map(source.pieces.job, numbers)), entries, source.encoder, source.cache)
+def _held_out_pieces(source: PieceEncoder, fraction: float) -> dict[int, Entry]:
+    """A few pieces that have text, whatever the seed. A Parquet piece may turn out empty, or far larger than listed."""
+    sizes, held = source.pieces.sizes, {}
+    total, covered = int(sizes.sum()), 0
+    for number in permute(np.arange(len(sizes)), len(sizes), order_key("held-out pieces")).tolist():
+        if sizes[number] <= _LARGEST_TO_SPARE * total:
+            (entry,) = source.entries([number])
+            if entry.count("tokens") > 1 and entry.manifest["covered"] <= _LARGEST_TO_SPARE * total:
+                held[number], covered = entry, covered + entry.manifest["covered"]
+        if len(held) == _MOST_HELD_OUT or covered >= fraction * total:
+            break
+    if not held:
+        raise ConfigError(
+            f"The stream ({source.pieces.job(0)[0].input.name}) has too few pieces with text to hold one out for "
+            "validation. Give it a val_path, set val_fraction=0, or leave out stream."
+        )
+    return held
+
+
+def _as_collection(held: Mapping[int, Entry], source: PieceEncoder) -> Encoded:
+    encoded = Encoded(list(map(source.pieces.job, held)), list(held.values()), source.encoder, source.cache)
     # Ranks compare these, and a local file has another stamp on each node.
     encoded.contents = [(name, content_key(encoded.checksum, i)) for i, (name, _) in enumerate(encoded.contents)]
-    return encoded, numbers, sum(entry.manifest["bytes"] for entry in entries)
+    return encoded
+
+
+def refuse_copies(training: Sequence[File], held_out: Mapping[Split, Sequence[FileInput]]) -> None:
+    """A stream's files are not hashed, unless one has the size and the ending of a held-out file."""
+
+    def ending(file: File) -> bytes:
+        return file.read(max(0, file.size - 4096), file.size)
+
+    for split, own in ((split, own) for split, inputs in held_out.items() for own in inputs if own.size):
+        for file in (file for file in training if file.size == own.size):
+            if ending(file) == ending(own.file) and hash_file(file) == own.digest:
+                raise ConfigError(
+                    f"Evaluation would see training data: {own.name} is {split} data, but the same content trains as "
+                    f"{file.name}. Leave it out of one."
+                )
 
 
 def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:

@@ -18,7 +18,7 @@ from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext, OpenSource
 from lm_datamodule.sources.downloads import announce_data_set
 from lm_datamodule.sources.files import encode_splits
-from lm_datamodule.sources.streamed import open_stream
+from lm_datamodule.sources.streamed import open_stream, refuse_copies
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
@@ -116,6 +116,7 @@ class Text(TableSource):
         if not any(input.size for input in inputs):
             raise DataError(f"The train data ({inputs[0].name}) is empty. Check path.")
         with self._hashed_inputs(files, selection, context, encoder) as found:
+            refuse_copies([input.file for input in inputs], found)
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
         opened = open_stream(inputs, held_out, encoder, cutter, context, self.shuffle_shards or _GROUP_PIECES, check)

@@ -204,3 +204,9 @@ def test_the_wheel_holds_all_that_train_needs():
     assert len(list(Path("site/lm_datamodule_conf").rglob("*.yaml"))) == len(list(ROOT.glob("conf/**/*.yaml")))
     command = [sys.executable, "site/bin/lm-datamodule", "train", "trainer.max_steps=2", *TINY]
     assert b"sample:" in subprocess.check_output(command, env=os.environ | {"PYTHONPATH": "site"})
+
+
+def test_train_goes_to_the_end_of_a_budget_and_still_gives_a_sample(capsys):
+    small = ["data.seq_len=16", "data.batch_size=4", "model.width=8", "model.layers=1", "model.heads=1"]
+    main(["train", "data.max_tokens=640", "data.val_fraction=0", *small])
+    assert "sample:" in capsys.readouterr().out

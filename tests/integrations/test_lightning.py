@@ -110,7 +110,7 @@ def test_no_validation_split_at_all(model):
 
 
 def test_asking_for_a_split_that_is_not_there():
-    with pytest.raises(ConfigError, match="no test split. Set test_fraction"):
+    with pytest.raises(ConfigError, match="no test split.*set test_fraction"):
         trainer().test(Recorder(), data())
     with pytest.raises(ConfigError, match="no val split"):
         trainer().validate(Recorder(), data(val_fraction=0))

@@ -81,7 +81,7 @@ def test_text_that_is_not_streamed_is_downloaded_once_and_leaves_no_copy(web, co
     paths = [jsonl(f"data/{i}.jsonl", [{"text": f"{i}", "question": "q" * 300, "answer": "a"}]) for i in range(count)]
     paths.append(jsonl("data/large.jsonl", [{"text": "x" * 999, "question": "q", "answer": "a"}] * 1100))
     assert text_of(Text([f"{web.url}/{path}" for path in paths])) == text_of(Text(paths), cache_dir="local")
-    assert web.sent == sum(Path(path).stat().st_size for path in paths) and not list(cache_dir.glob("download*"))
+    assert web.sent == sum(Path(path).stat().st_size for path in paths) and not list(cache_dir.rglob("downloads/*"))
 
 
 def test_a_large_download_is_announced_before_it_starts(web, monkeypatch):

@@ -110,7 +110,7 @@ def test_many_small_files_share_pieces(small_pieces):
 def test_the_start_reads_one_piece_and_a_late_resume_one_group(encoded):
     corpus(files=40)
     data = streamed()
-    assert not encoded and data.summary() and len(encoded) == 1
+    assert not encoded and streamed(max_tokens=1e9).trace(0) and len(encoded) == 1
     take(data, 800)
     state, expected = data.state_dict(), plain(take(data, 100))
     (resumed := LMDataModule(data.source, **vars(data.options) | {"cache_dir": "other"})).load_state_dict(state)
@@ -189,6 +189,9 @@ def test_validation_is_whole_pieces_whatever_the_seed_and_their_duplicates_never
 
 def test_a_copy_of_val_path_among_the_files_never_trains():
     held = write("held.jsonl", Path(corpus(files=3), "1.jsonl").read_bytes())
+    with pytest.raises(ConfigError, match="held.jsonl is test data, but the same content trains as .*data/1.jsonl"):
+        streamed(source={"test_path": held})
+    jsonl(held, ({"text": text} for text in texts(100, 100)))
     found = numbers(take(streamed(source={"pack": True, "val_path": held}), 150))
     assert set(found) == {*range(100), *range(200, 300)}
     sources = {"a": Text("data", stream=True), "b": Text(write("b.txt", "b" * 99), val_path="data/1.jsonl")}
@@ -201,7 +204,10 @@ def test_a_bad_row_stops_the_run_at_its_line_and_the_checkpoint_goes_on_with_ski
     write("a.jsonl", "\n".join([*lines[:1100], "{broken", *lines[1100:]]))
     saver = ModelCheckpoint("saved", "last", every_n_train_steps=1, enable_version_counter=False)
     first, options = Recorder(), {"shuffle": False, "max_tokens": 1200 * SEQ_LEN}
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(DataError, match="a.jsonl, line 1101: .*on_error"):
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(DataError, match="a.jsonl, line 1101: .*on_error.*leave the file as it is"),
+    ):
         patch.setattr("lm_datamodule.loading.training._STREAM_TOKENS", 256)
         fit(
             streamed("a.jsonl", {"pack": True}, **options),
@@ -225,6 +231,26 @@ def test_a_stream_that_is_mostly_bad_or_gives_no_row_is_refused():
         take(streamed(source={"on_error": "skip"}), 999)
     with pytest.raises(DataError, match="gives no row.*filters left out 500 rows"):
         take(streamed(corpus(files=5), {"filters": [["n", "<", 0]]}), 1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_one_file_of_bad_rows_stops_neither_a_run_nor_a_resume(seed):
+    write(Path(corpus(), "3.jsonl"), "{broken\n" * 1000)
+    data = streamed(source={"on_error": "skip"}, seed=seed, batch_size=32)
+    for _ in range(12):
+        take(data, 3)
+        state, data = data.state_dict(), streamed(source={"on_error": "skip"}, seed=seed, batch_size=32)
+        data.load_state_dict(state)
+    assert data.tokens_seen == 36 * 32 * SEQ_LEN
+
+
+def test_a_row_group_that_fills_its_file_counts_for_all_of_it(small_pieces):
+    for number in range(5):
+        pyarrow.parquet.write_table(pa.table({"text": texts(1000 * number, 1000)}), f"{number}.parquet")
+    data = streamed("*.parquet", {"pack": True}, val_fraction=0.07)
+    assert len(numbers(data.val_dataloader())) == 1000 and len(data.train_dataloader()) == pytest.approx(1000, rel=0.02)
+    with pytest.raises(ConfigError, match="too few pieces"):
+        streamed("0.parquet", val_fraction=0.01)
 
 
 def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in():
