@@ -19,7 +19,7 @@ from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong
+from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong, plan_examples
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.rows.pairs import PairRows
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
@@ -123,12 +123,12 @@ class ExampleSource(TableSource):
         seq_len, size = context.options.seq_len, encoded.corpus.size
         fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
 
-        def compute() -> list[Arrays]:
+        def compute() -> Iterator[Arrays]:
             index = encoded.index
             chosen = _chosen(index, fractions, split)
             spans = spans_of_chosen(index["starts"], size, chosen)
-            plan = ExamplePlan.make(index, encoded.corpus, np.flatnonzero(chosen), fitting)
-            return [{**plan.arrays, "split_starts": spans["starts"], "split_edges": spans["edges"]}]
+            yield {"split_starts": spans["starts"], "split_edges": spans["edges"]}
+            yield from plan_examples(index, encoded.corpus, np.flatnonzero(chosen), fitting)
 
         key = [encoded.key, fractions, split, list(fitting)]
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from lm_datamodule import QA, ConfigError, DataError
-from tests.support import END, EOS, PAD, SEP, jsonl, module, rows, spelt
+from tests.support import END, EOS, PAD, SEP, jsonl, module, plain, rows, spelt
 
 TOKENS = {"sep_token": "<sep>", "end_token": "<end>", "pad_token": "<pad>"}
 
@@ -48,6 +48,19 @@ def test_the_overlong_policies():
         assert shown(module(QA(path, overlong="drop", **TOKENS), seq_len=5)) == [("a~b__", ".b$..")]
     with pytest.raises(DataError, match="qa.jsonl, line 2: this example has 9 tokens"):
         module(QA(path, overlong="error"), seq_len=5)
+
+
+@pytest.mark.filterwarnings("ignore:.*do not fit")
+@pytest.mark.parametrize("pack", [False, True])
+def test_the_plan_does_not_depend_on_the_size_of_its_chunks(pack, monkeypatch):
+    def batches(cache):
+        source = QA(jsonl("a.jsonl", rows), pack=pack, overlong="cut")
+        return plain(module(source, seq_len=16, cache_dir=cache).train_dataloader())
+
+    rows = [{"question": "q" * (i % 19 + 1), "answer": "a" * (i % 7 + 1)} for i in range(200)]
+    whole = batches("one")
+    monkeypatch.setattr("lm_datamodule.rows.example_plan._CHUNK", 6)
+    assert batches("many") == whole
 
 
 def test_only_a_templates_own_text_may_spell_a_special_token():
