@@ -18,7 +18,7 @@ from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.file_input import FileInput, after_line_end
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.template import Template
-from lm_datamodule.reading.text import END_OF_TEXT, LineError
+from lm_datamodule.reading.text import END_OF_TEXT
 
 _MARKER = END_OF_TEXT.encode()
 _BATCH_CHARS = 2 << 20
@@ -158,8 +158,8 @@ class DocumentEncoder(TextEncoder):
                 if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS, allowed=self.allowed)) is not None:
                     yield held[:at], line, False, continued
                     line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True
-                elif len(held) > reading.ROW_BYTES:
-                    raise LineError(line, f"there is no gap between words in {reading.ROW_BYTES >> 20} MiB. Add some.")
+                elif (len(held) > reading.WORD_CHARS and reading.has_no_gap(held)) or len(held) > reading.ROW_BYTES:
+                    raise reading.no_gap(line)
         if continued or held.strip("\n"):
             yield held, line, self.append_eos and (input.is_streamed or part.stop == input.size), bool(continued)
 

@@ -105,11 +105,16 @@ def _with_one_split(spec: dict[str, Any]) -> dict[str, Any]:
     return {**spec, "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, {**steps[1], "use_regex": False}]}}
 
 
+def hides_specials(spec: dict[str, Any]) -> bool:
+    """Whether the engine that encodes has them misspelt, and so cannot decode."""
+    return "ranks" not in spec and not isinstance(spec["model"]["vocab"], dict)
+
+
 def _without_special_pieces(spec: dict[str, Any]) -> dict[str, Any]:
     """A Unigram model lists special tokens among its pieces, and would find them in text. Misspell them there."""
-    pieces = spec["model"]["vocab"]
-    if isinstance(pieces, dict):
+    if not hides_specials(spec):
         return spec
+    pieces = spec["model"]["vocab"]
     added = spec.get("added_tokens") or []
     hidden = {token["content"] for token in added if token["special"] and token["id"] < len(pieces)}
     vocab = [[f"\ufdd2{piece}" if piece in hidden else piece, score] for piece, score in pieces]

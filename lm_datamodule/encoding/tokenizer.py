@@ -15,7 +15,7 @@ from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.definition import Definition
-from lm_datamodule.encoding.engines import Engine, TokenizerSpec, load_engine
+from lm_datamodule.encoding.engines import Engine, TokenizerSpec, hides_specials, load_engine
 from lm_datamodule.encoding.spellings import Spellings, spellings_of
 from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
 from lm_datamodule.reading.text import END_OF_TEXT
@@ -44,7 +44,7 @@ class Tokenizer:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest
         self._variants: dict[tuple[str, ...], Tokenizer] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         """A stream's threads take turns: the engine uses every core, and may not be changed while it encodes."""
         self.settings, self.unreachable = definition.settings, definition.unreachable
 
@@ -227,7 +227,8 @@ class Tokenizer:
 
     @cached_property
     def _decoder(self) -> Engine:
-        return load_engine(self._spec.json, hide_specials=False)
+        spec = self._spec.json
+        return load_engine(spec, hide_specials=False) if hides_specials(spec) else self._engine
 
     @cached_property
     def _anchor_ids(self) -> int:

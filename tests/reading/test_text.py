@@ -58,3 +58,14 @@ def test_rows_in_parts_keep_their_order_and_lines(small_parts):
     assert text_of(Text(jsonl("a.jsonl", ({"text": text} for text in texts)))) == "|".join(texts) + "|"
     with pytest.raises(DataError, match="b.jsonl, line 30001:"):
         module(Text(jsonl("b.jsonl", ({"text": text} for text in [*texts, None]))))
+
+
+@pytest.mark.parametrize("letter", ["a", " "])
+def test_millions_of_characters_with_no_gap_are_refused_by_their_line(letter):
+    long = letter * (10 << 20)
+    with pytest.raises(DataError, match="a.txt, line 1: there is no gap between words"):
+        module(Text(write("a.txt", long)))
+    jsonl("a.jsonl", [{"text": "one"}, {"text": long}, {"text": "two"}])
+    with pytest.raises(DataError, match="a.jsonl, line 2: there is no gap between words"):
+        module(Text("a.jsonl"))
+    assert text_of(Text("a.jsonl", on_error="skip")) == "one|two|"
