@@ -74,19 +74,20 @@ class File:
     download: str = field(default="", repr=False, compare=False)
     """The path of a local copy that is read in place of the remote object."""
     _whole: _WholeBody = field(default_factory=_WholeBody, repr=False, compare=False)
+    name: str = field(init=False, repr=False, compare=False)
+    """The location without credentials."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.location if self.options is None else redact(self.location))
 
     @property
     def remote(self) -> bool:
         return self.options is not None
 
     @property
-    def name(self) -> str:
-        return self.location if self.options is None else redact(self.location)
-
-    @property
     def key(self) -> str:
         """Unlike the name, it tells apart URLs that differ only in their query."""
-        query = self.location.partition("?")[2] if self.remote else ""
+        query = "" if self.options is None else self.location.partition("?")[2]
         return f"{self.name}#{hashlib.sha256(query.encode()).hexdigest()[:16]}" if query else self.name
 
     @property

@@ -10,7 +10,7 @@ _CONTAINER_AT = re.compile(r"(abfss?|az|wasbs?|oci)://[\w$.-]+@")
 
 
 def is_url(location: str) -> bool:
-    return re.match(r"[a-zA-Z][\w+.:-]+://", location) is not None
+    return "://" in location and re.match(r"[a-zA-Z][\w+.:-]+://", location) is not None
 
 
 def redact(location: str) -> str:

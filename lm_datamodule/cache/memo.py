@@ -72,7 +72,7 @@ class Memo:
 
     def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
         """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
-        places = [os.path.split(file.key) for file in files]
+        places = [file.key.rpartition("/" if file.remote else os.sep)[::2] for file in files]
         known = {folder: self.get([topic, folder]) or {} for folder in {folder for folder, _ in places}}
         notes: list[Any] = [known[folder].get(name) for (folder, name) in places]
         stale = [i for i, (file, note) in enumerate(zip(files, notes)) if not _holds(note, file)]

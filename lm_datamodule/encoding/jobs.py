@@ -99,7 +99,7 @@ def _built(encoder: Encoder, cache: Cache, key: str, job: list[Part], found: lis
         try:
             return cache.build(key, write)
         except StartAgain:
-            job = [dataclasses.replace(part, tally=Tally(bad_file=part.tally.bad_file)) for part in job]
+            job = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in job]
 
 
 def _encode(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:

@@ -9,6 +9,7 @@ Format = Literal["text", "jsonl", "json", "csv", "tsv", "tsv-unquoted", "parquet
 
 TABLE_FORMATS: dict[str, Format] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv"}
 TABLE_FORMATS |= {".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow"}
+_USUAL = {*TABLE_FORMATS, ".txt", ".md"}
 BINARY_TABLES = ("parquet", "arrow")
 TOKEN_EXTENSIONS = (".bin", ".npy", ".ds", ".txt")
 NOT_TEXT = (".7z", ".bin", ".doc", ".docx", ".npy", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip")
@@ -42,6 +43,9 @@ def is_card(name: str, extension: str) -> bool:
 
 def extensions(name: str) -> tuple[str, str]:
     """The extension that gives the format, and the one that gives the compression, if any."""
+    last = name[name.rfind(".") :]
+    if last in _USUAL:
+        return last, ""
     last = _extension(name)
     return (_extension(name[: -len(last)]), last) if last in DECOMPRESSORS else (last, "")
 

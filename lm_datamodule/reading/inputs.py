@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from lm_datamodule.base.errors import DataError
@@ -70,7 +70,17 @@ class Part:
     """The line ends read so far, where the input is cut by bytes."""
     parquet_bytes: int = 0
     """How much of a Parquet file its row groups take."""
-    tally: Tally = field(default_factory=Tally)
+    _tally: Tally | None = None
+
+    @property
+    def tally(self) -> Tally:
+        """Made on first use, since the parts that the cache already has need none."""
+        self._tally = self._tally or Tally()
+        return self._tally
+
+    @tally.setter
+    def tally(self, tally: Tally) -> None:
+        self._tally = tally
 
     @property
     def covered_bytes(self) -> int:

@@ -1,5 +1,6 @@
 """A file, folder, glob or URL to a list of files."""
 
+import functools
 import glob
 import os
 import re
@@ -14,7 +15,7 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.reading.patterns import IsExcluded, without_braces
 from lm_datamodule.reading.web_folders import web_files
 
-_NUMBER = re.compile(r"[0-9]+")
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 @dataclass
@@ -83,7 +84,17 @@ def _local_file(name: str) -> File:
 
 def _natural(name: str) -> tuple[str, str]:
     """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
-    return _NUMBER.sub(lambda number: number[0].zfill(40), name).replace(os.sep, "/").replace("/", "\0"), name
+    folder, separator, last = name.rpartition(os.sep)
+    return _padded_folder(folder + separator) + _padded(last), name
+
+
+def _padded(name: str) -> str:
+    parts = _NUMBER.split(name)
+    parts[1::2] = [number.zfill(40) for number in parts[1::2]]
+    return "".join(parts).replace(os.sep, "/").replace("/", "\0")
+
+
+_padded_folder = functools.lru_cache(maxsize=64)(_padded)
 
 
 def _local(path: str) -> tuple[str | None, list[str]]:

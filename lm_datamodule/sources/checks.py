@@ -14,6 +14,8 @@ from lm_datamodule.sources.source import Source
 
 def refuse_leaks(source: Source, members: Mapping[str, OpenSource]) -> None:
     """No file that is named for validation or testing may train: in any member, under any name."""
+    if all(own.collection is member.train.collection for member in members.values() for own in member.splits.values()):
+        return
     trained = {
         digest: source.about(name, f"the same content trains as {file}")
         for name, member in members.items()
