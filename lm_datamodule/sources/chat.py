@@ -16,7 +16,6 @@ from lm_datamodule.reading.text import LineError
 from lm_datamodule.rows.example_plan import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
-from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -40,9 +39,6 @@ class Chat(ChatOptions):
 
     def why_a_tokenizer_is_needed(self, options: Options) -> str:
         return "Chat, whose template comes with it"
-
-    def vocabulary(self, context: OpenContext) -> Vocabulary:
-        return context.tokenizer_vocabulary()
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("prompt", "completion", "train_on")

@@ -8,7 +8,9 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.tokenizer import Tokenizer
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -30,6 +32,9 @@ class ChatOptions(ExampleSource):
         super().__post_init__()
         if self.chat_template is not None and "{" not in self.chat_template:
             raise ConfigError("chat_template must be the template's text, not a name or a path.")
+
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
+        return context.tokenizer_vocabulary()
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("system", "tools", "reasoning")

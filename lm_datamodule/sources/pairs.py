@@ -8,7 +8,6 @@ from lm_datamodule.encoding.pairs import PairEncoder
 from lm_datamodule.rows.example_plan import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext, OpenSource
-from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -27,9 +26,6 @@ class Pairs(ChatOptions):
     @property
     def is_paired(self) -> bool:
         return True
-
-    def vocabulary(self, context: OpenContext) -> Vocabulary:
-        return context.tokenizer_vocabulary()
 
     def open(self, context: OpenContext) -> OpenSource:
         tokenizer = context.tokenizer

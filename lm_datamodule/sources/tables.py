@@ -47,7 +47,8 @@ class TableSource(TextFileSource):
 
     def identity(self) -> dict[str, Any]:
         allowed = self.allowed_special if self.allowed_special == "all" else sorted(set(self.allowed_special or ()))
-        given = {"filters": self.filters and Filters(self.filters).plain(), "allowed_special": allowed}
+        filters = self._rules.filters
+        given = {"filters": filters and filters.plain(), "allowed_special": allowed}
         return super().identity() | {option: value for option, value in given.items() if value}
 
     def may_validate(self, val_fraction: float) -> bool:
