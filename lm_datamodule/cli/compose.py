@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -93,13 +94,15 @@ def _own_config(path: str, groups: list[str]) -> dict[str, Any]:
 
 
 def _demo_corpus(options: Options) -> str:
-    """Python's own reference manual, which every installation has."""
+    """The prose of Python's own reference manual, which every installation has."""
     from pydoc_data.topics import topics
 
     cache = Cache(options.cache_dir)
-    path = cache.root / f"demo-python-{sys.version_info.major}.{sys.version_info.minor}.txt"
+    path = cache.root / f"demo-prose-{sys.version_info.major}.{sys.version_info.minor}.txt"
     if not path.exists():
         with cache.writing(), cache.lock("demo"):
-            path.with_suffix(".tmp").write_text("\n".join(dict.fromkeys(topics.values())), "utf-8")
+            paragraphs = dict.fromkeys(" ".join(own.split()) for text in topics.values() for own in text.split("\n\n"))
+            prose = [own for own in paragraphs if own.endswith(".") and not re.search(r"[|=*#>]|--", own)]
+            path.with_suffix(".tmp").write_text("\n".join(prose), "utf-8")
             path.with_suffix(".tmp").replace(path)
     return str(path)
