@@ -12,7 +12,6 @@ SECTIONS = (
     "examples",
     "plans",
     "trainer",
-    "epoch",
     "latency",
     "scale",
     "extremes",
@@ -23,7 +22,9 @@ SECTIONS = (
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description="Print medians, spread and ratios.")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (the default), or gpu")
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (the default), or gpu and epoch, which want a GPU"
+    )
     parser.add_argument("--prose", type=Path, help='80 MB or more of varied text, as JSONL with a "text" column')
     parser.add_argument("--qa", type=Path, help='JSONL with "question" and "answer" (default: cut from the prose)')
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent / ".data", help="for about 12 GB of data")

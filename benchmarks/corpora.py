@@ -7,8 +7,10 @@ import shutil
 import subprocess
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 
-TOKENS = 100_000_000
+TOKENS, PARQUET_FILES = 100_000_000, 8
 _PACKAGES = ("linux-doc-6.1", "python3.11-doc", "dict-gcide")
 
 
@@ -53,6 +55,25 @@ class Corpora:
         with open(self.prose(), "rb") as file:
             return [json.loads(line)["text"] for line in file]
 
+    def parquet(self):
+        """The prose in a folder of files."""
+
+        def make(folder):
+            folder.mkdir()
+            documents = self.documents()
+            for number in range(PARQUET_FILES):
+                write_parquet(documents[number::PARQUET_FILES], folder / f"{number}.parquet")
+
+        return self.made("parquet", make)
+
+    def indexed_parquet(self):
+        """With the index that litdata needs."""
+        from litdata.streaming.writer import index_parquet_dataset
+
+        return self.made(
+            "parquet-indexed", lambda path: index_parquet_dataset(str(shutil.copytree(self.parquet(), path)))
+        )
+
     def rows(self, name, rows):
         return self.made(name, lambda path: write_rows(path, rows()))
 
@@ -92,3 +113,9 @@ class Corpora:
 def write_rows(path, rows):
     with open(path, "w", encoding="utf-8") as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def write_parquet(documents, path):
+    """With a column that is not read, in row groups of the size that the Hub's large corpora have."""
+    table = pa.table({"text": documents, "opening": [text[:400] for text in documents]})
+    pyarrow.parquet.write_table(table, path, row_group_size=500)

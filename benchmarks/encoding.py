@@ -1,13 +1,14 @@
 """From a file to the first batch, each run in a new process whose imports are done."""
 
 import base64
+import itertools
 import json
 import multiprocessing
 import os
 import shutil
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -40,8 +41,8 @@ def our_ids(source):
     return xxhash.xxh3_64_hexdigest(stream.read(0, stream.size))
 
 
-def with_tiktoken(path, out, ranks_file, forked):
-    """Seconds, and a hash of the ids."""
+def with_tiktoken(path, out, ranks_file):
+    """Seconds, and a hash of the ids. Processes are quicker than threads."""
     global _encode
     started = time.perf_counter()
     ranks = tiktoken.load.load_tiktoken_bpe(str(ranks_file))
@@ -59,11 +60,17 @@ def with_tiktoken(path, out, ranks_file, forked):
         found = (encoding.encode_to_numpy(text, disallowed_special=()) for text in texts[at : at + 64])
         return np.concatenate([part for ids in found for part in (ids, end)]).astype(np.uint16)
 
-    processes = partial(ProcessPoolExecutor, mp_context=multiprocessing.get_context("fork"))
-    with (processes if forked else ThreadPoolExecutor)(os.cpu_count()) as pool, open(out, "wb") as file:
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("fork")) as pool, open(out, "wb") as file:
         file.writelines(ids.data for ids in pool.map(_encode, range(0, len(texts), 64)))
     next(iter(peers.BareNumpy(out, 8, 1024)))
     return time.perf_counter() - started, xxhash.xxh3_64_hexdigest(out.read_bytes())
+
+
+def with_pipeline(folder, batches):
+    """litdata keeps no tokens, so its match for our cold start is a whole pass."""
+    import litdata.pipeline  # noqa: F401
+
+    return timed(lambda: sum(1 for _ in itertools.islice(peers.litdata_pipeline(folder, 32, 1024, 1, 1), batches)))
 
 
 def with_ord(path):
@@ -106,17 +113,19 @@ def run(corpora, runs):
     for path in (corpora.prose(), text, table):
         expected = our_ids(Text(path))
 
-        def theirs(forked, path=path, expected=expected):
-            seconds, digest = fresh(with_tiktoken, path, corpora.folder / "tiktoken.bin", ranks, forked)
+        def theirs(path=path, expected=expected):
+            seconds, digest = fresh(with_tiktoken, path, corpora.folder / "tiktoken.bin", ranks)
             assert digest == expected, "the ids differ"
             return seconds
 
         cold, warm = (partial(fresh, first_batch, Text(path), cache, is_cold) for is_cold in (True, False))
         corpora.warm(path)
         contenders = {"lm_datamodule": cold, "lm_datamodule, warm cache": warm}
-        contenders |= {
-            f"tiktoken, a {way} per core": partial(theirs, way == "process") for way in ("thread", "process")
-        }
+        contenders["tiktoken, a process per core"] = theirs
+        if path == table:
+            contenders["litdata's Pipeline, a whole pass"] = partial(
+                fresh, with_pipeline, corpora.indexed_parquet(), 1000
+            )
         compare(f"{megabytes:.0f} MB of prose as {path.suffix} to a first batch", "seconds", contenders, runs)
 
     # Four copies, so that loading the tokenizer does not decide. Its word cache then flatters the run with no filter.

@@ -7,27 +7,21 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import pyarrow as pa
 import pyarrow.parquet
 
 from benchmarks import peers, s3
+from benchmarks.corpora import PARQUET_FILES, write_parquet
 from benchmarks.measure import fresh, peak_megabytes, report
 from lm_datamodule import LMDataModule, Text
 
-BATCH_SIZE, SEQ_LEN, FILES, LARGE_FILES = 32, 1024, 8, 2000
+BATCH_SIZE, SEQ_LEN, LARGE_FILES = 32, 1024, 2000
 PROSE_BATCHES = 960  # nearly all of one pass
 
 
-def write_parquet(documents, path):
-    """With a column that is not read, in row groups of the size that the Hub's large corpora have."""
-    table = pa.table({"text": documents, "opening": [text[:400] for text in documents]})
-    pyarrow.parquet.write_table(table, path, row_group_size=500)
-
-
-def ours(prefix, endpoint, cache, state=None, rank=0, ranks=1, **options):
+def ours(prefix, endpoint, cache, state=None, rank=0, ranks=1, max_tokens=1e12, **options):
     source = Text(f"s3://data/{prefix}", stream=True, storage_options=s3.options(endpoint))
     data = LMDataModule(
-        source, batch_size=BATCH_SIZE // ranks, val_fraction=0, cache_dir=cache, max_tokens=1e12, **options
+        source, batch_size=BATCH_SIZE // ranks, val_fraction=0, cache_dir=cache, max_tokens=max_tokens, **options
     )
     if state:
         data.load_state_dict(state)
@@ -45,7 +39,7 @@ def litdata_batches(lanes, workers, prefix, endpoint, cache):
 
 
 def datasets_batches(peer, prefix, endpoint, cache):
-    urls = [f"s3://data/{prefix}/{number}.parquet" for number in range(FILES)]
+    urls = [f"s3://data/{prefix}/{number}.parquet" for number in range(PARQUET_FILES)]
     return peer(urls, s3.options(endpoint), BATCH_SIZE, SEQ_LEN)
 
 
@@ -106,37 +100,25 @@ def memory_and_disk(endpoint, cache):
 
 
 def run(corpora, runs):
-    from litdata.streaming.writer import index_parquet_dataset
-
-    def split(folder):
-        folder.mkdir()
-        documents = corpora.documents()
-        for number in range(FILES):
-            write_parquet(documents[number::FILES], folder / f"{number}.parquet")
-
-    def indexed(folder):
-        shutil.copytree(prose, folder)
-        index_parquet_dataset(str(folder))
-
     def whole(folder):
         folder.mkdir()
         documents = corpora.documents()
         write_parquet(documents + documents[: len(documents) // 8], folder / "0000.parquet")
 
     prose, large, cache = (
-        corpora.made("parquet", split),
+        corpora.parquet(),
         corpora.made("parquet-whole", whole),
         corpora.folder / "cold-cache",
     )
     with s3.server(corpora.folder / "s3") as server:
         endpoint = server.endpoint
         server.upload(prose, "prose")
-        server.upload(corpora.made("parquet-indexed", indexed), "prose-indexed")
+        server.upload(corpora.indexed_parquet(), "prose-indexed")
         server.upload(large, "large")
         server.link("large", "0000.parquet", [f"{number:04}.parquet" for number in range(1, LARGE_FILES)])
         gigabytes = (large / "0000.parquet").stat().st_size * LARGE_FILES / 1e9
 
-        starts = {
+        starts = {"first batch, with no max_tokens": partial(our_batches, max_tokens=None)} | {
             "first batch": our_batches,
             "a late resume": partial(our_batches, state=fresh(late_state, endpoint, cache)),
         }
@@ -151,7 +133,7 @@ def run(corpora, runs):
             "datasets, streaming": partial(datasets_batches, peers.datasets_stream),
         }
         contenders["a bare loop over datasets' rows"] = partial(datasets_batches, peers.bare_stream)
-        for lanes, workers in [(4, 1), (2, 2), (4, 2), (1, 1)]:
+        for lanes, workers in [(4, 1), (2, 2), (1, 1)]:
             contenders[f"litdata's Pipeline, {lanes} lanes, {workers} threads"] = partial(
                 litdata_batches, lanes, workers
             )
@@ -160,7 +142,7 @@ def run(corpora, runs):
             found[name].append(fresh(timed_batches, contenders[name], PROSE_BATCHES, "prose", endpoint, cache))
         for column, (title, unit) in enumerate([("first batch", "seconds"), ("one pass", "million tokens/s")]):
             results = {name: [pair[column] for pair in pairs] for name, pairs in found.items()}
-            report(f"The prose in {FILES} Parquet files: {title}", unit, results)
+            report(f"The prose in {PARQUET_FILES} Parquet files: {title}", unit, results)
 
         shutil.rmtree(cache, ignore_errors=True)
         with server.counted() as (proxy, sent), ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:

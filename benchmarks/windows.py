@@ -7,7 +7,7 @@ from benchmarks import peers
 from benchmarks.measure import compare, per_second
 from lm_datamodule import LMDataModule, Shards, Text
 
-PEERS = ("unfold + DataLoader", "the same, widened by NumPy", "litdata", "datasets", "grain")
+PEERS = ("unfold + DataLoader", "the same, widened by NumPy", "litdata", "litdata, on threads", "datasets", "grain")
 SHAPES = [(8, 256), (32, 1024), (64, 4096)]
 
 
@@ -44,6 +44,10 @@ def run(corpora, runs, workers=0):
             "datasets": peers.hf_datasets(corpora, file, *shape, workers),
             "grain": peers.grain(file, *shape, workers),
         }
+        if workers:
+            loaders["litdata, on threads"] = peers.litdata(
+                peers.litdata_chunks(corpora, file, 10), *shape, workers, True
+            )
         corpora.warm(file, corpora.shards(1000), corpora.folder / "litdata-10", corpora.folder / f"datasets-{shape[1]}")
         race(
             f"Shuffled windows on {workers} workers" if workers else "Shuffled windows",
