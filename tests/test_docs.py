@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import functools
 import re
 import shlex
 
@@ -56,9 +55,12 @@ def hub(files, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if blocks("(?:python|console)", text)])
-def test_the_examples_run(hub, page):
-    for block in blocks("python", PAGES[page]):
-        exec(block, {"Trainer": functools.partial(trainer, max_steps=1), "MyModel": lambda vocab_size: Recorder()})
+def test_the_examples_run(hub, page, monkeypatch):
+    names = {"MyModel": lambda vocab_size: Recorder()}
+    with monkeypatch.context() as patch:
+        patch.setattr("lightning.pytorch.Trainer", lambda **options: trainer(**options | {"max_steps": 1}))
+        for block in blocks("python", PAGES[page]):
+            exec(block, names)
     for line in "".join(blocks("console", PAGES[page])).splitlines():
         prompt, program, *words = shlex.split(line)
         assert (prompt, program) == ("$", "lm-datamodule")
