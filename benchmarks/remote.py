@@ -22,7 +22,7 @@ def one_epoch(who, endpoint, cache):
     else:
         options = {"cache_dir": str(cache), "max_cache_size": "50MB"}
         options["storage_options"] = {"endpoint_url": endpoint, **s3.KEYS}
-        threads = 2 * ("threads" in who)
+        threads = int("thread" in who)  # with two, one can close a chunk under the other
         batches = iter(peers.litdata("s3://data/litdata", BATCH_SIZE, SEQ_LEN, threads, bool(threads), **options))
     next(batches)
     first = time.perf_counter() - started
@@ -34,7 +34,7 @@ def run(corpora, runs):
     with s3.server(corpora.folder / "s3") as server:
         server.upload(corpora.shards(SHARDS), "ours")
         server.upload(peers.litdata_chunks(corpora, corpora.shards(1) / "0000.bin", SHARDS), "litdata")
-        found = {"lm_datamodule": [], "litdata, 2 threads": [], "litdata": []}
+        found = {"lm_datamodule": [], "litdata, on a thread": [], "litdata": []}
         for who in [*found] * runs:
             found[who].append(fresh(one_epoch, who, server.endpoint, corpora.folder / "cold-cache"))
     for column, (title, unit) in enumerate([("first batch", "seconds"), ("one epoch", "million tokens/s")]):
