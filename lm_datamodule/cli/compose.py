@@ -47,13 +47,11 @@ def compose(arguments: argparse.Namespace) -> dict[str, Any]:
     return {**sections, "data": config.data_arguments(sections["data"])}
 
 
-def feed_of(arguments: argparse.Namespace) -> Feed:
-    """For the commands that need no Lightning, and so start several times as fast."""
-    return Feed(**compose(arguments)["data"])
-
-
 def placed_feed(arguments: argparse.Namespace) -> tuple[Feed, Placement]:
-    """With the ranks of --ranks, and the accumulation of the config's trainer."""
+    """For the commands that need no Lightning, and so start several times as fast.
+
+    The placement has the ranks of --ranks, and the accumulation of the config's trainer.
+    """
     sections = compose(arguments)
     accumulate = sections["trainer"].get("accumulate_grad_batches", 1)
     return Feed(**sections["data"]), Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)

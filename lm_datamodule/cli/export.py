@@ -3,7 +3,7 @@
 import argparse
 
 from lm_datamodule.base.errors import printable
-from lm_datamodule.cli.compose import feed_of
+from lm_datamodule.cli.compose import placed_feed
 from lm_datamodule.reports.export import export_shards
 
 
@@ -11,4 +11,4 @@ def run(arguments: argparse.Namespace) -> None:
     options = {
         name: value for name, value in vars(arguments).items() if name in ("format", "shard_tokens", "overwrite")
     }
-    print(printable("\n".join(export_shards(feed_of(arguments).data, arguments.out, **options))))
+    print(printable("\n".join(export_shards(placed_feed(arguments)[0].data, arguments.out, **options))))
