@@ -38,7 +38,6 @@ class Chars(TextFileSource):
 
     def open(self, context: OpenContext) -> OpenSource:
         selection = self._selection(context)
-        self._check_formats(selection, context)
         encoder = CharacterEncoder(self._alphabet(context))
         with self._hashed_inputs(selection.files, selection, context, encoder) as inputs:
             encoded = encode_splits(inputs, encoder, context)
@@ -50,7 +49,6 @@ class Chars(TextFileSource):
         if self.characters is not None or self.alphabet != "corpus":
             return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
         selection = self._selection(context)
-        self._check_formats(selection, context)
         with self._hashed_inputs(selection.files, selection, context, None) as found:
             inputs = [input for own in found.values() for input in own]
             key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])

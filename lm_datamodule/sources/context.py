@@ -114,7 +114,7 @@ class OpenSplit:
 
     @property
     def pass_rows(self) -> int:
-        """The rows of one pass. For a stream that is an estimate, for which its first group is encoded."""
+        """The rows of one pass. For a stream that is an estimate, for which its first groups are encoded."""
         return self.rows.count if self.groups is None else self.groups.pass_rows
 
     def holding(self, row: int) -> "OpenSplit":

@@ -67,10 +67,6 @@ class Shards(FileSource):
             )
 
     @property
-    def is_padded(self) -> bool:
-        return self.pack
-
-    @property
     def is_packed(self) -> bool:
         return self.pack
 

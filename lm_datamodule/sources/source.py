@@ -203,7 +203,7 @@ class SingleSource(Source):
 
     @property
     def is_padded(self) -> bool:
-        return False
+        return self.is_packed
 
     @property
     def is_packed(self) -> bool:

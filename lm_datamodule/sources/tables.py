@@ -90,7 +90,6 @@ class TableSource(TextFileSource):
         self, encoder: Encoder, columns: Columns, context: OpenContext
     ) -> tuple[dict[Split, Encoded], Selection]:
         selection = self._selection(context)
-        self._check_formats(selection, context)
         with self._hashed_inputs(selection.files, selection, context, encoder) as found:
             inputs: dict[Split, Sequence[Input]] = dict(found)
             if self.dataset is not None and "train" not in inputs:

@@ -61,10 +61,6 @@ class Text(TableSource):
         return super().identity() | self._changed("template", "document")
 
     @property
-    def is_padded(self) -> bool:
-        return self.pack
-
-    @property
     def is_packed(self) -> bool:
         return self.pack
 
@@ -109,7 +105,6 @@ class Text(TableSource):
         self, encoder: DocumentEncoder, cutter: RowCutter, identity: dict[str, Any], context: OpenContext
     ) -> OpenSource:
         selection = self._selection(context)
-        self._check_formats(selection, context)
         files = dict(selection.files)
         as_input = self._input_maker(selection, is_streamed=True)
         inputs = [as_input(file, listed_key(file)) for file in files.pop("train")]

@@ -54,6 +54,7 @@ class TextFileSource(FileSource):
         selection = self._select(context, wanted, self._take_whole, skips=self.on_error == "skip")
         names = (file.name for files in selection.files.values() for file in files)
         selection.formats = {name: "text" if name in selection.as_text else self._format_of(name) for name in names}
+        self._check_formats(selection, context)
         return selection
 
     def _check_formats(self, selection: Selection, context: OpenContext) -> None:
