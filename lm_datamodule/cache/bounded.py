@@ -63,6 +63,10 @@ class BoundedCache(Cache):
     def _open_draft(self, draft: Path) -> IO[bytes]:
         return _Draft(draft, self)
 
+    def _publish(self, draft: Path, path: Path) -> None:
+        with self.lock_room():  # or a count of the files could miss it under both names
+            super()._publish(draft, path)
+
     def claim(self, draft: IO[bytes], needed: int) -> int:
         """Make room for a draft of at least so many bytes, and lengthen it. Returns its new size."""
         if needed > self.limit:

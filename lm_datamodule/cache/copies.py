@@ -101,7 +101,8 @@ class Copies:
                     out.flush()
                     os.fsync(out.fileno())
             file.checked()
-            os.replace(draft, path)
+            with self.cache.lock("shards"):  # or a count of the copies could miss it under both names
+                os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
         copy = stat(str(path))

@@ -76,7 +76,7 @@ class Cache:
                 # The manifest comes first, so that a kill leaves no file that cannot be shown to be ours.
                 manifest["written"] = draft.stat().st_mtime_ns
                 write_json(self._path(key, ".json"), manifest | {"seal": content_key(key, manifest)}, indent=True)
-                os.replace(draft, path)
+                self._publish(draft, path)
             return Entry(path, manifest)
 
     def derive(self, kind: str, key: Any, compute: Callable[[], Iterable[Arrays]], keep: bool = True) -> Arrays:
@@ -140,6 +140,9 @@ class Cache:
 
     def _open_draft(self, draft: Path) -> IO[bytes]:
         return draft.open("wb")
+
+    def _publish(self, draft: Path, path: Path) -> None:
+        os.replace(draft, path)
 
     def _piece_files(self) -> list[Path]:
         """With the downloads that a killed run left behind."""
