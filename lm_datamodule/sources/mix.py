@@ -17,7 +17,8 @@ from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.mixed import Mixed
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.source import PositionAt, SingleSource, Source
+from lm_datamodule.sources.single import SingleSource
+from lm_datamodule.sources.source import PositionAt, Source
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
