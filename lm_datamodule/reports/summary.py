@@ -14,8 +14,8 @@ from lm_datamodule.reading.tally import Note
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
 from lm_datamodule.resume.course import NoBatch
 from lm_datamodule.resume.restore import new_run
-from lm_datamodule.sources.context import OpenSplit
 from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.opened import OpenSplit
 
 HEADINGS = (
     "source",

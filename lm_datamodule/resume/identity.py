@@ -7,8 +7,8 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.order.schedule import Change
 from lm_datamodule.resume.state import VERSION, is_of_a_mix, vocabulary_in
-from lm_datamodule.sources.context import OpenSource
 from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 Identity = dict[str, Any]

@@ -6,8 +6,9 @@ from typing import Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.text_files import TextFileSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import RowCutter, tail_splits

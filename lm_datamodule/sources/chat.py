@@ -15,7 +15,8 @@ from lm_datamodule.reading.json_rows import pick_row
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.rows.example_plan import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -8,7 +8,7 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.options import Options
 from lm_datamodule.rows.windows import Windows
-from lm_datamodule.sources.context import OpenSource, OpenSplit
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.source import Source
 
 

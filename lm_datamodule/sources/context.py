@@ -1,30 +1,21 @@
-"""What a source is given to open itself, and what it gives back."""
+"""What a source is given to open itself."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
-from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Collection, Evidence
-from lm_datamodule.corpus.splits import Split
-from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
-from lm_datamodule.order.shuffle import Locality
-from lm_datamodule.reading.tally import Note
-from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
-    from lm_datamodule.sources.groups import StreamGroups
     from lm_datamodule.sources.source import Source
 
 HASHED_BYTES = 4 << 30
@@ -92,57 +83,3 @@ class OpenContext:
         tokenizer = self.tokenizer
         pad_id = tokenizer.eos_id if tokenizer.pad_id is None else tokenizer.pad_id
         return Vocabulary(tokenizer.size, tokenizer.id_hash, tokenizer.eos_id, pad_id, tokenizer)
-
-
-@dataclass(frozen=True)
-class OpenSplit:
-    """One split of a single source: its rows, and the documents and files that they are cut from."""
-
-    rows: SourceRows
-    collection: Collection
-    stream: Stream
-    """The split's documents, before any is cut or dropped."""
-    truncated: int = 0
-    dropped: int = 0
-    empty_answers: int = 0
-    unanswered: int = 0
-    """Those of the dropped that have no target at any length."""
-    locality: Locality | None = None
-    """How a shuffle keeps its reads close together. None means that it need not."""
-    groups: "StreamGroups | None" = None
-    """A stream's tokens are in these, and not in `collection` or `stream`."""
-
-    @property
-    def pass_rows(self) -> int:
-        """The rows of one pass. For a stream that is an estimate, for which its first groups are encoded."""
-        return self.rows.count if self.groups is None else self.groups.pass_rows
-
-    def holding(self, row: int) -> "OpenSplit":
-        """What has the tokens of that row: this, or one of a stream's groups."""
-        return self if self.groups is None else self.groups.split_at(row)
-
-    def documents(self, index: Arrays) -> Ints:
-        """The numbers of those that have a token in the split. `index` is the collection's."""
-        return ragged(*self.stream.documents(index["starts"]))
-
-
-@dataclass(frozen=True)
-class OpenSource:
-    """A single source, opened."""
-
-    splits: dict[Split, OpenSplit]
-    identity: dict[str, Any]
-    """Everything but the files that decides the training rows. Checkpoints store it."""
-    evidence: dict[str, Evidence] = field(default_factory=dict)
-    """What a resume may compare beyond that, by kind."""
-    correction: str | None = None
-    """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
-    whole_path: list[str] | None = None
-    """The value of `path` that would read its folder as state version 1 did, if that is not how it is read now."""
-    idle_options: Sequence[str] = ()
-    """Those in `identity` that do nothing to these files. State version 1 may hold any value for them."""
-    notes: Sequence[Note] = ()
-
-    @property
-    def train(self) -> OpenSplit:
-        return self.splits["train"]

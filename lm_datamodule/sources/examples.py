@@ -22,7 +22,8 @@ from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong, plan_examples
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.rows.pairs import PairRows
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.tables import TableSource
 
 

@@ -23,7 +23,8 @@ from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.paths import Listing, list_files
 from lm_datamodule.reading.patterns import excluding
 from lm_datamodule.reading.selection import PATH_OPTIONS, Selection, select_files
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.single import SingleSource
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.

@@ -18,7 +18,7 @@ from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.order.groups import PieceOrder
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.rows.block import SourceRows
-from lm_datamodule.sources.context import OpenSplit
+from lm_datamodule.sources.opened import OpenSplit
 
 _OPEN_GROUPS = 4
 _SAMPLE_GROUPS = 3

@@ -11,8 +11,9 @@ from lm_datamodule.reading.json_rows import pick_row
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 

@@ -23,8 +23,9 @@ from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.rows.documents import PackedDocuments
 from lm_datamodule.rows.windows import Boundaries
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import FileSource, encode_splits
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
 

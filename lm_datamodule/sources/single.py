@@ -9,7 +9,8 @@ from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.source import PositionAt, Source
 
 

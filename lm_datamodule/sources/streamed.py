@@ -27,8 +27,9 @@ from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.stream_pieces import StreamPieces
 from lm_datamodule.rows.grouped import GroupedRows
 from lm_datamodule.rows.windows import COUNTED_ROWS
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.groups import StreamGroups
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.windowed import RowCutter
 
 # Checkpoints imply these.

@@ -17,8 +17,9 @@ from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.picker import RowRules
 from lm_datamodule.reading.selection import Selection
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.text_files import TextFileSource
 
 _FEW_SPELLINGS = 10

@@ -15,9 +15,10 @@ from lm_datamodule.reading.hub_files import commit_in, hub_files, is_a_hub_name
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.stream_pieces import listed_key
 from lm_datamodule.reading.template import Template
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import announce_data_set
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.streamed import open_stream, refuse_copies
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
 from lm_datamodule.sources.vocabulary import Vocabulary

@@ -17,9 +17,10 @@ from lm_datamodule.reading.first_bytes import head_of, is_json_lines
 from lm_datamodule.reading.folders import Wanted
 from lm_datamodule.reading.picker import RowRules
 from lm_datamodule.reading.selection import Selection
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import Downloads
 from lm_datamodule.sources.files import FileSource
+from lm_datamodule.sources.opened import OpenSource
 
 _SAMPLED_FILES = 9
 

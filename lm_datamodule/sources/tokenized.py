@@ -8,8 +8,9 @@ from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.encoding.tokenized import TokenizedEncoder
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.rows.example_plan import Overlong
-from lm_datamodule.sources.context import OpenContext, OpenSource
+from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 

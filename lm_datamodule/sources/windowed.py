@@ -18,7 +18,8 @@ from lm_datamodule.corpus.stream import Stream, spans_of
 from lm_datamodule.options import Options
 from lm_datamodule.rows.documents import PackedDocuments, plan_rows
 from lm_datamodule.rows.windows import Boundaries, Windows
-from lm_datamodule.sources.context import OpenContext, OpenSource, OpenSplit
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 
 
 def tail_splits(
