@@ -1,60 +1,12 @@
-"""What can be refused only once the data is open."""
+"""Whether the open data is enough for a batch, and whether the disk is enough for the data."""
 
 import shutil
-import warnings
-from collections.abc import Mapping
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.options import Options
 from lm_datamodule.rows.windows import Windows
-from lm_datamodule.sources.opened import OpenSource, OpenSplit
-from lm_datamodule.sources.source import Source
-
-
-def refuse_leaks(source: Source, members: Mapping[str, OpenSource]) -> None:
-    """No file that is named for validation or testing may train: in any member, under any name."""
-    if all(own.collection is member.train.collection for member in members.values() for own in member.splits.values()):
-        return
-    trained = {
-        digest: source.about(name, f"the same content trains as {file}")
-        for name, member in members.items()
-        if source.trains_on(name)
-        for file, digest in _known_contents(member.train)
-    }
-    for name, member in members.items():
-        for split, opened in member.splits.items():
-            for file, digest in opened.collection.contents if opened.collection is not member.train.collection else ():
-                digest = digest if digest in trained or member.train.groups else file
-                if digest in trained:
-                    held_out = source.about(name, f"{file} is {split} data")
-                    raise ConfigError(
-                        f"Evaluation would see training data: {held_out}, but {trained[digest]}. Leave it out of one."
-                    )
-
-
-def _known_contents(train: OpenSplit) -> list[tuple[str, str]]:
-    """A stream's files are not hashed, so only their names can show that another source holds one out."""
-    return [(file, digest if train.groups is None else file) for file, digest in train.collection.contents]
-
-
-def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) -> None:
-    """Members that share a file and hold out different fractions of it train on each other's held-out data.
-
-    It is no error, since every way out changes the training rows, and so would stop a run from resuming.
-    """
-    holders: dict[str, tuple[str, list[float | None]]] = {}
-    for name, member in members.items():
-        held = [member.identity.get(option) for option in ("val_fraction", "test_fraction")]
-        for file, digest in _known_contents(member.train) if len(members) > 1 else ():
-            other, theirs = holders.setdefault(digest, (name, held))
-            if theirs != held and source.trains_on(name if any(theirs) else other):
-                warnings.warn(
-                    f'Sources "{other}" and "{name}" both read {file}, but hold out different parts of it, so '
-                    "evaluation sees training data. Give both a val_path, or neither, and likewise a test_path.",
-                    stacklevel=2,
-                )
-                return
+from lm_datamodule.sources.opened import OpenSplit
 
 
 def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, parts: int = 1) -> str:

@@ -10,8 +10,8 @@ from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.grouped import divided
-from lm_datamodule.sources.checks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.leaks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 

@@ -10,7 +10,6 @@ import numpy as np
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import content_key, order_key
-from lm_datamodule.base.storage import File, hash_file
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
@@ -144,21 +143,6 @@ def _as_collection(held: Mapping[int, Entry], source: PieceEncoder) -> Encoded:
     # Ranks compare these, and a local file has another stamp on each node.
     encoded.contents = [(name, content_key(encoded.checksum, i)) for i, (name, _) in enumerate(encoded.contents)]
     return encoded
-
-
-def refuse_copies(training: Sequence[File], held_out: Mapping[Split, Sequence[FileInput]]) -> None:
-    """A stream's files are not hashed, unless one has the size and the ending of a held-out file."""
-
-    def ending(file: File) -> bytes:
-        return file.read(max(0, file.size - 4096), file.size)
-
-    for split, own in ((split, own) for split, inputs in held_out.items() for own in inputs if own.size):
-        for file in (file for file in training if file.size == own.size):
-            if ending(file) == ending(own.file) and hash_file(file) == own.digest:
-                raise ConfigError(
-                    f"Evaluation would see training data: {own.name} is {split} data, but the same content trains as "
-                    f"{file.name}. Leave it out of one."
-                )
 
 
 def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:

@@ -18,8 +18,9 @@ from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import announce_data_set
 from lm_datamodule.sources.files import encode_splits
+from lm_datamodule.sources.leaks import refuse_copies
 from lm_datamodule.sources.opened import OpenSource
-from lm_datamodule.sources.streamed import open_stream, refuse_copies
+from lm_datamodule.sources.streamed import open_stream
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
 from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
