@@ -11,6 +11,8 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from lm_datamodule.base.urls import StorageOptions
+
 _NAMES = {
     "key": "access_key_id",
     "username": "access_key_id",
@@ -57,7 +59,7 @@ class Bucket:
         return {own["path"]: _as_in_fsspec(own) for own in found}
 
 
-def bucket_of(url: str, options: Mapping[str, Any] | None) -> tuple[Bucket, str] | None:
+def bucket_of(url: str, options: StorageOptions) -> tuple[Bucket, str] | None:
     """With the object's key. None where s3fs has to do it."""
     global _process
     name, _, key = url.removeprefix("s3://").partition("/")

@@ -1,41 +1,29 @@
 """Requests to object stores and web servers, through fsspec. A fault that may pass is waited out."""
 
 import contextlib
-import errno
-import logging
-import os
 import re
-import socket
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
-from lm_datamodule.base.background import is_exiting
-from lm_datamodule.base.errors import ConfigError, DataError, printable
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.fast_s3 import Bucket, bucket_of
-from lm_datamodule.base.urls import describe_error, is_url, redact
+from lm_datamodule.base.retries import (
+    may_pass,
+    retried,
+)
+from lm_datamodule.base.urls import StorageOptions, describe_error, redact
 
 T = TypeVar("T")
 R = TypeVar("R")
-StorageOptions = Mapping[str, Any] | None
 
-_LISTING_SECONDS, _REQUESTS_AT_ONCE = 10.0, 16
+_REQUESTS_AT_ONCE = 16
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http"}
-# Each client library has its own classes for a failed connection, and they share nothing but such words.
-_NETWORK_FAULT = re.compile("Connect|Timeout|Payload|Incomplete|Transport|Protocol|Streaming|HTTPClientError")
-_LASTING_FAULT = re.compile("Certificate|CertVerification|Credential|Offline|Unsupported")
-_NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _HUB_URL = re.compile(r"hf://(?!buckets/)((?:(dataset|space|model)s/)?([^/@]+/[^/@]+))(?:@((?:refs/\w+/)?[^/]+))?(.*)")
 
 _hub_filesystems: dict[str, Any] = {}
 _hub_commits: dict[tuple[str, str, str | None], str] = {}
-_log = logging.getLogger("lm_datamodule")
-
-
-class Unreachable(DataError):
-    """A fault that might have passed has not."""
 
 
 def request(
@@ -68,28 +56,6 @@ def request(
     if found is not None and not found[0].has_worked:  # s3fs knows better, as with a bucket in another region
         found[0].is_given_up = True
     return result
-
-
-def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient: bool = True, verb: str = "read") -> T:
-    seconds = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
-    seconds = seconds if patient else min(seconds, _LISTING_SECONDS)
-    deadline, pause = time.monotonic() + seconds, 0.0
-    while True:
-        try:
-            return attempt()
-        except (ConfigError, DataError):
-            raise
-        except Exception as error:
-            problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
-            kind = Unreachable if may_pass(error) else DataError
-            if kind is DataError or is_exiting.is_set() or time.monotonic() + pause > deadline:
-                break
-        if not pause:
-            _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
-        time.sleep(pause := min(2 * pause or 0.1, 5.0))
-    # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
-    fix = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
-    raise kind(f"{problem} {fix}")
 
 
 def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:
@@ -142,29 +108,6 @@ def open_filesystem(url: str, options: StorageOptions) -> tuple[Any, str]:
     raise ConfigError(f"{redact(url)} cannot be opened: {problem}")
 
 
-def may_pass(error: BaseException) -> bool:
-    """Only a network fault or a busy server may. Libraries wrap those in other errors, so this looks at the causes."""
-    if (status := status_of(error)) is not None:
-        return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400
-    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
-    is_unreachable = any(
-        isinstance(cause, socket.gaierror) or getattr(cause, "errno", None) in _NETWORK_ERRNOS
-        for cause in _causes(error)
-    )
-    return (is_unreachable or bool(_NETWORK_FAULT.search(kinds))) and not _LASTING_FAULT.search(kinds)
-
-
-def status_of(error: BaseException) -> int | None:
-    """The failed HTTP status behind an error, wherever aiohttp, gcsfs, the Hub's client or botocore keeps it."""
-    for cause in _causes(error):
-        response = getattr(cause, "response", None)
-        of_botocore = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        status = of_botocore or getattr(response, "status_code", None) or getattr(cause, "status", None)
-        if isinstance(status := status or getattr(cause, "code", None), int) and 400 <= status < 600:
-            return status
-    return None
-
-
 def forget_commits() -> None:
     """Have the next request to each Hub repository look up its latest commit."""
     _hub_commits.clear()
@@ -192,9 +135,3 @@ def _at_one_commit(url: re.Match[str], options: StorageOptions) -> tuple[Any, st
             api.repo_info(repository, revision=revision and unquote(revision), repo_type=kind).sha
         )
     return filesystem, f"{folder}@{commit}{rest}"
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__

@@ -21,7 +21,7 @@ import xxhash
 
 from lm_datamodule.base import remote
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.base.urls import is_url, redact
+from lm_datamodule.base.urls import StorageOptions, is_url, redact
 
 REQUEST_BYTES = 16 << 20
 HAS_CHANGE_TIME = sys.platform != "win32"
@@ -65,7 +65,7 @@ class File:
     size: int
     stamp: str
     """Changes whenever the content does: an ETag, or "ctime:mtime:inode". Empty if a server gives nothing like it."""
-    options: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    options: StorageOptions = field(default=None, repr=False, compare=False)
     """fsspec's options, or None for a local file."""
     sample: str = ""
     """A hash of some of its bytes, where one was taken."""
@@ -175,7 +175,7 @@ def hash_file(file: File) -> str:
 _hash_once = functools.lru_cache(maxsize=1024)(hash_file)  # a file in many parts is checked for each
 
 
-def stat(location: str, options: Mapping[str, Any] | None = None, patient: bool = False) -> File:
+def stat(location: str, options: StorageOptions = None, patient: bool = False) -> File:
     if is_url(location):
         return remote_file(location, remote.info(location, options, patient), options)
     try:
@@ -191,11 +191,11 @@ def _stamp(found: os.stat_result) -> str:
     return f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}"
 
 
-def exists(location: str, options: Mapping[str, Any] | None) -> bool:
+def exists(location: str, options: StorageOptions) -> bool:
     return remote.exists(location, options) if is_url(location) else os.path.exists(location)
 
 
-def remote_file(url: str, info: Mapping[str, Any], options: Mapping[str, Any] | None) -> File:
+def remote_file(url: str, info: Mapping[str, Any], options: StorageOptions) -> File:
     if info.get("size") is None:
         raise DataError(f"{redact(url)}: the server does not give its size. Download the file and name the copy.")
     stamp = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")

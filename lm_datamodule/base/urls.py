@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+StorageOptions = Mapping[str, Any] | None
+"""Those of fsspec, which may hold credentials."""
+
 _PUBLIC_OPTIONS = ("anon", "client_kwargs", "endpoint_url", "profile", "project", "region_name", "requester_pays")
 # In these schemes, what stands before "@" is a container and no user.
 _CONTAINER_AT = re.compile(r"(abfss?|az|wasbs?|oci)://[\w$.-]+@")

@@ -12,9 +12,9 @@ import numpy as np
 import orjson
 import xxhash
 
-from lm_datamodule.base import remote
 from lm_datamodule.base.errors import ConfigError, brief
 from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.retries import status_of
 from lm_datamodule.cache.entry import Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 
@@ -96,7 +96,7 @@ def _hub_file(repo: str, name: str, unreachable: list[str]) -> Path | None:
     except hub.errors.LocalEntryNotFoundError as error:  # offline, an outage, or a mirror's way to say "not found"
         if name.startswith("tokenizer"):
             raise
-        if remote.status_of(error) != 404:
+        if status_of(error) != 404:
             unreachable.append(name)
     except hub.errors.EntryNotFoundError:
         pass

@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from tqdm import tqdm
 
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.base.remote import Unreachable
+from lm_datamodule.base.retries import Unreachable
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import DocumentWriter, Encoder

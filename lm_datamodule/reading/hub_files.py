@@ -8,6 +8,7 @@ import yaml
 
 from lm_datamodule.base import remote, storage
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
+from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.reading.folders import read_folder
 from lm_datamodule.reading.paths import list_files
 
@@ -18,9 +19,7 @@ def is_a_hub_name(dataset: Any) -> bool:
     return isinstance(dataset, str) and dataset.count("/") <= 1 and not os.path.exists(os.path.expanduser(dataset))
 
 
-def hub_files(
-    name: str, subset: str | None, revision: str | None, options: remote.StorageOptions
-) -> dict[str, list[str]]:
+def hub_files(name: str, subset: str | None, revision: str | None, options: StorageOptions) -> dict[str, list[str]]:
     """The URLs or patterns of each split, as the data set's card gives them, or else as its files are named."""
     if "/" not in name:
         raise ConfigError(
@@ -52,13 +51,13 @@ def commit_in(url: str) -> str:
     return url.partition("@")[2].partition("/")[0]
 
 
-def hub_bytes(name: str, subset: str | None, revision: str | None, options: remote.StorageOptions) -> int:
+def hub_bytes(name: str, subset: str | None, revision: str | None, options: StorageOptions) -> int:
     """Of all its splits."""
     paths = (path for own in hub_files(name, subset, revision, options).values() for path in own)
     return sum(file.size for path in paths for file in list_files(path, "dataset", options, "", None, False).files)
 
 
-def _card(url: str, options: remote.StorageOptions) -> dict[str, Any]:
+def _card(url: str, options: StorageOptions) -> dict[str, Any]:
     """The YAML at the top of the README."""
     if not storage.exists(url, options):
         return {}

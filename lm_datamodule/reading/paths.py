@@ -4,7 +4,7 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from lm_datamodule.base import remote, storage, urls
 from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.base.fast_s3 import Bucket
 from lm_datamodule.base.storage import File
+from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.reading.patterns import IsExcluded, without_braces
 from lm_datamodule.reading.web_folders import web_files
 
@@ -40,7 +41,7 @@ class Listing:
 
 
 def list_files(
-    path: str, option: str, options: Mapping[str, Any] | None, cache: str, is_excluded: IsExcluded | None, skips: bool
+    path: str, option: str, options: StorageOptions, cache: str, is_excluded: IsExcluded | None, skips: bool
 ) -> Listing:
     """In natural order, and without hidden files. Nothing under `cache` is data.
 
@@ -122,7 +123,7 @@ def _walk(path: str, is_folder: bool, seen: set[str], is_kept: Callable[[str, bo
             yield from _walk(*entry, seen, is_kept)
 
 
-def _remote(url: str, options: Mapping[str, Any] | None) -> tuple[str | None, list[File]]:
+def _remote(url: str, options: StorageOptions) -> tuple[str | None, list[File]]:
     is_web = url.startswith(("http://", "https://"))
     pattern, mark, query = url.partition("?") if is_web else (url, "", "")
     choices = [choice + mark + query for choice in without_braces(pattern)]
@@ -134,12 +135,12 @@ def _remote(url: str, options: Mapping[str, Any] | None) -> tuple[str | None, li
     return urls.redact(_fixed_folder(pattern) if is_pattern else pattern.rstrip("/")), list(files.values())
 
 
-def _on_the_web(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
+def _on_the_web(url: str, options: StorageOptions) -> File | list[File]:
     is_file = "*" not in url.partition("?")[0] and not url.endswith("/")
     return storage.stat(url, options) if is_file else web_files(url, options)
 
 
-def _in_storage(url: str, options: Mapping[str, Any] | None) -> File | list[File]:
+def _in_storage(url: str, options: StorageOptions) -> File | list[File]:
     def listing(filesystem: Any, path: str) -> tuple[str, dict[str, Any] | None]:
         if glob.has_magic(path):
             return _fixed_folder(path), filesystem.glob(path, detail=True)

@@ -1,19 +1,19 @@
 """The files under a web folder, found by following the links of the server's index pages."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
 from lm_datamodule.base import remote, storage
 from lm_datamodule.base.storage import File
+from lm_datamodule.base.urls import StorageOptions
 
 _DEEPEST = 32  # links on the server may lead in a circle
 
 
-def web_files(url: str, options: Mapping[str, Any] | None) -> list[File]:
+def web_files(url: str, options: StorageOptions) -> list[File]:
     """`url` ends in "/" or is a glob. fsspec's own walk would pass over a folder that it fails to list."""
     folder = re.sub(r"(://[^/]*(/[^/*\[]*)*)/.*", r"\1/", url, count=1)
     pattern = url.removeprefix(folder) or "**"
@@ -34,7 +34,7 @@ def web_files(url: str, options: Mapping[str, Any] | None) -> list[File]:
     return list(walk(folder, "", _DEEPEST if "**" in pattern else pattern.count("/")))
 
 
-def _names(folder: str, options: Mapping[str, Any] | None) -> list[str]:
+def _names(folder: str, options: StorageOptions) -> list[str]:
     """Of the folder's own entries that are not hidden. An index page also links to its parent and to other sortings."""
     links = remote.request(folder, options, lambda web, path: web.ls(path, detail=False), patient=False, fresh=True)
     names = (link.removeprefix(folder).removeprefix("./") for link in links if link.startswith(folder))

@@ -11,8 +11,7 @@ import numpy as np
 from omegaconf import OmegaConf
 
 from lm_datamodule.base.errors import ConfigError, suggest
-from lm_datamodule.base.remote import StorageOptions
-from lm_datamodule.base.urls import public_options
+from lm_datamodule.base.urls import StorageOptions, public_options
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.reading.selection import PATH_OPTIONS

@@ -12,7 +12,9 @@ import xxhash
 
 from lm_datamodule.base import remote, urls
 from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.retries import retried
 from lm_datamodule.base.storage import REQUEST_BYTES
+from lm_datamodule.base.urls import StorageOptions
 
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ _ENTRY = re.compile(r"^# (\S+) ([0-9a-f]{16})$", re.MULTILINE)
 class ExportFolder:
     """Files are first written to a hidden folder inside it, so an earlier export stays whole until this one is."""
 
-    def __init__(self, location: str, options: remote.StorageOptions) -> None:
+    def __init__(self, location: str, options: StorageOptions) -> None:
         location = location.removeprefix("file://")
         self.is_remote, self._options = urls.is_url(location), options
         self._location = location.rstrip("/") if self.is_remote else os.path.abspath(os.path.expanduser(location))
@@ -107,7 +109,7 @@ class ExportFolder:
             return _hash(iter(lambda: file.read(REQUEST_BYTES), b""))
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
-        return remote.retried(lambda: function(*arguments), self._location, self._options, verb="written to")
+        return retried(lambda: function(*arguments), self._location, self._options, verb="written to")
 
 
 def _hash(chunks: Iterable[bytes]) -> str:

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import xxhash
 
-from lm_datamodule.base import remote
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File, hash_file
+from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.cache.memo import Memo
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.jobs import encode_job, progress_bar
@@ -93,9 +93,7 @@ class Downloads:
         return digest.hexdigest()
 
 
-def announce_data_set(
-    name: str, subset: str | None, revision: str | None, options: remote.StorageOptions, memo: Memo
-) -> None:
+def announce_data_set(name: str, subset: str | None, revision: str | None, options: StorageOptions, memo: Memo) -> None:
     """Before the first download of a data set from the Hub. If the Hub cannot say, loading it will give the reason."""
 
     def announce() -> bool:
