@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lm_datamodule import QA, DataError, Shards, Text
-from lm_datamodule.base import remote
+from lm_datamodule.base.retries import may_pass
 from lm_datamodule.cache.store import Cache
 from tests.servers import SECRET
 from tests.support import PROSE, firsts, jsonl, llmc, module, stream, text_of, write
@@ -76,7 +76,7 @@ def test_only_a_network_fault_or_a_busy_server_is_tried_again(web, monkeypatch):
     passing += [caused(FileNotFoundError(), with_(OSError(), response=reply))]
     passing += [caused(OSError(), with_(Exception(), response={"ResponseMetadata": {"HTTPStatusCode": 500}}))]
     lasting = [KeyError("size"), AttributeError(), OSError("Forbidden: b/o"), with_(Exception(), code=401)]
-    assert all(map(remote.may_pass, passing)) and not any(map(remote.may_pass, lasting))
+    assert all(map(may_pass, passing)) and not any(map(may_pass, lasting))
     monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
     web.faults["/a.txt"] = [None, 403]
     with pytest.raises(DataError, match="403"):
