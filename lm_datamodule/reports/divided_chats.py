@@ -8,7 +8,7 @@ import numpy as np
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.reports.summary import near
-from lm_datamodule.reports.trace import Kind, decoded_runs
+from lm_datamodule.reports.text_runs import Kind, decoded_runs
 from lm_datamodule.sources.open_data import OpenData
 
 Shown = tuple[str, list[tuple[Kind, str]]]

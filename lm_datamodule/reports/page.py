@@ -39,7 +39,7 @@ def page(data: OpenData, summary: Summary, rows: Sequence[Shown]) -> str:
     histograms = [
         histogram(name, lengths, colours[name], data.options.seq_len)
         for name, member in data.members.items()
-        if (lengths := document_lengths(member.train.holding(0))) is not None and len(lengths)
+        if (lengths := document_lengths(member.train.sample)) is not None and len(lengths)
     ]
     notes = "\n".join(summary.note_lines(LISTED))
     parts = [

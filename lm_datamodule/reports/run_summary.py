@@ -88,7 +88,7 @@ def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, flo
             token_share=trained[name] / max(1, trained.total()),
             loss_share=targets[name] / (sum(targets.values()) or 1),
             passes=given.get(name, 0) / max(1, member.train.pass_rows),
-            bytes_per_token=_bytes_per_token(member.train.holding(0).stream, token_bytes),
+            bytes_per_token=_bytes_per_token(member.train.sample.stream, token_bytes),
         )
         for name, member in data.members.items()
     ]

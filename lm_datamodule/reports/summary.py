@@ -136,14 +136,14 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
     except NoBatch as error:  # the sizes are then just what the user needs to see
         problem = str(error)
     else:
-        sampled = {name: member.train.holding(0).rows.count for name, member in data.members.items()}
+        sampled = {name: member.train.sample.rows.count for name, member in data.members.items()}
         targets_per_row = {name: usages[name, "train"].targets / max(1, rows) for name, rows in sampled.items()}
         run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
     passes = {own.source: own.passes for own in run.sources} if run else {}
     splits = []
     for name, member in data.members.items():
         for split, whole in member.splits.items():
-            opened = whole.holding(0)  # a stream is estimated from its first group
+            opened = whole.sample
             scale = whole.pass_rows / opened.rows.count if whole.groups else 1
             rows, index = opened.rows.count, opened.collection.index
             usage, positions = usages[name, split], max(1, rows * data.row_tokens)

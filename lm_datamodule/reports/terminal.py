@@ -2,7 +2,8 @@
 
 from lm_datamodule.base.errors import printable
 from lm_datamodule.reports.summary import near
-from lm_datamodule.reports.trace import Kind, TracedRow
+from lm_datamodule.reports.text_runs import Kind
+from lm_datamodule.reports.trace import TracedRow
 
 _COLOURS: dict[Kind, str] = {"loss": "32", "masked": "90", "boundary": "1;35", "padding": "34", "remark": "1;31"}
 _PLACES_SHOWN = 3

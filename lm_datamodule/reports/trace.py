@@ -1,27 +1,22 @@
 """From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
-from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.feed import Feed
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.order.timeline import Timeline
+from lm_datamodule.reports.text_runs import Kind, runs_of_line
 from lm_datamodule.resume.restore import new_run, restored_run
 from lm_datamodule.resume.state import state_in
-from lm_datamodule.rows.block import IGNORE, Block
 from lm_datamodule.rows.grouped import divided
 from lm_datamodule.sources.open_data import OpenData
-from lm_datamodule.sources.vocabulary import Codec
-
-Kind = Literal["loss", "masked", "boundary", "padding", "remark"]
 
 
 @dataclass(frozen=True)
@@ -95,16 +90,12 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 
 
 def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
-    train, number = data.members[name].train, row * parts + part
-    group = train.holding(row)
-    if train.groups is not None:
-        ((_, _, first, _),) = train.groups.locate(np.array([row]))
-        number -= first * parts
-    rows = divided(group.rows, parts)
+    group, row_in_group = data.members[name].train.holding(row)
+    rows, number = divided(group.rows, parts), row_in_group * parts + part
     assert rows is not None
     block = rows.gather(np.array([number]))
     codec = data.vocabulary.codec if data.vocabulary.size is not None else None
-    runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *_runs(block, line, codec)]]
+    runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *runs_of_line(block, line, codec)]]
     places = (place for start, stop in rows.ranges(number) for place in group.collection.places(start, stop))
     return {
         "source": name,
@@ -115,38 +106,3 @@ def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1
         "targets": block.writable_targets().ravel().tolist(),
         "runs": runs[1:],
     }
-
-
-def _runs(block: Block, line: int, codec: Codec | None) -> list[tuple[Kind, str]]:
-    inputs, targets = block.tokens[line, :-1].tolist(), block.writable_targets()[line].tolist()
-    length = len(inputs) if block.lengths is None else int(block.lengths[line])
-    starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[line, :length] == 0).tolist()
-    runs: list[tuple[Kind, str]] = []
-    for start, stop in zip(starts, [*starts[1:], length]):
-        # Each input is shown as the target that it is of the position before it. The last target follows them.
-        tokens = [(False, inputs[start]), *((targets[i - 1] != IGNORE, inputs[i]) for i in range(start + 1, stop))]
-        tokens += [(True, targets[stop - 1])] * (targets[stop - 1] != IGNORE)
-        runs += [("boundary", "")] * (start > 0)
-        for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
-            runs += decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
-    if length < len(inputs):
-        runs.append(("padding", f"{len(inputs) - length} padding"))
-    return runs
-
-
-def decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
-    """A remark follows each special token that is only spelt out, since decoded it looks like the token."""
-    text = "".join(f"{i} " for i in ids) if codec is None else codec.decode(ids)
-    if not isinstance(codec, Tokenizer):
-        yield kind, text
-        return
-    pattern, specials = codec.spellings().pattern, set(codec.special_ids)
-    if len(pattern.findall(text)) <= sum(i in specials for i in ids):
-        yield kind, text
-        return
-    for is_special, group in itertools.groupby(ids, specials.__contains__):
-        text, start = codec.decode(list(group)), 0
-        for found in () if is_special else pattern.finditer(text):
-            yield from [(kind, text[start : found.end()]), ("remark", "as text")]
-            start = found.end()
-        yield kind, text[start:]

@@ -72,10 +72,10 @@ class StreamGroups:
     def rows_of(self, group: int) -> SourceRows:
         return self._group(group).split.rows
 
-    def split_at(self, row: int) -> OpenSplit:
-        """The group that holds this row."""
-        self._count_up_to(row)
-        return self._group(bisect_right(self._edges, row) - 1).split
+    def holding(self, row: int) -> tuple[OpenSplit, int]:
+        """The group that has this row, and the row's number in it."""
+        ((group, _, first, _),) = self.locate(np.array([row]))
+        return self._group(group).split, row - first
 
     def note_use(self, first: int, last: int) -> None:
         with self._own_lock():

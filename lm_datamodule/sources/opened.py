@@ -40,9 +40,14 @@ class OpenSplit:
         """The rows of one pass. For a stream that is an estimate, for which its first groups are encoded."""
         return self.rows.count if self.groups is None else self.groups.pass_rows
 
-    def holding(self, row: int) -> "OpenSplit":
-        """What has the tokens of that row: this, or one of a stream's groups."""
-        return self if self.groups is None else self.groups.split_at(row)
+    @property
+    def sample(self) -> "OpenSplit":
+        """What to measure: all of this, or a stream's first group."""
+        return self.holding(0)[0]
+
+    def holding(self, row: int) -> tuple["OpenSplit", int]:
+        """What has the tokens of that row, which is this or one of a stream's groups. And the row's number there."""
+        return (self, row) if self.groups is None else self.groups.holding(row)
 
     def documents(self, index: Arrays) -> Ints:
         """The numbers of those that have a token in the split. `index` is the collection's."""
