@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,19 +16,13 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.definition import Definition
 from lm_datamodule.encoding.engines import Engine, TokenizerSpec, hides_specials, load_engine
+from lm_datamodule.encoding.long_texts import encode_in_slices, safe_cut
 from lm_datamodule.encoding.spellings import Spellings, spellings_of
 from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
 from lm_datamodule.reading.text import END_OF_TEXT
 
-PIECE_CHARS = 1 << 17
-"""Longer texts are cut into pieces, which bounds a tokenizer's memory and spreads one document over the cores."""
-
 # Checkpoints store a hash of this text's ids, so it never changes.
 _PROBE = "The quick brown fox isn't 12345.6 years OLD.\n\n  def f(x):\treturn x  # café, naïve, 你好"
-# A piece is encoded behind this, whose ids are then dropped: tokenizers may add a space at the very start of a text.
-_ANCHOR = "a"
-_CUTS = (re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"), re.compile(r"(?<=\w)\W"), re.compile(r"(?<=\S)\s"))
-_CONTEXT, _TRIES = 256, 8
 MARK_START = f"q{secrets.token_hex(4)}q"
 """Random, so that no text can forge a mark. It is ASCII, which is the quickest to search and to hand over."""
 MARK = re.compile(f"{MARK_START}[0-9]+q")
@@ -120,9 +114,7 @@ class Tokenizer:
         With `continued`, the first text is what follows a `cut`. With `marked`, the texts may come from `mark`.
         The spelling of a special token stays text, unless it is `allowed`.
         """
-        if not continued and max(map(len, texts), default=0) <= PIECE_CHARS:
-            return self._encode(texts, marked, allowed)
-        return self._encode_in_pieces(texts, continued, marked, allowed)
+        return encode_in_slices(partial(self._encode, marked=marked, allowed=allowed), texts, continued)
 
     def lengths_of(self, heads: Sequence[str], marked: bool, allowed: Allowed = ()) -> Ints:
         """For `tokens_past`: how much each text spells, in the tokenizer's own terms, whatever it normalises."""
@@ -141,22 +133,9 @@ class Tokenizer:
         """The bytes of text that each id stands for, with 0 for special tokens. None if the vocabulary does not say."""
         return self._lengths.by_id if self._lengths.are_bytes else None
 
-    def cut(self, text: str, start: int, marked: bool = False, allowed: Allowed = ()) -> int | None:
+    def cut(self, text: str, start: int, allowed: Allowed = ()) -> int | None:
         """A place from `start` on where the text can be cut without changing its ids."""
-        for pattern in _CUTS:
-            at = start
-            for _ in range(_TRIES):
-                if (found := pattern.search(text, at, min(start + PIECE_CHARS, len(text) - _CONTEXT))) is None:
-                    break
-                at = found.start()
-                left, right = text[max(0, at - _CONTEXT) : at], text[at : at + _CONTEXT]
-                ids, edges = self._encode([left + right, left, _ANCHOR + right], marked, allowed)
-                whole, before, after = np.split(ids, edges[1:-1])
-                rejoined = np.concatenate([before, after[self._anchor_ids :]])
-                if np.array_equal(whole, rejoined):
-                    return at
-                at += 1
-        return None
+        return safe_cut(partial(self._encode, marked=False, allowed=allowed), text, start)
 
     def mark(self, literal: str, spellings: Spellings | None = None) -> str:
         """A template's own text, with each special token replaced by a mark that users' text does not hold.
@@ -186,7 +165,7 @@ class Tokenizer:
                 raise ConfigError(f"allowed_special: {brief(token)} is no special token of this tokenizer. {fix}")
         return self.specials if option == "all" else tuple(sorted(set(option or ())))
 
-    def spellings(self, allowed: Allowed = ()) -> "Spellings":
+    def spellings(self, allowed: Allowed = ()) -> Spellings:
         """Those of the special tokens that stay text."""
         return spellings_of(tuple(token for token in self.specials if token not in allowed))
 
@@ -231,10 +210,6 @@ class Tokenizer:
         return load_engine(spec, hide_specials=False) if hides_specials(spec) else self._engine
 
     @cached_property
-    def _anchor_ids(self) -> int:
-        return len(self._engine.encode([_ANCHOR])[0])
-
-    @cached_property
     def _marks(self) -> dict[str, str]:
         return {content: f"{MARK_START}{token['id']}q" for content, token in self._spec.specials.items()}
 
@@ -251,7 +226,7 @@ class Tokenizer:
     def _facts(self) -> dict[str, Any]:
         def work_out() -> dict[str, Any]:
             ids, newline = self._spec.ids, self.encode("\n")
-            bare, framed = (self._engine.encode([_ANCHOR], template)[0].tolist() for template in (False, True))
+            bare, framed = (self._engine.encode(["a"], template)[0].tolist() for template in (False, True))
             return {
                 "size": max(ids.values()) + 1,
                 "vocabulary": content_key(ids),
@@ -284,26 +259,3 @@ class Tokenizer:
             real_ids = self._real_ids
             ids, edges = self._engine.encode(texts)
         return real_ids[ids], edges
-
-    def _encode_in_pieces(
-        self, texts: Sequence[str], continued: bool, marked: bool, allowed: Allowed
-    ) -> tuple[Array, Ints]:
-        pieces: list[str] = []
-        firsts, anchored = [], []
-        for number, text in enumerate(texts):
-            firsts.append(len(pieces))
-            cuts = [0]
-            for near in range(PIECE_CHARS, len(text) - PIECE_CHARS // 4, PIECE_CHARS):
-                if (at := self.cut(text, near, marked, allowed)) is not None:
-                    cuts.append(at)
-            for start, stop in zip(cuts, [*cuts[1:], len(text)]):
-                if start or (continued and not number):
-                    anchored.append(len(pieces))
-                    pieces.append(_ANCHOR + text[start:stop])
-                else:
-                    pieces.append(text[start:stop])
-        ids, edges = self._encode(pieces, marked, allowed)
-        lengths = np.diff(edges)
-        lengths[anchored] -= self._anchor_ids
-        runs = zip([0, *(edges[anchored] + self._anchor_ids)], [*edges[anchored], len(ids)])
-        return np.concatenate([ids[start:stop] for start, stop in runs]), edges_of(lengths)[[*firsts, len(pieces)]]

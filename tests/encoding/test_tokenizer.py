@@ -16,7 +16,7 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from lm_datamodule import ConfigError
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.encoding import tokenizer as tokenizer_module
+from lm_datamodule.encoding import long_texts
 from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from tests.support import PROSE, SMOL, write
@@ -142,7 +142,7 @@ def test_a_text_in_pieces_gets_the_ids_that_it_would_whole(repo, monkeypatch):
         repo = write("t.json", json.dumps(spec))
     texts = [PROSE[:60_000], "", "".join(samples()[:1500]), "你好，世界。" * 3000, "x" * 5000]
     whole = encode_each(load(repo), texts)
-    monkeypatch.setattr(tokenizer_module, "PIECE_CHARS", 1000)
+    monkeypatch.setattr(long_texts, "SLICE_CHARS", 1000)
     assert load(repo).cut(texts[0], 1000) is not None
     assert encode_each(load(repo), texts) == whole
 
