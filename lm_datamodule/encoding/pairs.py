@@ -29,15 +29,17 @@ _Rule = Literal["chat", "qa", "two texts"]
 class PairEncoder(TextEncoder):
     """Encodes each row by the rule of Chat, by that of QA where there is no template, or as two whole texts."""
 
-    layout: ChatColumns
+    chat_columns: ChatColumns
     templates: Templates | None
 
     @property
     def options(self) -> dict[str, Any]:
-        return self._options("pairs", rows=vars(self.layout), template=self.templates and self.templates.key)
+        return self._options("pairs", rows=vars(self.chat_columns), template=self.templates and self.templates.key)
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        chats = self.templates and ChatEncoder(self.tokenizer, self.allowed, self.layout, self.templates, sides_in)
+        chats = self.templates and ChatEncoder(
+            self.tokenizer, self.allowed, self.chat_columns, self.templates, sides_in
+        )
         for rule, run in itertools.groupby(self._runs(job), lambda item: item[0]):
             tables = (item[1] for item in run)
             if rule == "chat" and chats:
@@ -49,8 +51,8 @@ class PairEncoder(TextEncoder):
     def _runs(self, job: Sequence[Part]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
         """Tables whose rows all follow one rule."""
         for origin, part in enumerate(job):
-            for table in part.tables(self.layout.columns):
-                rules = list(map(self._rule, self.layout.rows(table)))
+            for table in part.tables(self.chat_columns.wanted):
+                rules = list(map(self._rule, self.chat_columns.rows(table)))
                 for rule, numbers in itertools.groupby(range(len(rules)), rules.__getitem__):
                     yield rule, (origin, table.take(list(numbers)))
 
@@ -59,9 +61,9 @@ class PairEncoder(TextEncoder):
 
     def _encode_texts(self, table: Table, part: Part, origin: int, out: DocumentWriter) -> None:
         pairs, lines = list[TextPair](), []
-        for line, row in zip(table.lines, self.layout.rows(table)):
+        for line, row in zip(table.lines, self.chat_columns.rows(table)):
             try:
-                pairs.append(texts_in(row, self.layout))
+                pairs.append(texts_in(row, self.chat_columns))
                 lines += [line, line]
             except BadChat as error:
                 part.reject(LineError(line, str(error)))

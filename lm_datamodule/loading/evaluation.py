@@ -17,7 +17,7 @@ from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.rows.block import Rows
 
 
-class _Batches(NamedTuple):
+class _BatchPlaces(NamedTuple):
     """What some batches hold. The rest of each is filled with copies that have no targets."""
 
     positions: Ints
@@ -56,20 +56,20 @@ class EvalPlan:
             yield BlockRequest(self._order.rows(positions), target_slices, row_ids)
             done += count
 
-    def _batches(self, numbers: Ints) -> _Batches:
+    def _batches(self, numbers: Ints) -> _BatchPlaces:
         each, extra = divmod(self._order.count, self.length * self._ranks)
         all_targets = np.tile([0, 1], (len(numbers), 1))
         if each or not self._divides_rows:  # where rows stay whole, a batch may be all filler
             positions = np.minimum(numbers * each + np.minimum(numbers, extra), self._order.count - 1)
-            return _Batches(positions, each + (numbers < extra), all_targets)
-        batches = _Batches(numbers.copy(), np.ones_like(numbers), all_targets)
+            return _BatchPlaces(positions, each + (numbers < extra), all_targets)
+        batches = _BatchPlaces(numbers.copy(), np.ones_like(numbers), all_targets)
         place = numbers - (self.length * self._ranks - len(self._shared.positions))
         batches.positions[place >= 0] = self._shared.positions[place[place >= 0]]
         batches.target_slices[place >= 0] = self._shared.target_slices[place[place >= 0]]
         return batches
 
 
-def _share_last_rows(split: Split, order: EvalOrder, rows: Rows, batches: int) -> _Batches:
+def _share_last_rows(split: Split, order: EvalOrder, rows: Rows, batches: int) -> _BatchPlaces:
     """The last batches, where there are fewer rows than batches. Several of them divide one row's targets."""
     position, lacking = order.count, batches - order.count
     shared: list[tuple[int, int, int]] = []
@@ -84,4 +84,4 @@ def _share_last_rows(split: Split, order: EvalOrder, rows: Rows, batches: int) -
         shared[:0] = [(position, first, copies) for first in range(copies)]
         lacking -= copies - 1
     table = np.array(shared, np.int64).reshape(-1, 3)
-    return _Batches(table[:, 0], np.ones(len(table), np.int64), table[:, 1:])
+    return _BatchPlaces(table[:, 0], np.ones(len(table), np.int64), table[:, 1:])

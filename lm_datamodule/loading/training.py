@@ -23,8 +23,8 @@ def block_requests(
     data, batch_size, global_batch = stretch.data, stretch.batching.batch_size, stretch.batching.global_batch
     parts, shuffles = stretch.batching.parts, stretch.schedule.shuffles
     first_rows = dict(zip(data.sizes, edges_of(list(data.divided_sizes(parts).values())).tolist()))
-    streamed = _streamed_members(stretch)
-    for name, locality in streamed.items():  # the blocks under way must not reach into shards that are not here yet
+    remote = _downloaded_in_groups(stretch)
+    for name, locality in remote.items():  # the blocks under way must not reach into shards that are not here yet
         group_rows = locality.group * data.sizes[name] // (len(locality.edges) - 1)
         block_batches = max(1, min(block_batches, group_rows // (4 * global_batch * blocks_ahead)))
     if data.has_masks:  # a block's divisors take the order of all ranks
@@ -39,8 +39,8 @@ def block_requests(
         if len(ready) < batches * batch_size:
             blocks = max(1, order_rows // (batches * batch_size)) if done else 1
             ready = _own_rows(stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows)
-        for name, (lap, index) in stretch.places(done * global_batch).items() if streamed else ():
-            if name in streamed:
+        for name, (lap, index) in stretch.places(done * global_batch).items() if remote else ():
+            if name in remote:
                 rows.start_downloads(shuffles[name].upcoming(index, lap) * parts + first_rows[name])
         own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
         yield BlockRequest(ready[: batches * batch_size], loss_divisors=own_divisors, parts=parts)
@@ -66,7 +66,7 @@ def _rows_at(stretch: Stretch, offsets: Ints, first_rows: dict[str, int]) -> Int
     return numbers
 
 
-def _streamed_members(stretch: Stretch) -> dict[str, Locality]:
+def _downloaded_in_groups(stretch: Stretch) -> dict[str, Locality]:
     """Those whose remote shards are downloaded a group at a time."""
     trains = {name: member.train for name, member in stretch.data.members.items()}
     return {

@@ -31,7 +31,7 @@ _LARGEST_ID = 1 << 20  # of any vocabulary in use
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     """What a token file holds: `count` tokens of `dtype`, from byte `offset`."""
 
     dtype: str
@@ -67,7 +67,7 @@ def token_files(files: list[File]) -> list[File]:
     return kept or files
 
 
-def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
+def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayout:
     """Raises if the file is no token file, is cut short, or is not of `dtype`."""
     head = _head(file)
     if extensions(file.name)[0] in TABLE_FORMATS and not (dtype or "").endswith("int8"):
@@ -99,7 +99,7 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> Layout:
     return replace(layout, digest=digest.hexdigest())
 
 
-def document_starts(index: File, layout: Layout) -> Ints:
+def document_starts(index: File, layout: ShardLayout) -> Ints:
     """The first token of each document that has any."""
     data = index.read(0, index.size)
     if index.name.lower().endswith(".idx"):
@@ -123,7 +123,7 @@ def _head(file: File) -> bytes:
     return head
 
 
-def _llmc(file: File, head: bytes) -> Layout | None:
+def _llmc(file: File, head: bytes) -> ShardLayout | None:
     magic, version, count = struct.unpack_from("<iii", head.ljust(12, b"\0"))
     if magic in _LLMC_OTHERS:
         raise DataError(f"{file.name} is an llm.c {_LLMC_OTHERS[magic]} file, not tokens. Leave it out with a glob.")
@@ -131,11 +131,11 @@ def _llmc(file: File, head: bytes) -> Layout | None:
         if magic == known:
             if version != wanted:
                 raise DataError(f"{file.name} has llm.c version {version}, not {wanted}. Write it again.")
-            return Layout(dtype, LLMC_HEADER_BYTES, count)
+            return ShardLayout(dtype, LLMC_HEADER_BYTES, count)
     return None
 
 
-def _headerless(file: File, head: bytes, dtype: str | None) -> Layout:
+def _headerless(file: File, head: bytes, dtype: str | None) -> ShardLayout:
     if head.startswith((b"MMIDIDX", b"PK\x03\x04")):
         raise DataError(f"{file.name} is an index or an archive. Name the token file itself.")
     if dtype is None and len(head) >= 64 and is_plain_text(head):
@@ -152,7 +152,7 @@ def _headerless(file: File, head: bytes, dtype: str | None) -> Layout:
             f"{file.name} seems to hold ids of {8 * size} bits: as {dtype} it starts {first}. "
             f'Set dtype="uint{8 * size}". If those ids are right, save them with numpy.save, whose header says so.'
         )
-    return Layout(kind.str, 0, -(-file.size // kind.itemsize))
+    return ShardLayout(kind.str, 0, -(-file.size // kind.itemsize))
 
 
 def _apparent_id_size(head: bytes, given: int) -> int:
@@ -174,7 +174,7 @@ def _apparent_id_size(head: bytes, given: int) -> int:
     return given
 
 
-def _numpy(file: File, head: BytesIO) -> Layout:
+def _numpy(file: File, head: BytesIO) -> ShardLayout:
     readers: Mapping[int, Any] = {1: np.lib.format.read_array_header_1_0}
     try:
         shape, by_column, dtype = readers.get(np.lib.format.read_magic(head)[0], np.lib.format.read_array_header_2_0)(
@@ -185,10 +185,10 @@ def _numpy(file: File, head: BytesIO) -> Layout:
     if dtype.kind not in "iu" or (by_column and len(shape) > 1):
         found = "in Fortran order" if dtype.kind in "iu" else f"of {dtype}"
         raise DataError(f"{file.name} is an array {found}. Save whole numbers in C order.")
-    return Layout(dtype.str, head.tell(), int(np.prod(shape)))
+    return ShardLayout(dtype.str, head.tell(), int(np.prod(shape)))
 
 
-def _megatron(file: File, index: File) -> Layout:
+def _megatron(file: File, index: File) -> ShardLayout:
     head = _head(index).ljust(_MEGATRON_HEADER.size)
     magic, version, code, sequences, marks = _MEGATRON_HEADER.unpack_from(head)
     is_whole = index.size >= _MEGATRON_HEADER.size + 12 * sequences + 8 * marks
@@ -196,18 +196,18 @@ def _megatron(file: File, index: File) -> Layout:
         raise DataError(f"{index.name} is not a whole Megatron index of token ids. Fetch or write it again.")
     dtype = _MEGATRON_DTYPES[code]
     if not sequences:
-        return Layout(dtype, 0, 0)
+        return ShardLayout(dtype, 0, 0)
     length, offset = _integers(index, [_MEGATRON_HEADER.size + n * sequences for n in (4, 12)], [4, 8])
-    return Layout(dtype, 0, offset // np.dtype(dtype).itemsize + length)
+    return ShardLayout(dtype, 0, offset // np.dtype(dtype).itemsize + length)
 
 
-def _datatrove(file: File, index: File) -> Layout:
+def _datatrove(file: File, index: File) -> ShardLayout:
     if index.size < HEAD_BYTES:
         _head(index)  # it may be a pointer
     if index.size % 8:
         raise DataError(f"{index.name} is not a whole datatrove index. Fetch or write it again.")
     (count,) = _integers(index, [index.size], [8]) if index.size else [0]
-    return Layout("<u4" if file.size > 2 * count else "<u2", 0, count)
+    return ShardLayout("<u4" if file.size > 2 * count else "<u2", 0, count)
 
 
 def _integers(file: File, ends: Sequence[int], sizes: Sequence[int]) -> list[int]:

@@ -18,7 +18,13 @@ from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Evidence, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
-from lm_datamodule.reading.shard_formats import Layout, document_starts, index_location, loss_mask_location, read_layout
+from lm_datamodule.reading.shard_formats import (
+    ShardLayout,
+    document_starts,
+    index_location,
+    loss_mask_location,
+    read_layout,
+)
 from lm_datamodule.reading.text import byte_chunks
 
 _SCANNED_MASK_BYTES = 4 << 30
@@ -49,7 +55,7 @@ class ShardSet:
         else:
             found = list(map(examine, files))
         self._refuse_masks(list(filter(None, map(_finder(files, loss_mask_location), files))))
-        shards = [(file, Layout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
+        shards = [(file, ShardLayout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
         shards = [shard for shard in shards if shard[1].count]
         self.contents = [(file.name, layout.digest) for file, layout, _ in shards]
         self._has_index = bool(shards) and all(indexed for *_, indexed in shards)
@@ -101,7 +107,7 @@ class ShardSet:
     def index(self) -> Arrays | None:
         def chunks() -> Iterator[Arrays]:
             for index, shard, first in zip(self._indexes, self.corpus.files, self.corpus.edges):
-                yield {"starts": document_starts(index, Layout(shard.dtype, shard.offset, shard.count)) + first}
+                yield {"starts": document_starts(index, ShardLayout(shard.dtype, shard.offset, shard.count)) + first}
 
         return self._cache.derive("index", self.key, chunks) if self._has_index else None
 

@@ -47,26 +47,28 @@ class Chat(ChatOptions):
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         """`question` is a list of messages, a user's text, or a mapping of columns as in a row."""
         encoder = self._encoder(context)
-        layout, renderer = encoder.layout, encoder.renderer()
+        chat_columns, renderer = encoder.chat_columns, encoder.renderer()
         try:
             if isinstance(question, Mapping):
-                (row,) = layout.rows(Table([0], [[value] for value in pick_row(dict(question), layout.columns)]))
+                (row,) = chat_columns.rows(
+                    Table([0], [[value] for value in pick_row(dict(question), chat_columns.wanted)])
+                )
             else:
                 row = {"prompt": list(question) if isinstance(question, tuple) else question}
-            if not (messages := layout.opening(row)):
+            if not (messages := chat_columns.opening(row)):
                 raise BadChat(f"there are no messages in {brief(question)}.")
-            text = renderer.prompt(layout.conversation(row, messages))
+            text = renderer.prompt(chat_columns.conversation(row, messages))
         except (BadChat, LineError) as error:
             raise DataError(f"prompt(): {getattr(error, 'problem', error)}") from None
         return renderer.tokenizer.encode_all([text], marked=True)[0].tolist()  # type: ignore[no-any-return]
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
         encoder = self._encoder(context)
-        return encoder.prompts(*self._read_again(opened, encoder.layout.columns))
+        return encoder.prompts(*self._read_again(opened, encoder.chat_columns.wanted))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
-        encoded, selection = self._encode(encoder, encoder.layout.columns, context)
+        encoded, selection = self._encode(encoder, encoder.chat_columns.wanted, context)
         identity = {
             "column": self.column,
             "tokenizer": context.tokenizer.behaviour,
@@ -89,7 +91,7 @@ class Chat(ChatOptions):
             "rejected": "rejected",
             "label": None if filters and "label" in filters.columns else "label",
         }
-        tokenizer, layout = context.tokenizer, self._layout(names | refused)
+        tokenizer, chat_columns = context.tokenizer, self._chat_columns(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
         rule = last_replies_in if self.train_on == "last" else chats_in
-        return ChatEncoder(tokenizer, allowed, layout, self._templates(tokenizer), rule)
+        return ChatEncoder(tokenizer, allowed, chat_columns, self._templates(tokenizer), rule)

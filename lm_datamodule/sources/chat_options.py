@@ -39,7 +39,7 @@ class ChatOptions(ExampleSource):
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("system", "tools", "reasoning")
 
-    def _layout(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
+    def _chat_columns(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
         return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning, required)
 
     def _has_template(self, tokenizer: Tokenizer) -> bool:

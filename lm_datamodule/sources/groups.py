@@ -12,9 +12,9 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.cache.entry import Entry
-from lm_datamodule.encoding.ahead import PieceEncoder
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.findings import Findings
+from lm_datamodule.encoding.piece_encoder import PieceEncoder
 from lm_datamodule.order.groups import PieceOrder
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.rows.block import SourceRows

@@ -31,10 +31,10 @@ class Pairs(ChatOptions):
     def open(self, context: OpenContext) -> OpenSource:
         tokenizer = context.tokenizer
         names = {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
-        layout = self._layout(names | {"messages": "messages"}, required=("chosen", "rejected"))
+        chat_columns = self._chat_columns(names | {"messages": "messages"}, required=("chosen", "rejected"))
         templates = self._templates(tokenizer) if self._has_template(tokenizer) else None
-        encoder = PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), layout, templates)
-        encoded, selection = self._encode(encoder, layout.columns, context)
+        encoder = PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), chat_columns, templates)
+        encoded, selection = self._encode(encoder, chat_columns.wanted, context)
         if 4 * encoded["train"].findings.counts["unshared"] > encoded["train"].documents:
             warnings.warn(
                 f"{encoded['train'].contents[0][0]}: the sides of most pairs start differently, so they have no "

@@ -17,9 +17,9 @@ from lm_datamodule.corpus.collection import Evidence, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.splits import Split, spans_of_chosen
 from lm_datamodule.corpus.stream import Stream, spans_of
-from lm_datamodule.encoding.ahead import PieceEncoder
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.encoding.piece_encoder import PieceEncoder
 from lm_datamodule.order.groups import PieceOrder
 from lm_datamodule.order.permutation import permute
 from lm_datamodule.reading.file_input import FileInput

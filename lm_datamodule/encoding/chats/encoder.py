@@ -58,17 +58,19 @@ class Rendered:
 class ChatEncoder(TextEncoder):
     """Encodes each row as one example, or as several where the template rewrites history."""
 
-    layout: ChatColumns
+    chat_columns: ChatColumns
     templates: Templates
     chats_in: Callable[[Row, ChatColumns], tuple[str, list[Conversation]]]
     """What decides a row's split, and its chats."""
 
     @property
     def options(self) -> dict[str, Any]:
-        return self._options("chat", rows=vars(self.layout), template=self.templates.key, rule=self.chats_in.__name__)
+        return self._options(
+            "chat", rows=vars(self.chat_columns), template=self.templates.key, rule=self.chats_in.__name__
+        )
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.layout.columns))
+        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.chat_columns.wanted))
         self.encode_tables(job, tables, out)
 
     def encode_tables(self, job: Sequence[Part], tables: Iterable[tuple[int, Table]], out: DocumentWriter) -> None:
@@ -102,9 +104,9 @@ class ChatEncoder(TextEncoder):
         renderer = self.renderer()
         for table in tables:
             texts, references = [], []
-            for row in self.layout.rows(table):
+            for row in self.chat_columns.rows(table):
                 with contextlib.suppress(BadChat):  # encoding has already refused it, or counted it
-                    hashed, chats = self.chats_in(row, self.layout)
+                    hashed, chats = self.chats_in(row, self.chat_columns)
                     for chat in chats if wanted[hash := text_hash(hashed)] else ():
                         for number in [own.spans[-1].message for own in renderer.examples(chat)[0] if own.spans]:
                             texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
@@ -115,7 +117,7 @@ class ChatEncoder(TextEncoder):
 
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered = Rendered()
-        for line, row in zip(table.lines, self.layout.rows(table)):
+        for line, row in zip(table.lines, self.chat_columns.rows(table)):
             try:
                 self._render_row(row, line, renderer, rendered)
             except BadChat as error:
@@ -123,7 +125,7 @@ class ChatEncoder(TextEncoder):
         return rendered
 
     def _render_row(self, row: Row, line: int, renderer: Renderer, rendered: Rendered) -> None:
-        hashed, chats = self.chats_in(row, self.layout)
+        hashed, chats = self.chats_in(row, self.chat_columns)
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
         hash, first, counts, spelt = text_hash(hashed), len(rendered.lines), rendered.tally.counts, None
         for messages, examples, own_spelt in made:

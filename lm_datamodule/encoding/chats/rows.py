@@ -60,7 +60,7 @@ class ChatColumns:
     """The first of `names`, which every row must have."""
 
     @property
-    def columns(self) -> Columns:
+    def wanted(self) -> Columns:
         named = [name for usual, name in self.names.items() if name not in (usual, None)]
         read, count = [name for _, name in self._read()], len(self.required)
         return Columns(read[:count], optional=read[count:], named=named, as_text=False)
