@@ -37,8 +37,8 @@ def first_batch(source, cache, is_cold, **options):
 
 
 def our_ids(source):
-    stream = LMDataModule(source, val_fraction=0).feed.data.splits("train")[0].stream
-    return xxhash.xxh3_64_hexdigest(stream.read(0, stream.size))
+    tokens = LMDataModule(source, val_fraction=0).feed.data.splits("train")[0].tokens
+    return xxhash.xxh3_64_hexdigest(tokens.read(0, tokens.size))
 
 
 def with_tiktoken(path, out, ranks_file):

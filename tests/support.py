@@ -73,10 +73,10 @@ def module(source, **options):
     return data
 
 
-def stream(source, split="train", **options):
+def split_ids(source, split="train", **options):
     """Every token of a split, in order."""
     (member,) = module(source, **options).feed.data.members.values()
-    opened = member.splits[split].stream
+    opened = member.splits[split].tokens
     return opened.read(0, opened.size).tolist()
 
 
@@ -87,7 +87,7 @@ def spelt(ids):
 
 
 def text_of(source, split="train", **options):
-    return spelt(stream(source, split, **options))
+    return spelt(split_ids(source, split, **options))
 
 
 def rows(batches, key="input_ids"):

@@ -1,1 +1,1 @@
-"""Token files as one stream, and the splits of that stream."""
+"""Token files as one run of tokens, and the splits of that run."""

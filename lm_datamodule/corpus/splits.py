@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.corpus.stream import spans_of
+from lm_datamodule.corpus.split_tokens import spans_of
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")

@@ -70,5 +70,5 @@ def _downloaded_in_groups(stretch: Stretch) -> dict[str, Locality]:
     """Those whose remote shards are downloaded a group at a time."""
     trains = {name: member.train for name, member in stretch.data.members.items()}
     return {
-        name: train.locality for name, train in trains.items() if train.locality and train.stream.corpus.remote.any()
+        name: train.locality for name, train in trains.items() if train.locality and train.tokens.corpus.remote.any()
     }

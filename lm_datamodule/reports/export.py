@@ -12,8 +12,8 @@ from omegaconf import OmegaConf
 
 from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.urls import StorageOptions, public_options
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import SPLITS
-from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.reports.export_folder import ExportFolder
@@ -61,11 +61,11 @@ def export_shards(
         raise ConfigError(f"{out.name} holds the files that are being read. Export to another folder.")
     with out.drafting():
         for stem, opened in splits.items():
-            stream = opened.stream
-            dtype = "<u2" if (data.vocabulary.size or np.iinfo(stream.corpus.dtype).max + 1) <= 2**16 else "<u4"
-            for number, start in enumerate(range(0, stream.size, shard_tokens)):
-                stop = min(start + shard_tokens, stream.size)
-                out.write(f"{stem}_{number:06}{extension}", partial(_shard, stream, start, stop, dtype, extension))
+            tokens = opened.tokens
+            dtype = "<u2" if (data.vocabulary.size or np.iinfo(tokens.corpus.dtype).max + 1) <= 2**16 else "<u4"
+            for number, start in enumerate(range(0, tokens.size, shard_tokens)):
+                stop = min(start + shard_tokens, tokens.size)
+                out.write(f"{stem}_{number:06}{extension}", partial(_shard, tokens, start, stop, dtype, extension))
         return out.publish(_config(data, out.name, extension, storage_options), earlier)
 
 
@@ -85,11 +85,11 @@ def _config(data: OpenData, folder: str, extension: str, storage_options: Storag
     return OmegaConf.to_yaml({"source": data.source.with_members(sources), "val_fraction": 0.0})
 
 
-def _shard(stream: Stream, start: int, stop: int, dtype: str, extension: str) -> Iterator[bytes]:
+def _shard(tokens: SplitTokens, start: int, stop: int, dtype: str, extension: str) -> Iterator[bytes]:
     if extension == ".bin":
         yield np.array([*LLMC_FORMATS[dtype], stop - start], "<i4").tobytes().ljust(LLMC_HEADER_BYTES, b"\0")
     for at in range(start, stop, _STEP_TOKENS):
-        ids = stream.read(at, min(at + _STEP_TOKENS, stop))
+        ids = tokens.read(at, min(at + _STEP_TOKENS, stop))
         yield (
             ids.astype(dtype).tobytes() if extension == ".bin" else ("\n".join(map(str, ids.tolist())) + "\n").encode()
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
-from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.timeline import RunSegment
 from lm_datamodule.resume.course import Course
@@ -88,7 +88,7 @@ def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, flo
             token_share=trained[name] / max(1, trained.total()),
             loss_share=targets[name] / (sum(targets.values()) or 1),
             passes=given.get(name, 0) / max(1, member.train.pass_rows),
-            bytes_per_token=_bytes_per_token(member.train.sample.stream, token_bytes),
+            bytes_per_token=_bytes_per_token(member.train.sample.tokens, token_bytes),
         )
         for name, member in data.members.items()
     ]
@@ -118,9 +118,9 @@ def _shares(course: Course, stretches: list[tuple[RunSegment, int]]) -> list[tup
     return list(shares.items())
 
 
-def _bytes_per_token(stream: Stream, token_bytes: Ints | None) -> float | None:
-    if token_bytes is None or not stream.size:
+def _bytes_per_token(tokens: SplitTokens, token_bytes: Ints | None) -> float | None:
+    if token_bytes is None or not tokens.size:
         return None
-    starts = range(0, stream.size, max(_SAMPLE_TOKENS, stream.size // _SAMPLES))
-    ids = np.concatenate([stream.read(start, min(start + _SAMPLE_TOKENS, stream.size)) for start in starts])
+    starts = range(0, tokens.size, max(_SAMPLE_TOKENS, tokens.size // _SAMPLES))
+    ids = np.concatenate([tokens.read(start, min(start + _SAMPLE_TOKENS, tokens.size)) for start in starts])
     return float(token_bytes[ids].mean())

@@ -154,8 +154,8 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
                     files=len(whole.collection.contents),
                     documents=None
                     if index is None
-                    else round(int(opened.stream.documents(index["starts"])[1].sum()) * scale),
-                    tokens=round(opened.stream.size * scale),
+                    else round(int(opened.tokens.documents(index["starts"])[1].sum()) * scale),
+                    tokens=round(opened.tokens.size * scale),
                     rows=whole.pass_rows,
                     truncated=opened.truncated,
                     dropped=opened.dropped,
@@ -181,5 +181,5 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
 def document_lengths(opened: OpenSplit) -> Ints | None:
     if (index := opened.collection.index) is None:
         return None
-    lengths: Ints = np.diff(index["starts"], append=opened.stream.corpus.size)
+    lengths: Ints = np.diff(index["starts"], append=opened.tokens.corpus.size)
     return lengths[opened.documents(index)]

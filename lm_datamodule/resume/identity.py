@@ -55,7 +55,7 @@ def identify(data: OpenData) -> dict[str, Identity]:
             "shuffle": options.shuffle,
             "seed": options.seed if options.shuffle else None,
             **member.identity,
-            "tokens": train.stream.size,
+            "tokens": train.tokens.size,
             "rows": train.rows.count,
         }
     return identities

@@ -15,7 +15,7 @@ from lm_datamodule.base.arrays import Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.rows.block import Block, Usage, check_row_numbers
 from lm_datamodule.rows.packing import pack
 
@@ -24,7 +24,7 @@ PART_DOCUMENTS = 1 << 18
 _FULL_ROWS_AT_ONCE = 1 << 18
 
 
-def plan_rows(stream: Stream, starts: Ints, seq_len: int, shard_edges: Ints) -> Iterator[Arrays]:
+def plan_rows(tokens: SplitTokens, starts: Ints, seq_len: int, shard_edges: Ints) -> Iterator[Arrays]:
     """The plan of a split, in chunks. `starts` are the corpus's documents. No row reaches across one of `shard_edges`.
 
     "starts" and "widths" are of each piece, in row order. "pieces_before" and "targets_before" are of each row, and
@@ -37,8 +37,8 @@ def plan_rows(stream: Stream, starts: Ints, seq_len: int, shard_edges: Ints) -> 
     for first, stop in itertools.pairwise(starts.searchsorted(shard_edges).tolist()):
         for low in range(first, stop, PART_DOCUMENTS):
             high = min(low + PART_DOCUMENTS, stop)
-            end = int(starts[high]) if high < len(starts) else stream.corpus.size
-            firsts, lengths = _documents_in_split(stream, np.append(starts[low:high], end))
+            end = int(starts[high]) if high < len(starts) else tokens.corpus.size
+            firsts, lengths = _documents_in_split(tokens, np.append(starts[low:high], end))
             lone_tokens += int((lengths == 1).sum())
             for own_starts, widths, row_edges in _rows_of(firsts, lengths - 1, seq_len):
                 yield {
@@ -52,12 +52,12 @@ def plan_rows(stream: Stream, starts: Ints, seq_len: int, shard_edges: Ints) -> 
     yield {"rows_before": np.array(rows_before), "lone_tokens": np.array([lone_tokens])}
 
 
-def _documents_in_split(stream: Stream, edges: Ints) -> tuple[Ints, Ints]:
+def _documents_in_split(tokens: SplitTokens, edges: Ints) -> tuple[Ints, Ints]:
     """The start and length of each document between these edges, or of the part of it that the split has."""
-    low, high = stream.spans["starts"].searchsorted([edges[0], edges[-1]], "right")
+    low, high = tokens.spans["starts"].searchsorted([edges[0], edges[-1]], "right")
     low = max(0, low - 1)
-    span_starts = stream.spans["starts"][low:high]
-    span_edges = np.stack([span_starts, span_starts + np.diff(stream.spans["edges"][low : high + 1])], 1).ravel()
+    span_starts = tokens.spans["starts"][low:high]
+    span_edges = np.stack([span_starts, span_starts + np.diff(tokens.spans["edges"][low : high + 1])], 1).ravel()
     edges = np.sort(np.concatenate([edges, span_edges.clip(edges[0], edges[-1])]), kind="stable")
     lengths = np.diff(edges)
     is_kept = (lengths > 0) & (span_edges.searchsorted(edges[:-1], "right") % 2 == 1)

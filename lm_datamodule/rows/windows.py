@@ -1,4 +1,4 @@
-"""Sliding windows over a stream."""
+"""Sliding windows over the tokens of a split."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.corpus.stream import Stream
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.rows.block import Block, Usage, check_row_numbers
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
@@ -45,7 +45,7 @@ class Windows:
     For evaluation there is a last, padded window, and each target counts only in the first window that has it.
     """
 
-    stream: Stream
+    tokens: SplitTokens
     seq_len: int
     stride: int
     evaluating: bool
@@ -89,10 +89,10 @@ class Windows:
         return self._gather(self._numbers(rows))
 
     def read_soon(self, rows: Ints) -> None:
-        self.stream.corpus.read_soon(self._pieces(self._numbers(rows))[0])
+        self.tokens.corpus.read_soon(self._pieces(self._numbers(rows))[0])
 
     def start_downloads(self, rows: Ints) -> None:
-        self.stream.corpus.start_downloads(self._pieces(rows)[0].starts[: len(rows)])
+        self.tokens.corpus.start_downloads(self._pieces(rows)[0].starts[: len(rows)])
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         pieces, _ = self._pieces(self._numbers(np.array([row])))
@@ -102,20 +102,20 @@ class Windows:
         """The targets of isolated windows are estimated from a sample, where they do not fit in one block."""
         inputs = targets = self._windows * self.seq_len
         if self.evaluating and inputs:
-            targets = self.stream.size - 1
+            targets = self.tokens.size - 1
             inputs = targets + (self._windows - 1) * (self.seq_len - self.stride)
         if self.boundaries is not None and self.count:
             sample = min(self.count, max(1, 4 * _STEP_TOKENS // self.seq_len))
-            first = 0 if self.stream.corpus.remote.any() else self.count // sample  # nearby rows share a download
+            first = 0 if self.tokens.corpus.remote.any() else self.count // sample  # nearby rows share a download
             found = int(self.gather(np.arange(sample) * max(1, first)).target_counts().sum())
             targets = round(found * self.count / sample)
         return Usage(inputs - (self._windows - self.count) * self.seq_len, targets)
 
     @cached_property
     def _windows(self) -> int:
-        spare = self.stream.size - 1 - self.seq_len * self.parts
+        spare = self.tokens.size - 1 - self.seq_len * self.parts
         if self.evaluating:
-            return 1 + -(-max(0, spare) // self.stride) if self.stream.size > 1 else 0
+            return 1 + -(-max(0, spare) // self.stride) if self.tokens.size > 1 else 0
         return max(0, spare // self.stride + 1) * self.parts
 
     @cached_property
@@ -123,7 +123,7 @@ class Windows:
         """The evaluation windows that have a target, or None if all have. The others' mean loss would be NaN.
 
         Only isolation can mask all of a window, and only where each of its targets starts a document. That is so rare
-        in a whole window that a long stream is searched at its short last window alone.
+        in a whole window that a long split is searched at its short last window alone.
         """
         if not self.evaluating or self.boundaries is None or not self._windows:
             return None
@@ -141,8 +141,8 @@ class Windows:
         starts = numbers * self.stride
         if self.parts > 1:
             starts = numbers // self.parts * self.stride + numbers % self.parts * self.seq_len
-        sizes = np.minimum(self.seq_len + 1, self.stream.size - starts)
-        return self.stream.pieces(starts, sizes, self.seq_len + 1), sizes
+        sizes = np.minimum(self.seq_len + 1, self.tokens.size - starts)
+        return self.tokens.pieces(starts, sizes, self.seq_len + 1), sizes
 
     def _context(self, numbers: Ints) -> Ints:
         """How many of each window's first targets an earlier window has already counted."""
@@ -151,8 +151,8 @@ class Windows:
     def _read(self, pieces: Pieces, sizes: Ints) -> Array:
         shape = (len(sizes), self.seq_len + 1)
         if not self.evaluating:
-            return self.stream.corpus.read(pieces, shape, pieces_to_download=len(sizes))
-        return self.stream.corpus.read(pieces, shape, fill=self.pad_id if sizes.min() <= self.seq_len else None)
+            return self.tokens.corpus.read(pieces, shape, pieces_to_download=len(sizes))
+        return self.tokens.corpus.read(pieces, shape, fill=self.pad_id if sizes.min() <= self.seq_len else None)
 
     def _gather(self, numbers: Ints) -> Block:
         width = self.seq_len
@@ -170,7 +170,7 @@ class Windows:
             block.mask(row, column - 1)
             starts = (row * width + column)[column < sizes[row] - 1]
         if len(short):
-            block.tokens[short, sizes[short] - 1] = self.pad_id  # the stream's last token is a target and no input
+            block.tokens[short, sizes[short] - 1] = self.pad_id  # the split's last token is a target and no input
         if self.keeps_documents_apart:
             block.number_documents(starts)
         return block

@@ -11,7 +11,7 @@ from lm_datamodule.sources.opened import OpenSplit
 
 def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, parts: int = 1) -> str:
     """Why the training rows cannot fill a batch, and what would. In a phase, `batch_size` may count parts of rows."""
-    rows, needed, tokens = train.rows.count, batch_size * ranks // parts, train.stream.size
+    rows, needed, tokens = train.rows.count, batch_size * ranks // parts, train.tokens.size
     fixes = [f"batch_size={rows // ranks * parts}"] if rows >= ranks else []
     if isinstance(train.rows, Windows):
         seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
@@ -29,7 +29,7 @@ def check_room(trains: list[OpenSplit], cache: Cache, limit: int | None) -> None
     """Refuse an order that would fill the disk with remote shards, or download them again and again."""
     total = at_once = largest_pairs = 0
     for train in trains:
-        sizes = sorted(shard.file.size for shard in train.stream.corpus.files if shard.file.remote)
+        sizes = sorted(shard.file.size for shard in train.tokens.corpus.files if shard.file.remote)
         total += sum(sizes)
         at_once += sum(sizes if train.locality is None else sizes[-2 * train.locality.group :])  # a group and the next
         largest_pairs += sum(sizes[-2:])

@@ -14,8 +14,8 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_documents, spans_of_chosen
-from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.reading.columns import Columns, Table
@@ -141,14 +141,14 @@ class ExampleSource(TableSource):
                 f"and seq_len={seq_len} takes "
                 f'{seq_len + 1:,}. Raise seq_len, or set overlong to "cut" or "drop".'
             )
-        stream = Stream(
+        tokens = SplitTokens(
             encoded.corpus,
             {"starts": np.array(plan.arrays["split_starts"]), "edges": np.array(plan.arrays["split_edges"])},
         )
         rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.keeps_documents_apart)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
-        return OpenSplit(PairRows(rows, self.lines_per_row) if self.is_paired else rows, encoded, stream, *plan.flaws)
+        return OpenSplit(PairRows(rows, self.lines_per_row) if self.is_paired else rows, encoded, tokens, *plan.flaws)
 
 
 def _chosen(index: Arrays, fractions: SplitFractions, split: Split) -> Array:

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.collection import Collection, Evidence
+from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.corpus.stream import Stream
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.block import SourceRows
@@ -23,7 +23,7 @@ class OpenSplit:
 
     rows: SourceRows
     collection: Collection
-    stream: Stream
+    tokens: SplitTokens
     """The split's documents, before any is cut or dropped."""
     truncated: int = 0
     dropped: int = 0
@@ -33,7 +33,7 @@ class OpenSplit:
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
     groups: "StreamGroups | None" = None
-    """A stream's tokens are in these, and not in `collection` or `stream`."""
+    """A stream's tokens are in these, and not in `collection` or `tokens`."""
 
     @property
     def pass_rows(self) -> int:
@@ -51,7 +51,7 @@ class OpenSplit:
 
     def documents(self, index: Arrays) -> Ints:
         """The numbers of those that have a token in the split. `index` is the collection's."""
-        return ragged(*self.stream.documents(index["starts"]))
+        return ragged(*self.tokens.documents(index["starts"]))
 
 
 @dataclass(frozen=True)

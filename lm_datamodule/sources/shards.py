@@ -107,7 +107,7 @@ class Shards(FileSource):
         return self._with_notes(dataclasses.replace(opened, splits=splits, evidence=evidence), selection)
 
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
-        rows, corpus = opened.rows.count, opened.stream.corpus
+        rows, corpus = opened.rows.count, opened.tokens.corpus
         if split != "train":  # the same for local shards, so that moving the files changes no result
             run = max(_EVAL_RUN_ROWS, _EVAL_RUN_TOKENS // (options.eval_stride or options.seq_len))
             return Locality(np.append(np.arange(0, rows, run), rows), _EVAL_RUNS) if rows > run * _EVAL_RUNS else None

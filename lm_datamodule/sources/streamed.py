@@ -15,8 +15,8 @@ from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Evidence, Place
 from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import Split, spans_of_chosen
-from lm_datamodule.corpus.stream import Stream, spans_of
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.piece_encoder import PieceEncoder
@@ -74,7 +74,7 @@ class _Training:
         if encoded.documents:
             is_kept = ~np.isin(encoded.index["hashes"], self.held_out_hashes)
             spans = spans_of_chosen(encoded.index["starts"], encoded.corpus.size, is_kept)
-        return self.cutter.split(encoded, Stream(encoded.corpus, spans), "train", self.cache)
+        return self.cutter.split(encoded, SplitTokens(encoded.corpus, spans), "train", self.cache)
 
 
 def open_stream(
@@ -108,11 +108,11 @@ def open_stream(
     listed = _Listed([(file.name, content_key(file.size)) for file in files], Corpus([], encoder.id_limit))
     rows = GroupedRows(groups, COUNTED_ROWS if options.isolate_documents and not cutter.packs else math.inf)
     splits: dict[Split, OpenSplit] = {
-        "train": OpenSplit(rows, listed, Stream(listed.corpus, spans_of([0], [0])), groups=groups)
+        "train": OpenSplit(rows, listed, SplitTokens(listed.corpus, spans_of([0], [0])), groups=groups)
     }
     for split, encoded in sorted(held_out.items(), reverse=True):
         splits[split] = cutter.split(
-            encoded, Stream(encoded.corpus, spans_of([0], [encoded.corpus.size])), split, cache
+            encoded, SplitTokens(encoded.corpus, spans_of([0], [encoded.corpus.size])), split, cache
         )
     identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
     etags = Evidence.of_etags(files)

@@ -13,8 +13,8 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, tail_spans
-from lm_datamodule.corpus.stream import Stream, spans_of
 from lm_datamodule.options import Options
 from lm_datamodule.rows.documents import PackedDocuments, plan_rows
 from lm_datamodule.rows.windows import Boundaries, Windows
@@ -45,7 +45,7 @@ def tail_splits(
 
 @dataclass(frozen=True)
 class RowCutter:
-    """Cuts a stream of tokens into windows, or packs its documents."""
+    """Cuts a split's tokens into windows, or packs its documents."""
 
     options: Options
     keeps_documents_apart: bool
@@ -79,12 +79,12 @@ class RowCutter:
         for split in (split for split in SPLITS if split in spans or split in collections):
             collection = collections["train" if split in spans else split]
             own = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
-            splits[split] = self.split(collection, Stream(collection.corpus, own), split, cache)
+            splits[split] = self.split(collection, SplitTokens(collection.corpus, own), split, cache)
         return OpenSource(splits, {**identity, **self.identity, **fractions.identity})
 
-    def split(self, collection: Collection, stream: Stream, split: Split, cache: Cache) -> OpenSplit:
+    def split(self, collection: Collection, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:
         if not self.packs:
-            return OpenSplit(self._windows(collection, stream, split), collection, stream)
+            return OpenSplit(self._windows(collection, tokens, split), collection, tokens)
         if collection.index is None:
             raise ConfigError(
                 f"pack=True needs an index of the documents, such as Megatron's .idx, and {collection.contents[0][0]} "
@@ -92,14 +92,14 @@ class RowCutter:
             )
         corpus, seq_len = collection.corpus, self.options.seq_len
         edges = corpus.edges if self.keeps_shards_apart else np.array([0, corpus.size])
-        cuts = xxhash.xxh3_128_hexdigest(np.concatenate([stream.spans["starts"], stream.spans["edges"], edges]).data)
-        compute = functools.partial(plan_rows, stream, collection.index["starts"], seq_len, edges)
+        cuts = xxhash.xxh3_128_hexdigest(np.concatenate([tokens.spans["starts"], tokens.spans["edges"], edges]).data)
+        compute = functools.partial(plan_rows, tokens, collection.index["starts"], seq_len, edges)
         plan = cache.derive("packed documents", [collection.key, cuts, len(edges), seq_len], compute)
         rows = PackedDocuments(corpus, plan, seq_len, self.pad_id, split != "train")
         lone = int(plan["lone_tokens"][0])
-        return OpenSplit(rows, collection, stream, dropped=lone, unanswered=lone)
+        return OpenSplit(rows, collection, tokens, dropped=lone, unanswered=lone)
 
-    def _windows(self, collection: Collection, stream: Stream, split: Split) -> Windows:
+    def _windows(self, collection: Collection, tokens: SplitTokens, split: Split) -> Windows:
         options, boundaries = self.options, None
         if options.isolate_documents:
             if self.delimiters is None and collection.index is None:
@@ -110,4 +110,4 @@ class RowCutter:
             boundaries = self.delimiters or Boundaries(collection.index)
         stride = (options.stride if split == "train" else options.eval_stride) or options.seq_len
         evaluating = split != "train"
-        return Windows(stream, options.seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)
+        return Windows(tokens, options.seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)

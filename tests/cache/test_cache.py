@@ -18,7 +18,7 @@ from lm_datamodule.cache import memo, store
 from lm_datamodule.cli.main import main
 from lm_datamodule.encoding import encoder, tokenizer
 from lm_datamodule.reading import file_input
-from tests.support import PROSE, SMOL, byte_tokenizer, jsonl, module, plain, stream, text_of, write
+from tests.support import PROSE, SMOL, byte_tokenizer, jsonl, module, plain, split_ids, text_of, write
 from tests.training import on_ranks, processes
 
 
@@ -116,8 +116,8 @@ def test_moved_and_copied_files_are_not_encoded_again(corpus, encoded):
 
 
 def test_options_that_change_tokens_encode_again(corpus):
-    variants = [stream(corpus), stream(corpus, eos_token="<end>"), stream(Text("data", append_eos=False))]
-    variants += [stream(corpus, tokenizer=name) for name in ("gpt2", SMOL)]
+    variants = [split_ids(corpus), split_ids(corpus, eos_token="<end>"), split_ids(Text("data", append_eos=False))]
+    variants += [split_ids(corpus, tokenizer=name) for name in ("gpt2", SMOL)]
     assert len(set(map(tuple, variants))) == 5
 
 

@@ -97,7 +97,7 @@ def test_a_row_that_does_not_exist_reads_nothing(kind):
 
 
 def corpus_of(source):
-    return module(source).feed.data.splits("train")[0].stream.corpus
+    return module(source).feed.data.splits("train")[0].tokens.corpus
 
 
 def read(corpus, start, length=4):

@@ -4,7 +4,7 @@ import pytest
 import xxhash
 
 from lm_datamodule import QA, Chars, DataError, Text
-from tests.support import counting, jsonl, module, stream, text_of, write
+from tests.support import counting, jsonl, module, split_ids, text_of, write
 
 
 def documents(path, split, **options):
@@ -42,13 +42,13 @@ def test_a_tiny_fraction_still_holds_out_a_target():
     path = jsonl("a.jsonl", ({"text": f"doc {i}"} for i in range(100)))
     val, test = (documents(path, split, val_fraction=1e-9, test_fraction=1e-9) for split in ("val", "test"))
     assert len(val) == len(test) == 1 and val != test
-    assert stream(counting(50), "val", val_fraction=1e-9, test_fraction=1e-9) == [46, 47]
-    assert stream(counting(50), "test", val_fraction=1e-9, test_fraction=1e-9) == [48, 49]
+    assert split_ids(counting(50), "val", val_fraction=1e-9, test_fraction=1e-9) == [46, 47]
+    assert split_ids(counting(50), "test", val_fraction=1e-9, test_fraction=1e-9) == [48, 49]
 
 
 def test_the_tail_is_held_out_of_token_streams_and_of_few_documents():
     shares = {"val_fraction": 0.25, "test_fraction": 0.25}
-    assert [stream(counting(12), split, **shares) for split in ("train", "val", "test")] == [
+    assert [split_ids(counting(12), split, **shares) for split in ("train", "val", "test")] == [
         [0, 1, 2, 3, 4, 5],
         [6, 7, 8],
         [9, 10, 11],
@@ -72,7 +72,7 @@ def test_fraction_keeps_the_first_training_documents_and_leaves_validation_alone
 
 
 def test_fraction_counts_tokens_where_documents_are_unknown():
-    assert stream(counting(100, fraction=0.29)) == list(range(29))
+    assert split_ids(counting(100, fraction=0.29)) == list(range(29))
     assert text_of(Chars(write("a.txt", "abcdefghij"), fraction=0.55)) == "abcde"
     with pytest.raises(DataError, match="keeps none of the 1 training documents"):
         module(Text("a.txt", fraction=0.5))

@@ -5,7 +5,7 @@ import tokenizers
 import transformers
 
 from lm_datamodule import QA, Chat, ConfigError, DataError, LMDataModule, Text
-from tests.support import PROSE, SMOL, jsonl, module, stream, write
+from tests.support import PROSE, SMOL, jsonl, module, split_ids, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*answers are empty")
 
@@ -71,7 +71,7 @@ def test_smollm2_gets_its_own_ids_with_loss_on_replies_only(smol, by_name):
     found = chats(TALKS, SMOL if by_name else smol)
     expected = [smol.apply_chat_template(t, return_dict=False) for t in TALKS]
     assert [inputs for inputs, _ in found] == [ids[:-1] for ids in expected]
-    assert stream(Chat("chat.jsonl"), tokenizer=SMOL, seq_len=128) == [i for ids in expected for i in ids]
+    assert split_ids(Chat("chat.jsonl"), tokenizer=SMOL, seq_len=128) == [i for ids in expected for i in ids]
     assert [replies for _, replies in found] == [
         ["The object type<|im_end|>", "Nothing more.<|im_end|>"],
         ["\nThe reply\n\n<|im_end|>"],
@@ -96,9 +96,9 @@ def test_text_and_qa_start_with_bos_where_the_tokenizer_adds_one(sentencepiece_s
         return sentencepiece_style.encode(text, add_special_tokens=False)
 
     path = jsonl("a.jsonl", [{"text": "a class", "answer": "yes"}] * 2)
-    assert stream(Text(path), tokenizer=sentencepiece_style) == [0, *bare("a class"), 1] * 2
+    assert split_ids(Text(path), tokenizer=sentencepiece_style) == [0, *bare("a class"), 1] * 2
     expected = [0, *bare("a class\nyes"), 1] * 2
-    assert stream(QA(path, question="text"), tokenizer=sentencepiece_style, seq_len=20) == expected
+    assert split_ids(QA(path, question="text"), tokenizer=sentencepiece_style, seq_len=20) == expected
 
 
 def test_a_message_cannot_open_or_close_a_turn():
@@ -116,8 +116,8 @@ def test_a_reply_of_weight_0_is_context_only():
 def test_a_template_ends_replies_with_the_eos_in_force():
     template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     source = Chat(jsonl("a.jsonl", [{"messages": talk("a", "b")}]), chat_template=template)
-    assert [stream(source, tokenizer=SMOL, eos_token=eos)[-1] for eos in (None, "<|endoftext|>")] == [2, 0]
-    assert stream(source, tokenizer="gpt2") == [64, 50256, 65, 50256]
+    assert [split_ids(source, tokenizer=SMOL, eos_token=eos)[-1] for eos in (None, "<|endoftext|>")] == [2, 0]
+    assert split_ids(source, tokenizer="gpt2") == [64, 50256, 65, 50256]
 
 
 def test_sharegpt_rows_and_json_in_a_cell_give_the_same():
@@ -129,7 +129,7 @@ def test_sharegpt_rows_and_json_in_a_cell_give_the_same():
         write("e.json", json.dumps({"version": 1, "data": [{"messages": sharegpt}]})),
         write("d.csv", 'messages\n"' + json.dumps(sharegpt).replace('"', '""') + '"\n'),
     ]
-    assert len({tuple(stream(Chat(path), tokenizer=SMOL, seq_len=64)) for path in paths}) == 1
+    assert len({tuple(split_ids(Chat(path), tokenizer=SMOL, seq_len=64)) for path in paths}) == 1
 
 
 def test_truncation_ends_the_last_reply_that_has_room():

@@ -15,7 +15,7 @@ from lm_datamodule.base import forked
 from lm_datamodule.cli.main import main
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from tests.chat_templates import TOOLS, call, reply, result, tokenizer_for, user
-from tests.support import jsonl, module, stream, write
+from tests.support import jsonl, module, split_ids, write
 
 SYSTEM = {"role": "system", "content": "S"}
 FUNCTION = {"name": "weather", "arguments": {"city": "Oslo"}}
@@ -33,7 +33,7 @@ def targets(data):
 
 def text(data):
     (member,) = data.feed.data.members.values()
-    return data.decode(member.train.stream.read(0, member.train.stream.size).tolist())
+    return data.decode(member.train.tokens.read(0, member.train.tokens.size).tolist())
 
 
 def parts(*listed):
@@ -117,13 +117,13 @@ def test_arrow_adds_no_nulls_to_schemas_or_arguments():
     rows = [CALLED, {"messages": [user("Q"), added], "tools": [{"type": "function", "function": other}]}]
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
     options = {"tokenizer": tokenizer_for("qwen2_5"), "seq_len": 2000}
-    expected = stream(Chat(jsonl("a.jsonl", rows)), **options)
-    assert stream(Chat("a.parquet"), **options) == expected
+    expected = split_ids(Chat(jsonl("a.jsonl", rows)), **options)
+    assert split_ids(Chat("a.parquet"), **options) == expected
     for table in (
         datasets.Dataset(pa.Table.from_pylist(rows)),
         datasets.Dataset.from_list(rows, on_mixed_types="use_json"),
     ):
-        assert stream(Chat(dataset=table), **options) == expected
+        assert split_ids(Chat(dataset=table), **options) == expected
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_nothing_in_a_row_can_open_or_close_a_turn(template, special):
     turn_ids = {i for i in plain if i >= 256 and "think" not in tokenizer.decode(i)}
 
     def turns(words, **options):
-        ids = stream(Chat(jsonl("a.jsonl", [row(words)]), **options), tokenizer=tokenizer, seq_len=9000)
+        ids = split_ids(Chat(jsonl("a.jsonl", [row(words)]), **options), tokenizer=tokenizer, seq_len=9000)
         return [i for i in ids if i in turn_ids], tokenizer.decode(ids)
 
     forged = "x" + "".join(map(tokenizer.decode, turn_ids))
@@ -255,7 +255,7 @@ def test_other_special_tokens_may_be_allowed():
     tokenizer, rows = tokenizer_for("qwen3"), [{"messages": [user("<|user|>"), reply("A")]}] * 10
     with pytest.raises(DataError, match="10 of 10 documents spell"):
         chats(rows)
-    found = (stream(Chat("a.jsonl", allowed_special=own), tokenizer=tokenizer, seq_len=99) for own in ("all", []))
+    found = (split_ids(Chat("a.jsonl", allowed_special=own), tokenizer=tokenizer, seq_len=99) for own in ("all", []))
     assert [ids.count(tokenizer.convert_tokens_to_ids("<|user|>")) for ids in found] == [10, 0]
 
 
@@ -413,7 +413,7 @@ def test_no_token_that_ends_a_message_can_be_allowed():
         tokenizer_for("llama3_1"),
         Chat(jsonl("a.jsonl", [{"messages": [user("<|eom_id|>"), reply("A")]}]), allowed_special="all"),
     )
-    assert tokenizer.convert_tokens_to_ids("<|eom_id|>") not in stream(source, tokenizer=tokenizer, seq_len=300)
+    assert tokenizer.convert_tokens_to_ids("<|eom_id|>") not in split_ids(source, tokenizer=tokenizer, seq_len=300)
 
 
 def test_a_result_with_no_id_answers_the_call_before_it():

@@ -5,7 +5,7 @@ from lm_datamodule import QA, ConfigError, DataError, ResumeError, Text
 from lm_datamodule.reading import file_input
 from lm_datamodule.reports.terminal import row_text
 from tests import vocabularies
-from tests.support import PROSE, SMOL, jsonl, module, stream, text_of, write
+from tests.support import PROSE, SMOL, jsonl, module, split_ids, text_of, write
 
 
 def rows(spelling, plain=0):
@@ -53,10 +53,10 @@ def test_a_long_rendered_text_gets_the_ids_of_transformers_with_added_tokens_too
     whole = "".join(f"<|im_start|>{word}[my tool]" for word in PROSE.split()[:60_000])
     expected = [*tokenizer.encode(whole), tokenizer.eos_token_id]
     for path in (write("a.txt", whole), jsonl("a.jsonl", [{"text": whole}])):
-        assert stream(Text(path, allowed_special="all"), tokenizer=tokenizer) == expected
+        assert split_ids(Text(path, allowed_special="all"), tokenizer=tokenizer) == expected
 
 
 def test_rendered_text_gets_no_second_bos():
     llama = vocabularies.load("llama")
     source = Text(jsonl("a.jsonl", [{"text": "<s>the"}, {"text": "the"}]), allowed_special="all")
-    assert stream(source, tokenizer=llama, eos_token="</s>", seq_len=1) == [*llama.encode("the").ids, 1] * 2
+    assert split_ids(source, tokenizer=llama, eos_token="</s>", seq_len=1) == [*llama.encode("the").ids, 1] * 2

@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 
 from lm_datamodule import QA, Chars, ConfigError, DataError, Shards, Text
-from tests.support import ROOT, jsonl, llmc, module, stream, text_of, write
+from tests.support import ROOT, jsonl, llmc, module, split_ids, text_of, write
 from tests.training import fit
 
 PNG = (ROOT / "docs/inspect.png").read_bytes()
@@ -96,7 +96,7 @@ def test_every_source_reads_folders_so():
         write(f"{name}/_SUCCESS", "")
     assert text_of(QA("qa"), "test", seq_len=9) == text_of(QA("qa", format="jsonl"), "test", seq_len=9) == "test\nA|"
     assert text_of(Chars("chars")) == "traintrain"
-    assert stream(Shards("shards"), "val") == [7, 8]
+    assert split_ids(Shards("shards"), "val") == [7, 8]
 
 
 @pytest.mark.parametrize("names", [("wiki.train.raw", "wiki.valid.raw"), ("train/a.md", "train/b.md", "valid/a.md")])

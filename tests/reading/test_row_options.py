@@ -161,7 +161,7 @@ def test_a_bad_file_is_left_out_whole_however_late_it_fails(kind, part_bytes, bu
         data = module(source, seq_len=1)
         (member,) = data.feed.data.members.values()
         assert (
-            data.decode(member.train.stream.read(0, member.train.stream.size)).replace("<|endoftext|>", "")[:8]
+            data.decode(member.train.tokens.read(0, member.train.tokens.size)).replace("<|endoftext|>", "")[:8]
             == "aaddeeff"
         )
         assert re.search(

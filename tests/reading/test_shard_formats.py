@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lm_datamodule import ConfigError, DataError, Shards
-from tests.support import llmc, megatron, module, rows, stream, write
+from tests.support import llmc, megatron, module, rows, split_ids, write
 
 IDS = [5, 6, 7, 8, 9, 10]
 
@@ -15,7 +15,7 @@ def document_ids(source):
 
 
 def test_both_llmc_formats():
-    assert stream(Shards([llmc("a.bin", IDS), llmc("b.bin", [70_000, 1], "<u4")])) == [*IDS, 70_000, 1]
+    assert split_ids(Shards([llmc("a.bin", IDS), llmc("b.bin", [70_000, 1], "<u4")])) == [*IDS, 70_000, 1]
 
 
 @pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "<i4", "<i8", "<u8"])
@@ -27,7 +27,7 @@ def test_numpy_files(dtype):
 @pytest.mark.parametrize("name", ["nanogpt.bin", "olmo.npy", "bare.ds", "tokens.u16"])
 def test_headerless_files_need_a_dtype(name):
     write(name, np.array(IDS, "<u2").tobytes())
-    assert stream(Shards(name, dtype="uint16")) == stream(Shards(name, dtype=np.uint16)) == IDS
+    assert split_ids(Shards(name, dtype="uint16")) == split_ids(Shards(name, dtype=np.uint16)) == IDS
     with pytest.raises(DataError, match=f"{name} has no known header.*set dtype"):
         module(Shards(name))
 
@@ -36,9 +36,9 @@ def test_headerless_files_need_a_dtype(name):
 def test_megatron_with_its_documents(dtype, code):
     megatron("data/web", [[[5], [6, 7]], [], [[8]], [[9, 10]]], dtype, code)
     for path in ("data", "data/web", "data/web.idx", "data/web.bin"):
-        assert stream(Shards(path)) == IDS
+        assert split_ids(Shards(path)) == IDS
     assert document_ids(Shards("data")) == [[0, 0, 0, 1, 2]]
-    assert stream(Shards("data", max_documents=2)) == IDS[:4]
+    assert split_ids(Shards("data", max_documents=2)) == IDS[:4]
 
 
 @pytest.mark.parametrize("dtype", ["<u2", "<u4"])
@@ -46,20 +46,20 @@ def test_datatrove_with_its_documents(dtype):
     write("data/a.ds", np.array(IDS, dtype).tobytes())
     write("data/a.ds.index", np.array([2, 6], "<u8").tobytes())
     write("data/a.ds.metadata", "gpt2|2\n6\n6 T")
-    assert stream(Shards("data")) == IDS and document_ids(Shards("data")) == [[0, 0, 1, 1, 1]]
+    assert split_ids(Shards("data")) == IDS and document_ids(Shards("data")) == [[0, 0, 1, 1, 1]]
 
 
 def test_one_id_per_line_with_a_file_as_a_document():
     write("docs/doc_10.txt", "\ufeff9\r\n\r\n 10 \r\n")
     write("docs/doc_2.txt", "5\n6\n7\n8")
-    assert stream(Shards("docs")) == IDS and document_ids(Shards("docs")) == [[0, 0, 0, 0, 1]]
+    assert split_ids(Shards("docs")) == IDS and document_ids(Shards("docs")) == [[0, 0, 0, 0, 1]]
 
 
 def test_other_files_in_a_folder_are_left_out_with_a_word():
     write("data/a.bin", np.array(IDS, "<u2").tobytes())
     write("data/stats.pkl", b"not loaded")
     with pytest.warns(UserWarning, match="stats.pkl"):
-        assert stream(Shards("data", dtype="uint16")) == IDS
+        assert split_ids(Shards("data", dtype="uint16")) == IDS
 
 
 def header(*numbers):
@@ -124,16 +124,16 @@ def test_a_datatrove_loss_mask_is_refused_unless_it_keeps_every_token():
     write("shards/a.ds", np.arange(6, dtype="<u2").tobytes())
     write("shards/a.ds.index", np.array([6], "<u8").tobytes())
     write("shards/a.ds.loss", b"\1" * 6)
-    assert stream(Shards("shards")) == list(range(6))
+    assert split_ids(Shards("shards")) == list(range(6))
     write("shards/a.ds.loss", b"\0\0" + b"\1" * 4)
     for path in ("shards", ["shards/a.ds"]):
         with pytest.raises(DataError, match="a.ds.loss is a loss mask"):
-            stream(Shards(path))
+            split_ids(Shards(path))
 
 
 def test_a_megatron_stem_may_have_a_dot():
     megatron("pile_0.87_deduped_text_document", [[IDS]])
-    assert stream(Shards("pile_0.87_deduped_text_document")) == IDS
+    assert split_ids(Shards("pile_0.87_deduped_text_document")) == IDS
 
 
 @pytest.mark.parametrize("given", ["uint16", "uint32", "int32", "uint64"])
@@ -147,12 +147,12 @@ def test_ids_of_another_width_are_refused_with_the_right_one(stored, limit, give
         with pytest.raises(DataError, match=f'a.bin seems to hold .*dtype="{stored}"'):
             module(Shards("a.bin", dtype=given))
     else:
-        assert stream(Shards("a.bin", dtype=given)) == ids.tolist()
+        assert split_ids(Shards("a.bin", dtype=given)) == ids.tolist()
 
 
 @pytest.mark.parametrize("ids", [[0] * 99, [1, 0] * 50, [n % 4 for n in range(99)], [n * n % 13 for n in range(999)]])
 def test_small_ids_are_not_taken_for_halves(ids):
-    assert stream(Shards(write("a.bin", np.array(ids, "<u2").tobytes()), dtype="uint16")) == ids
+    assert split_ids(Shards(write("a.bin", np.array(ids, "<u2").tobytes()), dtype="uint16")) == ids
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("a.jsonl", None), ("a.jsonl", "uint16"), ("a", None)])

@@ -5,7 +5,7 @@ import tokenizers
 
 from lm_datamodule import Chars, DataError, Text
 from lm_datamodule.reading import file_input
-from tests.support import GPT2_EOS, PROSE, jsonl, module, stream, text_of, write
+from tests.support import GPT2_EOS, PROSE, jsonl, module, split_ids, text_of, write
 
 
 def test_a_bom_and_windows_line_ends_change_nothing():
@@ -16,7 +16,7 @@ def test_the_marker_ends_a_document_in_plain_text_only():
     path = write("a.txt", "<|endoftext|>a<|endoftext|><|endoftext|>b<sep><|endoftext|>\n")
     assert text_of(Text(path)) == "a|b<sep>|"
     assert text_of(Text(write("b.txt", "a<|endoftext|>b"), append_eos=False)) == "a|b"
-    assert stream(Text(jsonl("a.jsonl", [{"text": "<|endoftext|>"}])), tokenizer="gpt2") == [
+    assert split_ids(Text(jsonl("a.jsonl", [{"text": "<|endoftext|>"}])), tokenizer="gpt2") == [
         *[27, 91, 437, 1659, 5239, 91, 29],
         GPT2_EOS,
     ]
@@ -47,10 +47,10 @@ def test_a_large_file_in_parts_gets_the_ids_that_it_would_whole(small_parts, enc
     documents = [prose[:1_500_000], *(prose[at : at + 9000] for at in range(1_500_000, len(prose), 9000))]
     path = write("a.txt", "<|endoftext|>".join(documents).replace("\n", line_end))
     expected = [i for found in whole.encode_batch(documents) for i in [*found.ids, GPT2_EOS]]
-    assert stream(Text(path), tokenizer="gpt2") == expected and len(encoded) > 4
+    assert split_ids(Text(path), tokenizer="gpt2") == expected and len(encoded) > 4
     place = module(Text(path), tokenizer="gpt2").feed.data.splits("train")[0].collection.place(len(documents) - 1)
     assert (place.document, place.line) == (len(documents), 1 + "".join(documents[:-1]).count("\n"))
-    assert stream(Chars(path, alphabet="bytes")) == list("<|endoftext|>".join(documents).encode())
+    assert split_ids(Chars(path, alphabet="bytes")) == list("<|endoftext|>".join(documents).encode())
 
 
 def test_rows_in_parts_keep_their_order_and_lines(small_parts):

@@ -13,7 +13,7 @@ from lm_datamodule import QA, DataError, Shards, Text
 from lm_datamodule.base.retries import may_pass
 from lm_datamodule.cache.store import Cache
 from tests.servers import SECRET
-from tests.support import PROSE, firsts, jsonl, llmc, module, stream, text_of, write
+from tests.support import PROSE, firsts, jsonl, llmc, module, split_ids, text_of, write
 from tests.training import fit
 
 
@@ -85,7 +85,7 @@ def test_only_a_network_fault_or_a_busy_server_is_tried_again(web, monkeypatch):
 
 def test_a_server_that_compresses_its_replies(web):
     web.gzips, source = True, Shards(f"{web.url}/{llmc('a.bin', range(60_000))}")
-    assert stream(source) == list(range(60_000))
+    assert split_ids(source) == list(range(60_000))
 
 
 def test_a_server_with_no_ranges_sends_a_shard_once(web, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from lm_datamodule import QA, ConfigError, DataError, LMDataModule, Mix, Shards, Text
 from lm_datamodule.cli.main import main
-from tests.support import byte_tokenizer, counting, firsts, jsonl, llmc, module, plain, stream, write
+from tests.support import byte_tokenizer, counting, firsts, jsonl, llmc, module, plain, split_ids, write
 
 
 @pytest.mark.parametrize("as_mix", [False, True])
@@ -73,7 +73,7 @@ def test_a_failed_export_leaves_the_earlier_one_whole():
     with pytest.raises(DataError, match="outside the vocabulary"):
         module(counting(99, vocab_size=50)).export("out", shard_tokens=10, overwrite=True)
     assert sorted(os.listdir("out")) == ["data.yaml", "train_000000.bin"]
-    assert stream(Shards("out/train*")) == list(range(20))
+    assert split_ids(Shards("out/train*")) == list(range(20))
 
 
 def test_it_exports_to_a_url(s3, monkeypatch):
@@ -102,7 +102,7 @@ def test_an_export_of_the_first_release_opens():
     llmc("out/train_000000.bin", range(41))
     pattern = os.path.abspath("out/train_[0-9][0-9][0-9][0-9][0-9][0-9].bin")
     write("out/data.yaml", f"source:\n  backend: shards\n  vocab_size: null\n  path: {pattern}\nval_fraction: 0.0\n")
-    assert stream(LMDataModule.from_config("out/data.yaml").source) == list(range(41))
+    assert split_ids(LMDataModule.from_config("out/data.yaml").source) == list(range(41))
 
 
 def test_names_that_look_like_patterns_or_like_each_other_read_back():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from lm_datamodule import ConfigError, Shards, Text
-from tests.support import GPT2_EOS, PROSE, counting, jsonl, llmc, megatron, module, rows, spelt, stream, write
+from tests.support import GPT2_EOS, PROSE, counting, jsonl, llmc, megatron, module, rows, spelt, split_ids, write
 
 
 def textbook(ids, seq_len, stride):
@@ -33,7 +33,7 @@ def test_windows_equal_the_textbook_loop_across_files_of_any_size_and_dtype(seed
 
 def test_windows_skip_held_out_documents():
     source = Text(jsonl("a.jsonl", ({"text": f"d{i}"} for i in range(3000))))
-    ids = stream(source, val_fraction=0.3)
+    ids = split_ids(source, val_fraction=0.3)
     assert windows(module(source, val_fraction=0.3, seq_len=19, stride=5)) == textbook(ids, 19, 5)
 
 

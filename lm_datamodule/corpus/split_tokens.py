@@ -11,13 +11,13 @@ from lm_datamodule.corpus.pieces import Pieces, cut
 
 
 def spans_of(starts: Ints | list[int], stops: Ints | list[int]) -> dict[str, Ints]:
-    """Span i starts at `starts[i]` in the corpus and at `edges[i]` in the stream. Empty spans are left out."""
+    """Span i starts at `starts[i]` in the corpus and at `edges[i]` in the split. Empty spans are left out."""
     lengths = np.subtract(stops, starts, dtype=np.int64)
     return {"starts": np.asarray(starts, np.int64)[lengths > 0], "edges": edges_of(lengths[lengths > 0])}
 
 
 @dataclass(frozen=True)
-class Stream:
+class SplitTokens:
     """The tokens of one split, numbered from 0 as if the corpus held no others. See `spans_of` for `spans`."""
 
     corpus: Corpus
@@ -28,7 +28,7 @@ class Stream:
         return int(self.spans["edges"][-1])
 
     def pieces(self, starts: Ints, lengths: Ints, width: int) -> Pieces:
-        """Where in the corpus these runs of the stream are, for a block that has one run in each row."""
+        """Where in the corpus these runs of the split are, for a block that has one run in each row."""
         edges = self.spans["edges"]
         owners, pieces = cut(Pieces(starts, lengths, np.arange(0, len(starts) * width, width)), edges)
         return pieces._replace(starts=pieces.starts + (self.spans["starts"][owners] - edges[owners]))
