@@ -9,6 +9,11 @@ Array = NDArray[Any]
 Ints = NDArray[np.int64]
 
 
+def id_dtype(vocab_size: int) -> type[np.uint16 | np.uint32]:
+    """What the cache holds token ids as."""
+    return np.uint16 if vocab_size <= 2**16 else np.uint32
+
+
 def ragged(firsts: Ints, counts: Ints) -> Ints:
     """The ranges `firsts[i]` to `firsts[i] + counts[i]`, joined."""
     ends = counts.cumsum()

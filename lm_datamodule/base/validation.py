@@ -113,13 +113,13 @@ def _mismatch(name: str, value: Any, annotation: Any) -> str:
     members = _members(annotation)
     choices = [choice for m in members if typing.get_origin(m) is Literal for choice in typing.get_args(m)]
     if choices:
-        or_a_list = " Or give a list." * any(typing.get_origin(member) is Sequence for member in members)
+        or_a_list = " Or give a list." if any(typing.get_origin(m) is Sequence for m in members) else ""
         return f"{name} cannot be {brief(value)}. {suggest(value, choices)}{or_a_list}"
     words = {**_WORDS, Sequence: "a list", Mapping: "a mapping", os.PathLike: "a path"}
     wanted = " or ".join(words.get(typing.get_origin(m) or m, "a source") for m in members)
     if name == "storage_options":  # the value may be a secret
         return f"{name} must be {wanted}."
-    if typing.get_origin(members[0]) in (Mapping, Sequence) and name != "filters":
-        wanted += f" of {_WORDS.get(typing.get_args(members[0])[-1], 'mappings')} each"
+    if typing.get_origin(members[0]) in (Mapping, Sequence) and (item := typing.get_args(members[0])[-1]) is not Any:
+        wanted += f" of {_WORDS.get(item, 'mappings')} each"
     hint = f""" In an override, quote text twice: "{name}='[SEP]'".""" if str in members else ""
     return f"{name} must be {wanted}, not {brief(value)}.{hint}"

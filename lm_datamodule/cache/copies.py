@@ -115,22 +115,26 @@ class Copies:
         self.cache.copies.mkdir(exist_ok=True)
         with self.cache.lock("shards"):
             draft.unlink(missing_ok=True)
-            held = []
-            for path in self.cache.copy_files() if self.limit is not None else ():
-                with contextlib.suppress(FileNotFoundError):
-                    wanted = _receipt(path) if _receipt(path).exists() else path
-                    held.append((wanted.stat().st_mtime_ns, path.stat().st_size, path))
-            excess = sum(size for _, size, _ in held) + size - (self.limit or size)
-            for _, freed, path in sorted(held):
-                if excess <= 0:
-                    break
-                # Skipped: a download in progress holds its lock, and Windows keeps a file that is mapped.
-                with contextlib.suppress(OSError), self.cache.lock(_key(path)).acquire(timeout=0):
-                    path.unlink()
-                    excess -= freed
-                    _receipt(path).unlink(missing_ok=True)
+            if self.limit is not None:
+                self._evict_down_to(self.limit - size)
             with draft.open("wb") as out:
                 out.truncate(size)
+
+    def _evict_down_to(self, size: int) -> None:
+        held = []
+        for path in self.cache.copy_files():
+            with contextlib.suppress(FileNotFoundError):
+                wanted = _receipt(path) if _receipt(path).exists() else path
+                held.append((wanted.stat().st_mtime_ns, path.stat().st_size, path))
+        excess = sum(own for _, own, _ in held) - size
+        for _, freed, path in sorted(held):
+            if excess <= 0:
+                break
+            # Skipped: a download in progress holds its lock, and Windows keeps a file that is mapped.
+            with contextlib.suppress(OSError), self.cache.lock(_key(path)).acquire(timeout=0):
+                path.unlink()
+                excess -= freed
+                _receipt(path).unlink(missing_ok=True)
 
 
 @functools.cache

@@ -22,9 +22,9 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for key, manifest in sorted(manifests.items(), key=lambda item: -item[1]["bytes"]):
         inputs, (part, parts) = manifest.get("inputs", [""]), manifest.get("part", (1, 1))
-        about = (
-            inputs[0] + f" and {len(inputs) - 1} more" * (len(inputs) > 1) + f", part {part} of {parts}" * (parts > 1)
-        )
+        about = inputs[0] if len(inputs) == 1 else f"{inputs[0]} and {len(inputs) - 1} more"
+        if parts > 1:
+            about += f", part {part} of {parts}"
         print(printable(f"{key[:12]:12}  {_megabytes(manifest['bytes']):>14}  {manifest['kind']:13}  {about}".rstrip()))
     print(f"{len(manifests)} entries, {_megabytes(sum(m['bytes'] for m in manifests.values()))} in {cache.root}")
 

@@ -25,7 +25,8 @@ class Place:
     def __str__(self) -> str:
         numbers = {"line": self.line, "document": self.document if self.line is None else None, "token": self.token}
         known = (f"{unit} {number}" for unit, number in numbers.items() if number is not None)
-        return ", ".join([self.file, *known]) + f" after byte {self.after_byte}" * (self.after_byte is not None)
+        place = ", ".join([self.file, *known])
+        return place if self.after_byte is None else f"{place} after byte {self.after_byte}"
 
 
 class Evidence(NamedTuple):

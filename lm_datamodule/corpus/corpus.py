@@ -43,6 +43,10 @@ class Corpus:
         self._check_ids(block, owners, pieces)
         return block
 
+    def read_range(self, start: int, stop: int) -> Array:
+        whole = Pieces(np.array([start]), np.array([stop - start]), np.array([0]))
+        return self.read(whole, (1, stop - start), fill=0)[0]  # type: ignore[no-any-return]
+
     def read_soon(self, pieces: Pieces) -> None:
         """Start the disk reads that these pieces will need."""
         self._mapped.read_soon(*self._by_file(pieces))

@@ -123,8 +123,7 @@ class CharacterEncoder:
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             for number, ids in enumerate(part.guarded(self._ids(part))):
-                opens = not number and not part.index
-                out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
+                out.add_text(ids, origin, opens_file=not number and not part.index)
 
     def decode(self, ids: list[int]) -> str:
         return self.alphabet.decode(ids)

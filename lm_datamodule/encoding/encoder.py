@@ -67,6 +67,11 @@ class DocumentWriter:
             if name in self.checksums:
                 self.checksums[name] = self.checksums[name].extended(array)
 
+    def add_text(self, tokens: Array, origin: int, opens_file: bool) -> None:
+        """For files that are one document each."""
+        documents = 1 if opens_file else 0
+        self.add(tokens, np.zeros(documents, np.int64), np.ones(documents), origin)
+
     def add_examples(
         self, examples: EncodedExamples, lines: Any, origin: int, hashes: Any, are_empty: Any, opens_row: Any = None
     ) -> None:

@@ -39,7 +39,7 @@ class IdLineEncoder:
                     (t.encode() for t in part.input.text(part, after_line_end)), part.reject
                 ):
                     if len(ids := self._parse(lines, first)):
-                        out.add(ids, np.zeros(int(opens), np.int64), [1] * opens, origin)
+                        out.add_text(ids, origin, opens)
                         opens = False
 
     def decode(self, ids: list[int]) -> str:

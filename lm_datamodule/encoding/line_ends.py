@@ -3,7 +3,6 @@
 import numpy as np
 
 from lm_datamodule.corpus.corpus import Corpus
-from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.encoding.encoder import PlainTextEncoder
 
 _CHUNK_TOKENS = 1 << 20
@@ -23,7 +22,6 @@ class LineEnds:
         return sum(self._by_chunk[chunk] for chunk in chunks)
 
     def _count(self, start: int, stop: int) -> int:
-        whole = Pieces(np.array([start]), np.array([stop - start]), np.array([0]))
-        ids, counts = (own.tolist() for own in np.unique_counts(self._corpus.read(whole, (1, stop - start), fill=0)))
+        ids, counts = (own.tolist() for own in np.unique_counts(self._corpus.read_range(start, stop)))
         self._by_id |= {id: self._encoder.decode([id]).count("\n") for id in ids if id not in self._by_id}
         return sum(count * self._by_id[id] for id, count in zip(ids, counts))

@@ -36,7 +36,6 @@ class Spellings(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def spellings_of(tokens: tuple[str, ...], unless_before: str = "") -> Spellings:
     longest_first = sorted(tokens, key=len, reverse=True)
-    pattern = re.compile(
-        f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})" + f"(?!{unless_before})" * bool(unless_before)
-    )
+    choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # which matches nothing
+    pattern = re.compile(f"({choices})(?!{unless_before})" if unless_before else f"({choices})")
     return Spellings(pattern, "".join(sorted({token[:1] for token in tokens})))

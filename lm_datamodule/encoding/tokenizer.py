@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.arrays import Array, Ints, edges_of, id_dtype
 from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
@@ -71,7 +71,7 @@ class Tokenizer:
 
     @property
     def dtype(self) -> type[np.uint16 | np.uint32]:
-        return np.uint16 if self.size <= 2**16 else np.uint32
+        return id_dtype(self.size)
 
     @property
     def eos_token(self) -> str:
@@ -159,11 +159,13 @@ class Tokenizer:
 
     def allowed(self, option: Literal["all"] | Sequence[str] | None) -> Allowed:
         """The special tokens that the option `allowed_special` names."""
-        for token in option if option and option != "all" else ():
+        if option == "all":
+            return self.specials
+        for token in option or ():
             if token not in self.specials:
                 fix = suggest(token, self.specials[:30])
                 raise ConfigError(f"allowed_special: {brief(token)} is no special token of this tokenizer. {fix}")
-        return self.specials if option == "all" else tuple(sorted(set(option or ())))
+        return tuple(sorted(set(option or ())))
 
     def spellings(self, allowed: Allowed = ()) -> Spellings:
         """Those of the special tokens that stay text."""

@@ -39,7 +39,8 @@ def block_requests(
         if len(ready) < batches * batch_size:
             blocks = max(1, order_rows // (batches * batch_size)) if done else 1
             ready = _own_rows(stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows)
-        for name, (lap, index) in stretch.places(done * global_batch).items() if remote else ():
+        places = stretch.places(done * global_batch) if remote else {}
+        for name, (lap, index) in places.items():
             if name in remote:
                 rows.start_downloads(shuffles[name].upcoming(index, lap) * parts + first_rows[name])
         own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))

@@ -64,7 +64,9 @@ class GroupShuffle(Shuffle):
     locate: Locate
 
     def rows(self, indices: Ints, laps: Ints | int) -> Ints:
-        rows = indices.copy()
-        for group, where, first, size in self.locate(indices) if self.key is not None else ():
+        if self.key is None:
+            return indices
+        rows = np.empty_like(indices)
+        for group, where, first, size in self.locate(indices):
             rows[where] = first + permute(indices[where] - first, size, order_key(self.key, "rows"), group)
         return rows

@@ -102,7 +102,7 @@ def _rows(
 ) -> Iterator[tuple[int, list[str], int]]:
     """The line, the cells and the characters of each row that is neither blank nor bad."""
     width, delimiter = max(i for i, name in enumerate(header) if name.strip()) + 1, dialect["delimiter"]
-    hint = _UNQUOTED * (delimiter == "\t")
+    hint = _UNQUOTED if delimiter == "\t" else ""
     while True:
         try:
             for cells in csv.reader(lines, strict=True, **dialect):
@@ -115,7 +115,7 @@ def _rows(
                     pass
                 elif len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
                     fix = f"Fix the row, or put quotes around a cell that holds {delimiter!r}."
-                    fix += hint * (len(lines.taken) > 1)
+                    fix += hint if len(lines.taken) > 1 else ""
                     picker.reject(
                         LineError(lines.number, f"this row has {len(cells)} cells and the header has {width}. {fix}")
                     )
@@ -124,7 +124,7 @@ def _rows(
                 lines.next_row()
             return
         except csv.Error as error:
-            meant = ' If they are meant, set format="csv".' * ("it joins" in str(error))
+            meant = ' If they are meant, set format="csv".' if "it joins" in str(error) else ""
             stray = LineError(lines.number, f"a quote is stray or never closed ({error}). Fix the row.{hint}{meant}")
             picker.reject(text.too_long(lines.number) if "field limit" in str(error) else stray)
             lines.next_line()

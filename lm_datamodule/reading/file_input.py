@@ -65,7 +65,7 @@ class FileInput:
     @property
     def reading(self) -> str:
         document = self.document if self.format == "text" else ""
-        way = f"{self.format}{self.compression}{' streamed' * self.is_streamed}"
+        way = f"{self.format}{self.compression}{' streamed' if self.is_streamed else ''}"
         return f"{way} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
 
     @property
@@ -155,7 +155,7 @@ class FileInput:
             yield chunk
 
     def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
-        part.start, part.stop, part.lines = 0, self.size * (part.count == 1), 0
+        part.start, part.stop, part.lines = 0, self.size if part.count == 1 else 0, 0
         if part.count == 1:
             yield from text.byte_chunks(self.file, self.compression)
             return

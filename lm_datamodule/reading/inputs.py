@@ -83,6 +83,10 @@ class Part:
         self._tally = tally
 
     @property
+    def is_streamed(self) -> bool:
+        return self.input.rules.is_streamed
+
+    @property
     def covered_bytes(self) -> int:
         """How much of the input it stands for, once it has been read."""
         return self.input.size if self.count == 1 else self.parquet_bytes or self.stop - self.start
@@ -92,10 +96,12 @@ class Part:
 
     def guarded(self, items: Iterator[T]) -> Iterator[T]:
         """What a reader makes of this part. If it fails, that is an error, or else the whole file is left out."""
+        if self.tally.bad_file is not None:
+            return
         has_begun = False
         with self.blamed():
             try:
-                for item in items if self.tally.bad_file is None else ():
+                for item in items:
                     has_begun = True
                     yield item
             except LineError as error:

@@ -55,7 +55,7 @@ def _rows(scanner: "_Scanner", picker: Picker) -> Iterator[tuple[int, Any]]:
                     'Save them as one list, or if each line is a row, set format="jsonl".',
                 )
         else:
-            line, value = scanner.line, scanner.value(_WHOLE_TABLE * is_first)
+            line, value = scanner.line, scanner.value(_WHOLE_TABLE if is_first else "")
             is_alone = is_first and not scanner.peek() and isinstance(value, dict)
             yield from ((line, row) for row in (_rows_within(value, picker) if is_alone else [value]))
         is_first = False

@@ -96,9 +96,8 @@ def _parse(line: bytes, number: int, picker: Picker) -> Any:
     except UnicodeDecodeError as error:
         picker.reject(text.undecodable(number, error, "utf-8"))
     except (ValueError, RecursionError) as error:
-        hint = ' If rows span several lines, set format="json".' * (
-            number == 1 and isinstance(error, json.JSONDecodeError)
-        )
+        may_span_lines = number == 1 and isinstance(error, json.JSONDecodeError)
+        hint = ' If rows span several lines, set format="json".' if may_span_lines else ""
         picker.reject(LineError(number, f"{not_json(error)} Fix or remove the line.{hint}"))
     return ABSENT
 

@@ -34,9 +34,12 @@ class RowRules:
     @property
     def hint(self) -> str:
         """How an error about a row or a file ends."""
+        if self.on_error != "error":
+            return ""
         hint = ' on_error="skip" leaves out bad rows and files.'
-        hint += " To resume a stream's checkpoint, set that and leave the file as it is." * self.is_streamed
-        return hint if self.on_error == "error" else ""
+        if self.is_streamed:
+            hint += " To resume a stream's checkpoint, set that and leave the file as it is."
+        return hint
 
     @cached_property
     def key(self) -> str:
@@ -128,10 +131,8 @@ class Picker:
         table = Table(lines, [self._column(name, records, lines, problems) for name in self.columns.names])
         if self.columns.fields:
             self._find_empty_rows(table, problems)
-        for values in table.values if self.columns.as_text else ():
-            if max(map(length_hint, values), default=0) > WORD_CHARS:
-                texts = ((i, value) for i, value in enumerate(values) if isinstance(value, str))
-                problems |= {i: no_gap(lines[i]) for i, text in texts if has_no_gap(text)}
+        if self.columns.as_text:
+            problems |= _texts_with_no_gap(table)
         for number in sorted(problems):
             self._rules.reject(problems[number], self.tally)
         table = table.take([i for i in range(len(lines)) if i not in problems]) if problems else table
@@ -176,7 +177,9 @@ class Picker:
 
     def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
         fields = table.values[: len(self.columns.fields)]
-        for number, row in enumerate(zip(*fields)) if not all(map(all, fields)) else ():
+        if all(map(all, fields)):
+            return
+        for number, row in enumerate(zip(*fields)):
             if not any(row):
                 names = ", ".join(f'"{name}"' for name in dict.fromkeys(self.columns.fields))
                 problem = f"the template's fields ({names}) are all empty or absent. Check the names, or fix the row."
@@ -193,3 +196,13 @@ class Picker:
             self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))
             return Table(table.lines, mended)
         return table
+
+
+def _texts_with_no_gap(table: Table) -> dict[int, LineError]:
+    return {
+        number: no_gap(table.lines[number])
+        for values in table.values
+        if max(map(length_hint, values), default=0) > WORD_CHARS
+        for number, value in enumerate(values)
+        if isinstance(value, str) and has_no_gap(value)
+    }

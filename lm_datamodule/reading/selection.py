@@ -61,7 +61,8 @@ def select_files(
     if expects_exclusions and not excluded:
         warnings.warn("exclude matches no file. Its patterns start from the folder that path names.", stacklevel=2)
     selection.files = {split: selection.files[split] for split in PATH_OPTIONS if split in selection.files}
-    _refuse_shared_files(selection.files)
+    if len(selection.files) > 1:
+        _refuse_shared_files(selection.files)
     return selection
 
 
@@ -92,7 +93,7 @@ def _add_folder(selection: Selection, split: Split, listing: Listing, read_folde
 
 def _refuse_shared_files(splits: Mapping[Split, Sequence[File]]) -> None:
     seen: dict[str, Split] = {}
-    for split, files in splits.items() if len(splits) > 1 else ():
+    for split, files in splits.items():
         for file in files:
             if (other := seen.setdefault(_real(file), split)) != split:
                 both = f"{PATH_OPTIONS[other]} and {PATH_OPTIONS[split]}"

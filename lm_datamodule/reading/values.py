@@ -59,7 +59,8 @@ def as_text(value: Any, name: str, line: int) -> str:
         fix = f'Name what is inside it, such as "{name}.{next(iter(value))}".'
     else:
         fix = f'To take its first item and no other, name "{name}.0".' if value else "Fix or remove the row."
-        fix += ' If this line holds whole columns, set format="json".' * (line == 1)
+        if line == 1:
+            fix += ' If this line holds whole columns, set format="json".'
     raise LineError(line, f'"{name}" is {brief(value)}, not text. {fix}')
 
 

@@ -73,7 +73,8 @@ def shape_plot(run: RunSummary) -> str:
         for value, (left, width) in zip(values, _spans(run, [phase.after_tokens for phase in run.phases])):
             height = 46 * value / max(values)
             marks.append(_bar(left, bottom - height, width, height, "#8c959f"))
-            marks += [_label(left + width / 2, bottom - height - 3, f"{value:,}")] * (width > 30)
+            if width > 30:
+                marks.append(_label(left + width / 2, bottom - height - 3, f"{value:,}"))
     return _figure(960, 152, marks, "Shape of a batch, by tokens trained on.")
 
 

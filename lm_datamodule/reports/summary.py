@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
-from lm_datamodule.base.errors import printable
+from lm_datamodule.base.errors import counted, printable
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.plan import Layout
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
 from lm_datamodule.resume.course import NoBatch
 from lm_datamodule.resume.restore import new_run
+from lm_datamodule.rows.block import Usage
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.opened import OpenSplit
 
@@ -83,12 +84,10 @@ class Summary:
 
     @property
     def footer(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
         has_phases = self.run is not None and len(self.run.phases) > 1
         shape = "" if has_phases else f" of {self.batch_size} x {self.seq_len} tokens"
-        return f"{self.steps_per_epoch:,} steps per epoch{shape} on {ranks}" + (
-            f". {self.problem}" * bool(self.problem)
-        )
+        footer = f"{self.steps_per_epoch:,} steps per epoch{shape} on {counted(self.ranks, 'rank')}"
+        return f"{footer}. {self.problem}" if self.problem else footer
 
     def note_lines(self, examples: int) -> Iterator[str]:
         """Each note, and under it up to so many of its files or rows."""
@@ -97,7 +96,7 @@ class Summary:
                 yield printable(f"{own.source}: {own.chats:,} {own.split} chats give {own.documents:,} examples")
         for source, notes in self.notes.items():
             for note in notes:
-                yield printable(f"{source}: {note.count:,} {note.unit}{'s' * (note.count != 1)} {note.what}")
+                yield printable(f"{source}: {counted(note.count, note.unit)} {note.what}")
                 shown = note.examples[:examples]
                 yield from ("    " + printable(near(example)).replace("\n", "\\n") for example in shown)
                 if shown and note.count > len(shown):
@@ -112,8 +111,9 @@ class Summary:
             lines += ["", self.run.heading, *_table(SOURCE_HEADINGS, [own.cells() for own in self.run.sources], 1)]
             if len(self.run.phases) > 1:
                 lines += ["", *_table(PHASE_HEADINGS, [own.cells() for own in self.run.phases], 0)]
-        notes = list(self.note_lines(examples))
-        return "\n".join([*lines, *[""] * bool(notes), *notes])
+        if notes := list(self.note_lines(examples)):
+            lines += ["", *notes]
+        return "\n".join(lines)
 
 
 def _table(headings: Sequence[str], rows: list[list[str]], text_columns: int) -> Iterator[str]:
@@ -140,33 +140,10 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
         targets_per_row = {name: usages[name, "train"].targets / max(1, rows) for name, rows in sampled.items()}
         run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
     passes = {own.source: own.passes for own in run.sources} if run else {}
-    splits = []
-    for name, member in data.members.items():
-        for split, whole in member.splits.items():
-            opened = whole.sample
-            scale = whole.pass_rows / opened.rows.count if whole.groups else 1
-            rows, index = opened.rows.count, opened.collection.index
-            usage, positions = usages[name, split], max(1, rows * data.row_tokens)
-            splits.append(
-                SplitSummary(
-                    source=name,
-                    split=split,
-                    files=len(whole.collection.contents),
-                    documents=None
-                    if index is None
-                    else round(int(opened.tokens.documents(index["starts"])[1].sum()) * scale),
-                    tokens=round(opened.tokens.size * scale),
-                    rows=whole.pass_rows,
-                    truncated=opened.truncated,
-                    dropped=opened.dropped,
-                    padding_share=1 - usage.inputs / positions if rows else 0.0,
-                    loss_share=usage.targets / positions,
-                    passes=passes.get(name, 0.0) if split == "train" else None,
-                    chats=int(index["opens_row"][opened.documents(index)].sum())
-                    if index and "opens_row" in index and not data.source.is_paired
-                    else None,
-                )
-            )
+    splits = [
+        _split_summary(data, name, split, usage, passes.get(name, 0.0) if split == "train" else None)
+        for (name, split), usage in usages.items()
+    ]
     notes = {name: list(member.notes) for name, member in data.members.items()}
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
@@ -176,6 +153,32 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
     if run is not None and len(run.phases) == 1:
         batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len
     return Summary(splits, batches, batch_size * data.source.lines_per_row, seq_len, layout.ranks, notes, run, problem)
+
+
+def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes: float | None) -> SplitSummary:
+    whole = data.members[name].splits[split]
+    sample = whole.sample
+    rows, index = sample.rows.count, sample.collection.index
+    scale, positions = whole.pass_rows / rows if whole.groups else 1, max(1, rows * data.row_tokens)
+    documents = chats = None
+    if index is not None:
+        documents = round(int(sample.tokens.documents(index["starts"])[1].sum()) * scale)
+        if "opens_row" in index and not data.source.is_paired:
+            chats = int(index["opens_row"][sample.documents(index)].sum())
+    return SplitSummary(
+        source=name,
+        split=split,
+        files=len(whole.collection.contents),
+        documents=documents,
+        tokens=round(sample.tokens.size * scale),
+        rows=whole.pass_rows,
+        truncated=sample.truncated,
+        dropped=sample.dropped,
+        padding_share=1 - usage.inputs / positions if rows else 0.0,
+        loss_share=usage.targets / positions,
+        passes=passes,
+        chats=chats,
+    )
 
 
 def document_lengths(opened: OpenSplit) -> Ints | None:

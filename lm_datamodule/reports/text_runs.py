@@ -21,8 +21,10 @@ def runs_of_line(block: Block, line: int, codec: Codec | None) -> list[tuple[Kin
     for start, stop in zip(starts, [*starts[1:], length]):
         # Each input is shown as the target that it is of the position before it. The last target follows them.
         tokens = [(False, inputs[start]), *((targets[i - 1] != IGNORE, inputs[i]) for i in range(start + 1, stop))]
-        tokens += [(True, targets[stop - 1])] * (targets[stop - 1] != IGNORE)
-        runs += [("boundary", "")] * (start > 0)
+        if targets[stop - 1] != IGNORE:
+            tokens.append((True, targets[stop - 1]))
+        if start:
+            runs.append(("boundary", ""))
         for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
             runs += decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError, counted
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.plan import Layout, Plan, Start
 from lm_datamodule.order.schedule import Change, Schedule
@@ -48,8 +48,8 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
         size, ranks, parts = batching.batch_size, batching.ranks, batching.parts
         if size * ranks % parts:
             raise NoBatch(
-                f"A phase has seq_len={options.seq_len // parts} and batch_size={size}, which on {ranks} "
-                f"rank{'s' * (ranks > 1)} is no whole number of rows of seq_len={options.seq_len}. "
+                f"A phase has seq_len={options.seq_len // parts} and batch_size={size}, which on "
+                f"{counted(ranks, 'rank')} is no whole number of rows of seq_len={options.seq_len}. "
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
         if not is_endless and data.epoch_rows < (1 if max_tokens else batching.global_batch):
@@ -62,8 +62,8 @@ def schedule_at(
     data: OpenData, shuffles: Mapping[str, Shuffle], cursor: Cursor, past: Sequence[Change], restarted: Sequence[str]
 ) -> Schedule:
     """It is right up to `cursor`. Where a Mix's later phases start depends on the layout, so `course_of` settles it."""
-    for name, member in data.members.items() if data.source.is_mix else ():
-        if not data.sizes[name] and data.source.trains_on(name):
+    for name, member in data.members.items():
+        if data.source.is_mix and not data.sizes[name] and data.source.trains_on(name):
             problem = shortage(member.train, data.options, 1, 1)
             raise DataError(f'Mix source "{name}": {problem} Or give it the weight 0.')
 
@@ -86,7 +86,7 @@ def course_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> Cou
 def _refuse_unfilled_budget(max_tokens: int | None, available: int) -> None:
     if available < (max_tokens or 1):
         wanted = f"max_tokens={max_tokens:,}" if max_tokens else "one optimizer step"
-        lower = f"set max_tokens={available} or less, " * bool(available)
+        lower = f"set max_tokens={available} or less, " if available else ""
         raise ConfigError(
             f"max_passes leaves too little for {wanted}: the sources that have weight run out after "
             f"{available:,} tokens. Either {lower}raise max_passes, or give weight to a source that has no cap."

@@ -89,8 +89,9 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
             problems.append(f'that run read the data set as revision="{old["commit"]}" still does')
         if problems or common:
             found.changed[name] = common + [data.source.about(name, problem) for problem in problems]
-            found.grown.extend([name] * (new["files"]["count"] > old["files"]["count"]))
-        elif is_corrected and any(old[key] != new[key] for key in ["rows"] + ["tokens"] * new.get("pack", False)):
+            if new["files"]["count"] > old["files"]["count"]:
+                found.grown.append(name)
+        elif is_corrected and (old["rows"] != new["rows"] or (new.get("pack") and old["tokens"] != new["tokens"])):
             counts = f"{old['tokens']:,} tokens in {old['rows']:,} rows became {new['tokens']:,} in {new['rows']:,}"
             found.corrected[name] = (
                 f"Since the checkpoint was made, {member.correction}. "
@@ -129,17 +130,20 @@ def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterato
         keys.remove("overlong")
     if "stride" in keys and (old.get("stride"), new.get("stride")) == (old["seq_len"], new["seq_len"]):
         keys.remove("stride")
-    for key in [key for key in ("backend", "stream") if key in keys][:1] or keys:
+    decisive = [key for key in ("backend", "stream") if key in keys]  # all else follows from one of these
+    for key in decisive[:1] or keys:
         if key == "files":
             yield _changed_files(old[key], member.train.collection.contents)
         elif key in _HASHES:
             yield f"the {key} is another"
         else:
             yield f"{key} was {brief(old.get(key))} and is now {brief(new.get(key))}"
-    for kind, then in old.get("evidence", {}).items() if "files" not in keys else ():
+    if "files" in keys:
+        return
+    for kind, then in old.get("evidence", {}).items():
         now = new["evidence"].get(kind)
         if now is not None and now["scope"] == then["scope"] and now["hash"] != then["hash"]:
-            yield _changed_files(then, member.evidence[kind].contents) + _ETAG_ADVICE * (kind == "etags")
+            yield _changed_files(then, member.evidence[kind].contents) + (_ETAG_ADVICE if kind == "etags" else "")
 
 
 def _is_same_fitting(old: Identity, new: Identity) -> bool:

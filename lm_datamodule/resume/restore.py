@@ -36,10 +36,12 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
     changed, corrected, grown = compare(state, data)
     if changed:
         problems = dict.fromkeys(problem for found in changed.values() for problem in found)
-        context = "the source is now a Mix, and none of its sources is the one that trained; " * joins_a_mix
+        context = "the source is now a Mix, and none of its sources is the one that trained; " if joins_a_mix else ""
         if advice == RESTART_ADVICE:
-            is_other_length = any(own["seq_len"] != data.options.seq_len for own in state["sources"])
-            advice = _ADDING_ADVICE * bool(grown) + _LENGTH_ADVICE * is_other_length + advice
+            if any(own["seq_len"] != data.options.seq_len for own in state["sources"]):
+                advice = _LENGTH_ADVICE + advice
+            if grown:
+                advice = _ADDING_ADVICE + advice
         refuse_or_warn(f"The checkpoint was made with other data: {context}{'; '.join(problems)}.", may_restart, advice)
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)

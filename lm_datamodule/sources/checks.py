@@ -2,7 +2,7 @@
 
 import shutil
 
-from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError, counted
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.options import Options
 from lm_datamodule.rows.windows import Windows
@@ -21,7 +21,7 @@ def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, pa
     fix = f"Use {' or '.join(fixes)}, or add data." if fixes else "Add data, or hold less of it out."
     return (
         f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and a batch takes "
-        f"{needed:,} (batch_size={batch_size} on {ranks} rank{'s' * (ranks > 1)}). {fix}"
+        f"{needed:,} (batch_size={batch_size} on {counted(ranks, 'rank')}). {fix}"
     )
 
 

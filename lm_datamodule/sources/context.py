@@ -55,8 +55,8 @@ class OpenContext:
 
     def may_hash(self, size: int) -> bool:
         """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""
-        fits = self.hashed_bytes + size <= HASHED_BYTES
-        self.hashed_bytes += size * fits
+        if fits := self.hashed_bytes + size <= HASHED_BYTES:
+            self.hashed_bytes += size
         return fits
 
     @cached_property

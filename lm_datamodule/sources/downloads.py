@@ -65,7 +65,8 @@ class Downloads:
             yield from map(function, files)
             return
         if self._suggests:
-            _announce(files[0].name + f" and {len(files) - 1:,} more files" * (len(files) > 1), size)
+            others = f" and {len(files) - 1:,} more files" if len(files) > 1 else ""
+            _announce(files[0].name + others, size)
         with cache.writing():
             cache.downloads.mkdir(parents=True, exist_ok=True)
             self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=cache.downloads))
@@ -73,7 +74,7 @@ class Downloads:
         self._cleanup.callback(pool.shutdown, cancel_futures=True)
         with progress_bar(size) as bar:
             for file, result in zip(files, pool.map(function, files)):
-                bar.update(file.size * file.remote)
+                bar.update(file.size if file.remote else 0)
                 yield result
 
     def _hash(self, file: File) -> str:

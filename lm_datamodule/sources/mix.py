@@ -189,12 +189,14 @@ class Mix(Source):
         return {name: float(f"{(size / largest) ** (1 / self.temperature):.6g}") for name, size in sizes.items()}
 
     def _check_names(self, by_name: Mapping[str, float], option: str) -> None:
-        for name in by_name.keys() - self.sources.keys():
-            raise ConfigError(f'{option} names "{name}", which is not a source. {suggest(name, self.sources)}')
+        for name in by_name:
+            if name not in self.sources:
+                raise ConfigError(f'{option} names "{name}", which is not a source. {suggest(name, self.sources)}')
 
     def _check_weights(self, weights: Mapping[str, float], option: str) -> None:
         self._check_names(weights, option)
-        for name in self.sources.keys() - weights.keys():
-            raise ConfigError(f'{option} gives no weight for "{name}". Add one; it may be 0.')
+        for name in self.sources:
+            if name not in weights:
+                raise ConfigError(f'{option} gives no weight for "{name}". Add one; it may be 0.')
         if min(weights.values()) < 0 or not max(weights.values()):
             raise ConfigError(f"{option} must be 0 or more, and not all 0: {brief(weights)}.")

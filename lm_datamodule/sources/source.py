@@ -53,14 +53,16 @@ class Source(Checked, ABC):
                 raise ConfigError(f"{problem}. Give it a test_path.")
         shapes = options.shapes
         for shape, stop in zip(shapes, [*(own.after_tokens for own in shapes[1:]), math.inf]):
-            for name in self.members_with_weight(shape.after_tokens, stop) if shape.parts > 1 else ():
-                if self.members[name].is_padded:
-                    problem = self.about(name, "rows are padded or packed, and cannot be divided")
-                    raise ConfigError(
-                        f"The phase after {shape.after_tokens:,} tokens has seq_len={options.seq_len // shape.parts}, "
-                        f"but {problem}. Leave seq_len out of that phase"
-                        + (", or give the source the weight 0 while it lasts." if self.is_mix else ".")
-                    )
+            padded = [
+                name for name in self.members_with_weight(shape.after_tokens, stop) if self.members[name].is_padded
+            ]
+            if shape.parts > 1 and padded:
+                problem = self.about(padded[0], "rows are padded or packed, and cannot be divided")
+                raise ConfigError(
+                    f"The phase after {shape.after_tokens:,} tokens has seq_len={options.seq_len // shape.parts}, "
+                    f"but {problem}. Leave seq_len out of that phase"
+                    + (", or give the source the weight 0 while it lasts." if self.is_mix else ".")
+                )
 
     def keeps_documents_apart(self, options: Options) -> bool:
         """Whether batches say where each document starts."""

@@ -60,8 +60,8 @@ class TableSource(TextFileSource):
         refuse_marker(self.dataset, "The source's dataset", "source")
         if (self.path is None) == (self.dataset is None):
             raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
-        named = [option for option in ("subset", "revision", "val_split", "test_split") if getattr(self, option)]
-        if self.dataset is None and (named := named + ["split"] * (self.split != TableSource.split)):
+        named = list(self._changed("subset", "revision", "val_split", "test_split", "split"))
+        if self.dataset is None and named:
             raise ConfigError(f"{named[0]} goes with dataset. For files, use path, val_path and test_path.")
         splits = [name for name in (self.split, self.val_split, self.test_split) if name is not None]
         if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):

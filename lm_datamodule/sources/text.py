@@ -123,8 +123,8 @@ class Text(TableSource):
     def _check_streaming(self) -> None:
         if not self.stream and self.shuffle_shards is not None:
             raise ConfigError("On Text, shuffle_shards goes with stream=True. Set that, or leave it out.")
-        for option in self._changed("fraction", "max_documents") if self.stream else ():
-            raise ConfigError(f"{option} needs the size of the data, which a stream does not know. Use max_tokens.")
+        if self.stream and (given := list(self._changed("fraction", "max_documents"))):
+            raise ConfigError(f"{given[0]} needs the size of the data, which a stream does not know. Use max_tokens.")
         if self.stream and self.dataset is not None and (not isinstance(self.dataset, str) or is_saved(self.dataset)):
             raise ConfigError("stream=True reads files. Give dataset a Hub name, or give the files as path.")
 

@@ -61,8 +61,9 @@ class TextFileSource(FileSource):
     def _check_formats(self, selection: Selection, context: OpenContext) -> None:
         """Options that cannot work are refused before any file is read whole."""
         formats = selection.formats
-        for files in selection.files.values() if self.format is None else ():
-            _refuse_misnamed_tables([file for file in files if formats[file.name] == "text" and file.size], context)
+        if self.format is None:
+            for files in selection.files.values():
+                _refuse_misnamed_tables([file for file in files if formats[file.name] == "text" and file.size], context)
         for option, reason in self._without_effect(selection).items():
             if getattr(self, option) != getattr(type(self), option):
                 raise ConfigError(f"{option}={getattr(self, option)!r} has no effect, since {reason}")

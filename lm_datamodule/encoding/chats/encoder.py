@@ -107,7 +107,9 @@ class ChatEncoder(TextEncoder):
             for row in self.chat_columns.rows(table):
                 with contextlib.suppress(BadChat):  # encoding has already refused it, or counted it
                     hashed, chats = self.chats_in(row, self.chat_columns)
-                    for chat in chats if wanted[hash := text_hash(hashed)] else ():
+                    if not wanted[hash := text_hash(hashed)]:
+                        continue
+                    for chat in chats:
                         for number in [own.spans[-1].message for own in renderer.examples(chat)[0] if own.spans]:
                             texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
                             references.append(chat.messages[number].as_reference)

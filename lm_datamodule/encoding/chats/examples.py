@@ -87,7 +87,9 @@ class ExampleMaker:
     def _find_plain(self, content: str, whole: str, after: int) -> tuple[int, int, bool] | None:
         """A reply of nothing but text needs no rendering of its own: it is the made-up one with other content."""
         lead, opening, closing, lacks_prompt = self._plain_form
-        for own in (content, content.strip()) if closing else ():
+        if not closing:
+            return None
+        for own in (content, content.strip()):
             if (at := whole.find(text := f"{lead}{opening}{own}{closing}", after)) >= 0:
                 return at + len(lead), at + len(text), lacks_prompt
         return None

@@ -112,9 +112,9 @@ def _made_up(
 ) -> Message:
     return Message(
         role,
-        f"zq{number}textqz" * has_content,
+        f"zq{number}textqz" if has_content else "",
         has_loss,
-        f"zq{number}thoughtqz" * reasons,
+        f"zq{number}thoughtqz" if reasons else "",
         THINK_TAGS if is_inline else None,
         tuple(Call(f"zq{number}call{i}qz", {"key": f"zq{number}value{i}qz"}) for i in range(calls)),
     )

@@ -43,10 +43,10 @@ def texts_in(row: Row, columns: ChatColumns) -> TextPair:
     chat = columns.conversation(row, prompt or [Message("user", "")])
     for option, is_given in (("system", chat.has_system_column), ("tools", chat.tools)):
         if is_given:
-            raise BadChat(
-                f'"{columns.names[option]}" would be lost, since no chat template renders this row. Set {option}=None.'
-                + " Or, if its prompt is in a column, name that with prompt." * (prompt is None)
-            )
+            fix = f"Set {option}=None."
+            if prompt is None:
+                fix += " Or, if its prompt is in a column, name that with prompt."
+            raise BadChat(f'"{columns.names[option]}" would be lost, since no chat template renders this row. {fix}')
     if not all(map(_is_text, values)) or [message.role for message in chat.messages] != ["user"]:
         raise BadChat(
             "this pair has messages, and the tokenizer has no chat template. Name one that has, or set chat_template."

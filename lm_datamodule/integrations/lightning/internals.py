@@ -190,7 +190,9 @@ def _missed_schedulers(loop: Any, cursor: Cursor) -> dict[str, int]:
 
 
 def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
-    for config in trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else ():
+    if not trainer.lightning_module.automatic_optimization:
+        return
+    for config in trainer.lr_scheduler_configs:
         if config.interval in due and due[config.interval] % config.frequency == 0 and not config.reduce_on_plateau:
             with warnings.catch_warnings(action="ignore"):  # torch has not seen the update that this follows
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, None)

@@ -231,8 +231,9 @@ class Tracker:
             self.update_run()
             loop = self._follow(trainer, layout.batch_size)
             internals.relabel_step(trainer, loop.start.step)
-            for key in batch.keys() & {"loss_divisor", "num_items_in_batch"} if isinstance(batch, dict) else ():
-                batch[key] = next(loss_divisors(loop.stretches[0], 1))
+            if isinstance(batch, dict):
+                for key in batch.keys() & {"loss_divisor", "num_items_in_batch"}:
+                    batch[key] = next(loss_divisors(loop.stretches[0], 1))
 
     def _refuse_new_batch_size(self, trainer: Trainer, batch_size: int) -> None:
         """A Trainer that reloads its loaders expects the new size only with the next epoch."""
