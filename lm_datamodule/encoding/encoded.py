@@ -16,7 +16,7 @@ from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
-from lm_datamodule.encoding.findings import Findings, is_streamed, lines_before
+from lm_datamodule.encoding.findings import Findings, lines_before
 from lm_datamodule.encoding.jobs import Runner, encode_missing
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
@@ -34,7 +34,7 @@ class Encoded:
         bad = self.findings.bad_files
         kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
         self._jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
-        inputs = [part.input for job in self._jobs for part in job if not part.index or is_streamed(part)]
+        inputs = [part.input for job in self._jobs for part in job if not part.index or part.is_streamed]
         self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad]
         self.contents = [(input.name, input.digest) for input in self._inputs if input.size]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
@@ -97,7 +97,7 @@ class Encoded:
         job, local, part = self._origin(document)
         entry = self._entries[job]
         number, line = local - int(entry["origins"].searchsorted(entry["origins"][local])), int(entry["lines"][local])
-        if isinstance(part.input, FileInput) and part.input.is_streamed and part.index:
+        if isinstance(part.input, FileInput) and part.is_streamed and part.index:
             before = part.input.lines_before(start := entry.manifest["start"])
             return Place(part.input.name, line=line + (before or 0), after_byte=start if before is None else None)
         number += sum(earlier.count("starts") for earlier in self._entries[job - part.index : job])

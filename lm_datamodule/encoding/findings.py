@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry
-from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
 
@@ -22,13 +21,9 @@ _COUNTED: dict[Count, tuple[str, str]] = {
 }
 
 
-def is_streamed(part: Part) -> bool:
-    return isinstance(part.input, FileInput) and part.input.is_streamed
-
-
 def lines_before(part: Part, entries: Sequence[Entry], number: int) -> int:
     """In the file's earlier parts, whose entries come just before entry `number`. A stream's pieces have none."""
-    return 0 if is_streamed(part) else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
+    return 0 if part.is_streamed else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
 
 
 class Findings:
@@ -52,7 +47,7 @@ class Findings:
         for number, part, tally in (found for found in tallies if found[1].input.name not in self.bad_files):
             self.counts.update(tally.counts)
             for line, problem in sorted(tally.bad_rows):
-                if is_streamed(part) and (start := entries[number].manifest["start"]):  # counting would read the file
+                if part.is_streamed and (start := entries[number].manifest["start"]):  # counting would read the file
                     self.bad_rows.append(f"{part.input.name}, line {line} after byte {start}: {problem}")
                 else:
                     self.bad_rows.append(f"{part.input.place(lines_before(part, entries, number) + line)}: {problem}")

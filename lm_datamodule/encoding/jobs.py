@@ -32,7 +32,7 @@ class Runner(Protocol):
 
 def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
     options = encoder.options
-    keys = [cache.key(options, list(map(_part_key, job))) for job in jobs]
+    keys = [job_key(job, encoder, cache) for job in jobs]
     entries = {key: cache.find(key) for key in keys}
     missing = {key: job for key, job in zip(keys, jobs) if entries[key] is None}
     if missing:

@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 import xxhash
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.arrays import Array, Ints, edges_of, id_dtype
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import HASHED_CHARS
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
@@ -94,7 +94,7 @@ class TokenizedEncoder:
         owners = edges.searchsorted(starts, "right") - 1
         heads = (ids[start : min(stop, start + HASHED_CHARS)] for start, stop in itertools.pairwise(edges))
         examples = EncodedExamples(
-            ids.astype(np.uint16 if self.id_limit <= 2**16 else np.uint32),
+            ids.astype(id_dtype(self.id_limit)),
             edges,
             np.bincount(owners, minlength=len(lines)),
             starts - edges[owners],

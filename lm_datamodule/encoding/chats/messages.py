@@ -66,9 +66,7 @@ class Message:
     def as_reference(self) -> str:
         """What a generated reply is judged by: the content, and each call as a line of JSON."""
         calls = ({"name": call.name, "arguments": call.arguments} for call in self.calls)
-        return "\n".join(
-            filter(None, [self.content, *(json.dumps(own, ensure_ascii=False, default=str) for own in calls)])
-        )
+        return "\n".join(filter(None, [self.content, *map(json_text, calls)]))
 
     @property
     def whole_content(self) -> str:
@@ -78,6 +76,10 @@ class Message:
 
 def are_plain(messages: Iterable[Message]) -> bool:
     return all(map(_IS_PLAIN, messages))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -115,7 +117,7 @@ def message_of(given: Any) -> Message:
         content, thought, called = _from_parts(content)
         reasoning, calls = reasoning or thought, calls + called
     elif isinstance(content, list | dict) and (role == "tool" or named_role == "function_call"):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = json_text(content)
     elif content is not None:
         content = text_of(content)
     elif not calls:

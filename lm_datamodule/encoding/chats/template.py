@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.jinja import compiled
-from lm_datamodule.encoding.chats.messages import BadChat, Call, Message, are_plain
+from lm_datamodule.encoding.chats.messages import BadChat, Call, Message, are_plain, json_text
 
 Written = dict[str, Any]
 """A message as the template is given it."""
@@ -141,8 +140,6 @@ class ChatTemplate:
 
 
 def _written_call(call: Call, as_text: bool) -> dict[str, Any]:
-    arguments = (
-        call.as_given or json.dumps(call.arguments, ensure_ascii=False, default=str) if as_text else call.arguments
-    )
+    arguments = (call.as_given or json_text(call.arguments)) if as_text else call.arguments
     written = {"type": "function", "function": {"name": call.name, "arguments": arguments}}
     return written if call.id is None else {"id": call.id, **written}
