@@ -13,7 +13,7 @@ from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.json_rows import pick_row
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.rows.example_plan import Overlong
+from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource, OpenSplit

@@ -19,8 +19,10 @@ from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_do
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.rows.example_plan import ExamplePlan, Fitting, Overlong, plan_examples
+from lm_datamodule.rows.example_plan import ExamplePlan
+from lm_datamodule.rows.example_planner import plan_examples
 from lm_datamodule.rows.examples import Examples
+from lm_datamodule.rows.fitting import Fitting, Overlong
 from lm_datamodule.rows.pairs import PairRows
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource, OpenSplit

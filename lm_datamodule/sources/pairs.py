@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lm_datamodule.encoding.pairs import PairEncoder
-from lm_datamodule.rows.example_plan import Overlong
+from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource

@@ -7,7 +7,7 @@ from typing import Literal
 from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.encoding.tokenized import TokenizedEncoder
 from lm_datamodule.reading.selection import Selection
-from lm_datamodule.rows.example_plan import Overlong
+from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.opened import OpenSource
