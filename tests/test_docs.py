@@ -5,8 +5,8 @@ import dataclasses
 import re
 import shlex
 
-import fsspec.config
 import pytest
+from huggingface_hub import HfFileSystem
 
 from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
 from lm_datamodule.cli.main import main
@@ -48,8 +48,9 @@ def hub(files, monkeypatch):
     for number in range(5):
         jsonl(f"sample/{number}.jsonl", [{"text": PROSE[50_000 * number :][:50_000]}])
     (server := Hub()).commit()
-    monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
-    monkeypatch.setattr("lm_datamodule.base.remote._hub_filesystems", {})
+    monkeypatch.setattr(
+        "lm_datamodule.base.remote._hub_filesystems", {"{}": HfFileSystem(endpoint=server.url, token=False)}
+    )
     yield
     server.stop()
 
