@@ -1,5 +1,7 @@
-"""The types of NumPy arrays, and two ways to work with runs of values that lie in one flat array."""
+"""The types of NumPy arrays, and some ways to work with runs of values that lie in one flat array."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,3 +28,8 @@ def edges_of(lengths: Ints | list[int]) -> Ints:
     edges = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=edges[1:])
     return edges
+
+
+def runs_of_about(edges: Ints, size: int) -> Iterator[tuple[int, int]]:
+    """Divides the things between `edges` into runs of about this total size. Gives each run's first and its stop."""
+    return itertools.pairwise(np.unique(edges.searchsorted([*range(0, edges[-1], size), edges[-1]])).tolist())

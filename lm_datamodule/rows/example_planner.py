@@ -1,52 +1,50 @@
 """Decides which examples go into which row, and where their targets are."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Ints, edges_of
+from lm_datamodule.base.arrays import Array, Ints, edges_of, runs_of_about
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.rows.block import lines_of
 from lm_datamodule.rows.example_plan import PlacedExamples, RowTotals
 from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws, by_group
 from lm_datamodule.rows.packing import pack
 
-_CHUNK = 1 << 18  # even, so that no pair is divided
+_CHUNK = 1 << 17  # even, so that no pair is divided
 
 
-def plan_examples(index: Arrays, corpus: Corpus, documents: Ints, fitting: Fitting) -> Iterator[Arrays]:
-    """The arrays of an `ExamplePlan` for `documents`, which are numbers in `index`.
+def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitting) -> Iterator[Arrays]:
+    """The arrays of an `ExamplePlan` for the chosen documents of `index`.
 
-    Only the packing sees all examples at once. The rest goes a chunk at a time, which bounds the memory.
+    It goes a chunk at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
     """
     group, span_edges = 2 if fitting.are_pairs else 1, edges_of(index["span_counts"])
     fit = functools.partial(Fitted.of, index, span_edges, corpus.size, fitting)
-    kept, widths, flaws = [documents[:0]], [documents[:0]], np.zeros(len(Flaws._fields), np.int64)
+    documents = np.empty(np.count_nonzero(is_chosen), np.min_scalar_type(len(is_chosen)))
+    group_widths = np.empty(len(documents) // group, np.min_scalar_type(group * fitting.seq_len))
+    kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
     first_overlong: list[int] = []
-    for low in range(0, len(documents), _CHUNK):
-        own = fit(documents[low : low + _CHUNK])
-        kept.append(own.documents[own.kept])
-        widths.append(by_group(own.widths, group).sum(1))
+    for low in range(0, len(is_chosen), _CHUNK):
+        own = fit(low + np.flatnonzero(is_chosen[low : low + _CHUNK]))
+        first, kept = kept, kept + len(own.kept)
+        documents[first:kept] = own.documents[own.kept]
+        group_widths[first // group : kept // group] = by_group(own.widths, group).sum(1)
         flaws += own.flaws(index, group)
         first_overlong = first_overlong or own.first_overlong(group if fitting.packs else 1)
     yield {"flaws": flaws, "first_overlong": np.array(first_overlong, np.int64)}
 
-    documents, group_widths = np.concatenate(kept), np.concatenate(widths)
-    del kept, widths
     if fitting.packs:
-        order, row_edges = pack(group_widths, fitting.seq_len)
-        documents, row_edges = documents[lines_of(order, group)], row_edges * group
+        order, row_edges = pack(group_widths[: kept // group], fitting.seq_len)
+        documents, row_edges = by_group(documents, group)[order].ravel(), row_edges * group
     else:
-        row_edges = np.arange(len(documents) + 1)
-    before = np.zeros(len(RowTotals._fields), np.int64)
-    yield {"rows": before, "examples": documents[:0], "target_ranges": documents[:0]}
-    firsts = np.unique(row_edges.searchsorted([*range(0, len(documents), _CHUNK), len(documents)]))
-    for low, high in itertools.pairwise(firsts.tolist()):
-        own = fit(documents[row_edges[low] : row_edges[high]])
+        row_edges = np.arange(kept + 1)
+    before, none = np.zeros(len(RowTotals._fields), np.int64), np.empty(0, np.int64)
+    yield {"rows": before, "examples": none, "target_ranges": none}
+    for low, high in runs_of_about(row_edges, _CHUNK):
+        own = fit(documents[row_edges[low] : row_edges[high]].astype(np.int64))
         totals, placed, target_ranges = _placed(own, row_edges[low : high + 1] - row_edges[low], index, corpus, fitting)
         rows = np.stack(totals, 1)[1:] + before
         before = rows[-1]

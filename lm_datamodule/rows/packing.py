@@ -6,35 +6,53 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Ints, edges_of, ragged
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged, runs_of_about
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.order.permutation import permute
 
 _EXACT_ROOM = 4096  # a longer row is filled greedily until about this much is left, which bounds the search
+_CHUNK = 1 << 15  # so many examples are handled at a time, which bounds the memory and stays in the processor's cache
 
 
-def pack(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
-    """The examples in row order, and the edges between rows.
+def pack(lengths: Array, capacity: int) -> tuple[Array, Ints]:
+    """The numbers of the examples in row order, in a narrow dtype, and the edges between rows.
 
     Rows are planned as patterns of lengths, from the histogram alone. Then the examples of each length are dealt to
     their slots in a fixed random order, and the rows are put in one.
     """
     if not len(lengths):
-        return lengths, edges_of([])
-    patterns, repeats = zip(*_patterns(np.bincount(lengths).tolist(), capacity))
-    sizes = np.array(list(map(len, patterns)))
-    pattern_of_row = np.arange(len(patterns)).repeat(repeats)[_shuffled(sum(repeats), "rows")]
-    narrow = np.min_scalar_type(capacity)  # NumPy sorts 16-bit keys by radix
-    slots = np.concatenate(patterns).astype(narrow)[ragged(edges_of(sizes)[pattern_of_row], sizes[pattern_of_row])]
-    examples = _shuffled(len(lengths), "examples")
-    members = np.empty_like(examples)
-    members[slots.argsort(kind="stable")] = examples[lengths.astype(narrow)[examples].argsort(kind="stable")]
-    return members, edges_of(sizes[pattern_of_row])
+        return np.empty(0, np.int64), edges_of([])
+    lengths = lengths.astype(np.min_scalar_type(capacity), copy=False)  # NumPy sorts 16-bit keys by radix
+    histogram = np.bincount(lengths)
+    patterns, repeats = zip(*_patterns(histogram.tolist(), capacity))
+    pattern_of_row = np.arange(len(patterns)).repeat(repeats)[np.concatenate([*_shuffled(sum(repeats), "rows")])]
+    pattern_edges, pattern_slots = edges_of(list(map(len, patterns))), np.concatenate(patterns).astype(lengths.dtype)
+    row_sizes = np.diff(pattern_edges)[pattern_of_row]
+    row_edges = edges_of(row_sizes)
+
+    # Each length has a queue of its examples, and those lie one after the other.
+    queues, tails = np.empty(len(lengths), np.min_scalar_type(len(lengths))), edges_of(histogram)[:-1]
+    for examples in _shuffled(len(lengths), "examples"):
+        queues[_next_places(tails, lengths[examples])] = examples
+    members, heads = np.empty_like(queues), edges_of(histogram)[:-1]
+    for low, high in runs_of_about(row_edges, _CHUNK):
+        slots = pattern_slots[ragged(pattern_edges[pattern_of_row[low:high]], row_sizes[low:high])]
+        members[row_edges[low] : row_edges[high]] = queues[_next_places(heads, slots)]
+    return members, row_edges
 
 
-def _shuffled(size: int, name: str) -> Ints:
-    key, step = order_key("packing", name), 1 << 15  # steps that stay in the processor's cache
-    return np.concatenate([permute(np.arange(at, min(at + step, size)), size, key) for at in range(0, size, step)])
+def _shuffled(size: int, name: str) -> Iterator[Ints]:
+    """A fixed permutation, in chunks."""
+    key = order_key("packing", name)
+    return (permute(np.arange(at, min(at + _CHUNK, size)), size, key) for at in range(0, size, _CHUNK))
+
+
+def _next_places(cursors: Ints, lengths: Array) -> Ints:
+    """For each of `lengths` in turn, the place that the cursor of that length is at. The cursors move on."""
+    counts, places = np.bincount(lengths, minlength=len(cursors)), np.empty(len(lengths), np.int64)
+    places[lengths.argsort(kind="stable")] = ragged(cursors, counts)
+    cursors += counts
+    return places
 
 
 def _patterns(counts: list[int], capacity: int) -> Iterator[tuple[list[int], int]]:

@@ -131,7 +131,7 @@ class ExampleSource(TableSource):
             chosen = _chosen(index, fractions, split)
             spans = spans_of_chosen(index["starts"], size, chosen)
             yield {"split_starts": spans["starts"], "split_edges": spans["edges"]}
-            yield from plan_examples(index, encoded.corpus, np.flatnonzero(chosen), fitting)
+            yield from plan_examples(index, encoded.corpus, chosen, fitting)
 
         key = [encoded.key, fractions, split, list(fitting)]
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
