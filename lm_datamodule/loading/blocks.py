@@ -26,8 +26,8 @@ class BlockRequest(NamedTuple):
 
 
 def block_sizes(batches: int, largest: int) -> Iterator[int]:
-    """The batches in each block. The first block is smaller, so that the first batch comes at once."""
-    size = max(1, largest // 4)
+    """The batches in each block. Of several blocks the first is smaller, so that the first batch comes at once."""
+    size = max(1, largest // 4) if batches > largest else largest
     while batches > 0:
         yield min(size, batches)
         batches -= size

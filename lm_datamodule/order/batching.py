@@ -65,8 +65,7 @@ class Batching:
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
         """The cursor `batches` later. At the end of an epoch, that is the start of the next."""
         epochs, index = divmod(cursor.index + batches, self.epoch_batches)
-        return replace(
-            cursor,
+        return Cursor(
             step=cursor.step + self._steps(cursor.index + batches) - self._steps(cursor.index),
             batches=cursor.batches + batches,
             epoch=cursor.epoch + epochs,
@@ -75,6 +74,7 @@ class Batching:
             position=index * self.global_batch if epochs else cursor.position + batches * self.global_batch,
             consumed=cursor.consumed + batches * self.global_batch,
             tokens=cursor.tokens + batches * self.global_batch * self.seq_len,
+            last_skip=cursor.last_skip,
         )
 
     def batches_until(self, cursor: Cursor, step: int) -> int:

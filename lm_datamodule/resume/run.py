@@ -56,10 +56,7 @@ class Run:
     @property
     def step_start(self) -> Cursor:
         """Where the optimizer step under way began. A checkpoint holds no gradients, so it goes back to there."""
-        start, now = self._loop_start, self.cursor
-        if now.epoch > start.epoch and not now.index:
-            return now
-        return self._step_start if now.step == start.step else self._ahead.at_step(now.step)
+        return self._step_start_at(self.cursor)
 
     @property
     def is_over(self) -> bool:
@@ -76,8 +73,9 @@ class Run:
         A trainer that has its own say in where steps and epochs start gives the `cursor`. Any other loop goes on from
         where the run stands, and first finishes an optimizer step that is partly accumulated.
         """
-        start, segments = cursor or self.cursor, self.history.segments
-        step_start = self.step_start if start == self.cursor else start
+        now, segments = self.cursor, self.history.segments
+        start = cursor or now
+        step_start = self._step_start_at(now) if start == now else start
         plan = plan_of(self._data, layout, step_start.tokens)
         start = plan.numbered(start, segments[-1].batching if segments and self.status is Status.RESTORED else None)
         offset = 0 if cursor else (start.batches - step_start.batches - start.index) % layout.accumulate
@@ -86,8 +84,9 @@ class Run:
     def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
         """Take that course. Earlier loops go stale."""
         course = self.course(layout, cursor)
-        is_inside_a_step = (cursor or self.cursor) == self.cursor != self.step_start
-        self._step_start = self.step_start if is_inside_a_step else course.timeline.after(course.start.batches)
+        step_start = self._step_start_at(now := self.cursor)
+        is_inside_a_step = (cursor or now) == now != step_start
+        self._step_start = step_start if is_inside_a_step else course.timeline.after(course.start.batches)
         self.history.segments, self.history.layout = self.segments_before(course.start), layout
         self.end_loop()
         self._loop_start, self._ahead, self.schedule = course
@@ -123,6 +122,11 @@ class Run:
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
+
+    def _step_start_at(self, now: Cursor) -> Cursor:
+        if now.epoch > self._loop_start.epoch and not now.index:
+            return now
+        return self._step_start if now.step == self._loop_start.step else self._ahead.at_step(now.step)
 
     def _identities_at(self, cursor: Cursor) -> list[Identity]:
         given, progress = self.schedule.rows_given(cursor.consumed), {}
