@@ -5,12 +5,9 @@ does. The views made here span the gaps between mappings: they are only ever ind
 the caller keeps alive, and never leave this module.
 """
 
-import contextlib
 import ctypes
-import gc
 import mmap
 import sys
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -68,17 +65,6 @@ def keep_freed_memory() -> None:
     Once it has seen a larger one freed, it keeps them.
     """
     np.empty(30 << 20, np.uint8)
-
-
-@contextlib.contextmanager
-def rare_collections() -> Iterator[None]:
-    """For making millions of objects that all stay. Python would search them for cycles again and again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 3_000_000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def address_of(array: Array) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, suggest
+from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.base.validation import check_names
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.feed import Feed
@@ -52,9 +53,11 @@ def placed_feed(arguments: argparse.Namespace) -> tuple[Feed, Placement]:
 
     The placement has the ranks of --ranks, and the accumulation of the config's trainer.
     """
-    sections = compose(arguments)
+    with rare_collections():  # most of this is imports
+        sections = compose(arguments)
+        feed = Feed(**sections["data"])
     accumulate = sections["trainer"].get("accumulate_grad_batches", 1)
-    return Feed(**sections["data"]), Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
+    return feed, Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
 
 
 def wants_colour(arguments: argparse.Namespace) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lm_datamodule.base.errors import ConfigError, DataError, ResumeError, printable, suggest
+from lm_datamodule.base.garbage import rare_collections
 
 _COMMANDS = {
     "train": "fit a small GPT, then print its validation loss and a sample",
@@ -91,7 +92,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            importlib.import_module(f"lm_datamodule.cli.{arguments.command}").run(arguments)
+            with rare_collections():
+                command = importlib.import_module(f"lm_datamodule.cli.{arguments.command}")
+            command.run(arguments)
     except (ConfigError, DataError, ResumeError) as error:
         _say("error", error)
         sys.exit(2)

@@ -7,8 +7,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from tqdm import tqdm
-
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.retries import Unreachable
 from lm_datamodule.cache.entry import Entry, Writer
@@ -53,6 +51,8 @@ def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, r
 
 
 def progress_bar(size: int) -> Any:
+    from tqdm import tqdm
+
     is_first = all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID"))
     # disable=None hides the bar where stderr is no terminal.
     return tqdm(desc="Encoding", total=size, unit="B", unit_scale=True, disable=not is_first or None)

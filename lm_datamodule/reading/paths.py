@@ -13,7 +13,7 @@ from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.base.fast_s3 import Bucket
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.urls import StorageOptions
-from lm_datamodule.reading.patterns import IsExcluded, without_braces
+from lm_datamodule.reading.patterns import IsExcluded, glob_matcher, without_braces
 from lm_datamodule.reading.web_folders import web_files
 
 _NUMBER = re.compile(r"([0-9]+)")
@@ -165,15 +165,13 @@ def _in_storage(url: str, options: StorageOptions) -> File | list[File]:
 
 def _in_bucket(bucket: Bucket, key: str) -> tuple[str, dict[str, Any] | None]:
     """As fsspec would list it: the folder, and its files by path or None for a single file."""
-    from fsspec.utils import glob_translate
-
     if not glob.has_magic(key):
         folder = key.rstrip("/")
         if folder == key != "" and bucket.has(key):
             return key, None
         found = bucket.find(folder)
     else:
-        folder, matches = _fixed_folder(key), re.compile(glob_translate(key)).match
+        folder, matches = _fixed_folder(key), glob_matcher(key)
         is_recursive = "**" in key or "/" in key[len(folder) + 1 :]
         found = {path: info for path, info in bucket.find(folder, is_recursive).items() if matches(path)}
     # An empty object may only mark a folder, which obstore does not say. It holds no data either way.

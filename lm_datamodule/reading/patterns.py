@@ -1,9 +1,7 @@
-"""Braces in globs, and the patterns of `exclude`."""
+"""Globs, their braces, and the patterns of `exclude`."""
 
 import re
 from collections.abc import Callable, Sequence
-
-import pathspec
 
 from lm_datamodule.base.errors import ConfigError
 
@@ -14,17 +12,26 @@ IsExcluded = Callable[[str], bool]
 
 
 def without_braces(pattern: str) -> list[str]:
-    """ "*.{py,md}" stands for "*.py" and "*.md"."""
+    """The patterns that one with braces stands for: *.{py,md} gives *.py and *.md."""
     if (found := _BRACES.search(pattern)) is None:
         return [pattern]
     choices = (pattern[: found.start()] + choice + pattern[found.end() :] for choice in found[1].split(","))
     return [expanded for choice in choices for expanded in without_braces(choice)]
 
 
+def glob_matcher(pattern: str) -> Callable[[str], object]:
+    """Whether a remote name matches, as fsspec would have it."""
+    from fsspec.utils import glob_translate
+
+    return re.compile(glob_translate(pattern)).match
+
+
 def excluding(patterns: str | Sequence[str] | None) -> IsExcluded | None:
     """The patterns mean what they would in a .gitignore file in the folder."""
     if not patterns:
         return None
+    import pathspec
+
     lines = [
         line for pattern in ([patterns] if isinstance(patterns, str) else patterns) for line in without_braces(pattern)
     ]

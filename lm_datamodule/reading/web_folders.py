@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from urllib.parse import unquote
 
-from fsspec.utils import glob_translate
-
 from lm_datamodule.base import remote, storage
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.urls import StorageOptions
+from lm_datamodule.reading.patterns import glob_matcher
 
 _DEEPEST = 32  # links on the server may lead in a circle
 
@@ -17,7 +16,7 @@ def web_files(url: str, options: StorageOptions) -> list[File]:
     """`url` ends in "/" or is a glob. fsspec's own walk would pass over a folder that it fails to list."""
     folder = re.sub(r"(://[^/]*(/[^/*\[]*)*)/.*", r"\1/", url, count=1)
     pattern = url.removeprefix(folder) or "**"
-    matches = re.compile(glob_translate(pattern)).match
+    matches = glob_matcher(pattern)
 
     def walk(folder: str, below: str, depth: int) -> Iterator[File]:
         for name in _names(folder, options):

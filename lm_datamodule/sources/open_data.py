@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.base.hashing import order_key
-from lm_datamodule.base.memory import rare_collections
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
