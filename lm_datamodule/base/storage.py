@@ -57,7 +57,11 @@ class _WholeBody:
         latest.append(self)
 
 
-@dataclass(frozen=True)
+_NO_BODY = _WholeBody()
+"""That of every local file."""
+
+
+@dataclass(slots=True, unsafe_hash=True)  # it is never changed, but a frozen one takes four times as long to make
 class File:
     """A local file or a remote object, as it was when it was listed."""
 
@@ -73,12 +77,12 @@ class File:
     """The hash of all its bytes, where that is known."""
     download: str = field(default="", repr=False, compare=False)
     """The path of a local copy that is read in place of the remote object."""
-    _whole: _WholeBody = field(default_factory=_WholeBody, repr=False, compare=False)
+    _whole: _WholeBody = field(default=_NO_BODY, repr=False, compare=False)
     name: str = field(init=False, repr=False, compare=False)
     """The location without credentials."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.location if self.options is None else redact(self.location))
+        self.name = self.location if self.options is None else redact(self.location)
 
     @property
     def remote(self) -> bool:
@@ -178,6 +182,10 @@ _hash_once = functools.lru_cache(maxsize=1024)(hash_file)  # a file in many part
 def stat(location: str, options: StorageOptions = None, patient: bool = False) -> File:
     if is_url(location):
         return remote_file(location, remote.info(location, options, patient), options)
+    return local_file(location)
+
+
+def local_file(location: str) -> File:
     try:
         found = os.stat(location)
     except OSError as error:
@@ -199,7 +207,7 @@ def remote_file(url: str, info: Mapping[str, Any], options: StorageOptions) -> F
     if info.get("size") is None:
         raise DataError(f"{redact(url)}: the server does not give its size. Download the file and name the copy.")
     stamp = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
-    return File(url, int(info["size"]), stamp, options or {})
+    return File(url, int(info["size"]), stamp, options or {}, _whole=_WholeBody())
 
 
 class _RangeReader(io.RawIOBase):

@@ -1,10 +1,12 @@
 """What a folder or a glob means: which of its files are data, and which split each is for."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,7 +33,9 @@ Wanted = Literal["text", "plain text", "tables", "tokens", "any"]
 """What a source reads. "text" is plain text and tables. "plain text" and "any" are for a given `format`."""
 AreBinary = Callable[[list[File]], list[bool]]
 
+_TEXT = ("text", "plain text")
 _DATA_SHARE = 0.75  # of a folder's bytes. With more, it is a data set that has a script or some notes beside it
+_STALE = "left over from an earlier save"
 _SETTINGS = re.compile(r"(package|lock|config|manifest|tokenizer|vocab)[^/]*\.json$")
 
 
@@ -45,45 +49,44 @@ class Folder:
     is_text: bool = False
     """Every file is a plain text document, whatever its extension."""
 
-    def leave_out(self, reason: str, files: list[File], chosen: Sequence[bool]) -> list[File]:
-        """Returns the others."""
-        if any(chosen):
-            self.left_out.setdefault(reason, []).extend(file for file, is_out in zip(files, chosen) if is_out)
-        return [file for file, is_out in zip(files, chosen) if not is_out]
+
+@dataclass(slots=True)
+class _Entry:
+    """A file of the listing, what its name says, and what is decided about it."""
+
+    file: File
+    name: str
+    """Below the folder."""
+    extension: str
+    is_card: bool
+    split: Split | None = None
+    left_out_as: str | None = None
 
 
 def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Folder:
     """`are_binary` looks into files. It is asked only about those whose names leave that open."""
-    folder, kinds = Folder(), {file.name: extensions(file.name)[0] for file in listing.files}
-    cards = {file.name for file in listing.files if is_card(listing.below(file), kinds[file.name])}
-    others = [file for file in listing.files if file.name not in cards]
-    data = [file for file in others if _is_data(kinds[file.name], wanted)]
-    if wanted in ("text", "plain text") and len(data) < max(1, len(others)):
-        strangers = [file for file in others if not _is_data(kinds[file.name], wanted)]
-        strangers = _without_binary(folder, strangers, kinds, are_binary)
-        if not others or (strangers and not (wanted == "text" and _outweigh(listing, data, strangers, kinds))):
-            settled = {file.name for file in folder.left_out.get("binary", ())}
-            files = _without_binary(folder, [f for f in listing.files if f.name not in settled], kinds, are_binary)
-            _refuse_split_layout(listing, [file for file in files if file.name not in cards])
-            folder.splits, folder.is_text = {"train": files or listing.files}, True
-            return folder
-    data = data or others or listing.files  # if none can be read, the reader says why
-    data = folder.leave_out("left over from an earlier save", data, _are_stale(data, listing))
-    are_plain = [wanted in ("text", "plain text") and kinds[file.name] == ".txt" for file in data]
-    splits = splits_by_name([listing.below(file) for file in data], are_plain)
-    if all(are_plain) and not any(splits):  # a README among plain texts is one more of them
-        texts = [file for file in listing.files if file.name in cards and kinds[file.name] in PROSE]
-        kept = {file.name for file in [*data, *_without_binary(folder, texts, kinds, are_binary)]}
-        data = [file for file in listing.files if file.name in kept]
-        splits = [None] * len(data)
-    for file, split in zip(data, splits):
-        folder.splits.setdefault(split or "train", []).append(file)
-    _account_for_the_rest(folder, listing, cards, wanted)
-    if not all(are_plain):
-        _warn_of_doubts(folder, listing)
+    entries = []
+    for file in listing.files:
+        name, extension = listing.below(file.name), extensions(file.name)[0]
+        entries.append(_Entry(file, name, extension, is_card(name, extension)))
+    folder = Folder(is_text=wanted in _TEXT and _is_folder_of_text(entries, wanted, are_binary))
+    if folder.is_text:
+        texts = _without_binary(entries, are_binary)
+        _refuse_split_layout(listing, [entry for entry in texts if not entry.is_card])
+        for entry in texts or entries:  # if none can be read, the reader says why
+            entry.split = "train"
+    else:
+        _divide_data(listing, entries, wanted, are_binary)
+        _account_for_the_rest(entries, wanted)
+    for entry in entries:
+        if entry.split:
+            folder.splits.setdefault(entry.split, []).append(entry.file)
+        if entry.left_out_as:
+            folder.left_out.setdefault(entry.left_out_as, []).append(entry.file)
     return folder
 
 
+@functools.cache
 def _is_data(extension: str, wanted: Wanted) -> bool:
     if wanted == "any":
         return extension not in BINARY or extension in TOKEN_EXTENSIONS
@@ -92,67 +95,105 @@ def _is_data(extension: str, wanted: Wanted) -> bool:
     return extension in TABLE_FORMATS or (wanted != "tables" and extension == ".txt")
 
 
-def _without_binary(folder: Folder, files: list[File], kinds: dict[str, str], are_binary: AreBinary) -> list[File]:
-    files = folder.leave_out("binary", files, [kinds[file.name] in BINARY for file in files])
-    return folder.leave_out("binary", files, are_binary(files))
+def _is_folder_of_text(entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> bool:
+    """Such as a repository: it has text that is not named as data, or nothing but cards."""
+    if all(entry.is_card for entry in entries):
+        return True
+    strangers = [entry for entry in entries if not (entry.is_card or _is_data(entry.extension, wanted))]
+    if not (strangers := _without_binary(strangers, are_binary)):
+        return False
+    data = [entry for entry in entries if not entry.is_card and _is_data(entry.extension, wanted)]
+    return wanted == "plain text" or not _outweigh(data, strangers)
 
 
-def _outweigh(listing: Listing, data: list[File], strangers: list[File], kinds: dict[str, str]) -> bool:
+def _without_binary(entries: list[_Entry], are_binary: AreBinary) -> list[_Entry]:
+    """Leaves the binary ones out, and returns the others."""
+    unknown = [entry for entry in entries if entry.extension not in BINARY]
+    found = itertools.compress(unknown, are_binary([entry.file for entry in unknown]))
+    for entry in [*found, *(entry for entry in entries if entry.extension in BINARY)]:
+        entry.left_out_as = "binary"
+    return [entry for entry in entries if entry.left_out_as is None]
+
+
+def _outweigh(data: list[_Entry], strangers: list[_Entry]) -> bool:
     """Whether this is a data set with a few other files beside it, and no repository."""
     size = 0
-    for file in data:
-        split, kind = named_split(name := listing.below(file)), kinds[file.name]
-        if split == "train" and TABLE_FORMATS.get(kind) in BINARY_TABLES and name.count("/") < 3:
+    for entry in data:
+        split = named_split(entry.name)
+        if split == "train" and TABLE_FORMATS.get(entry.extension) in BINARY_TABLES and entry.name.count("/") < 3:
             return True
-        size += file.size if split or (kind != ".txt" and not _SETTINGS.search(name)) else 0
-    return size > _DATA_SHARE * sum(file.size for file in [*data, *strangers])
+        if split or (entry.extension != ".txt" and not _SETTINGS.search(entry.name)):
+            size += entry.file.size
+    return size > _DATA_SHARE * sum(entry.file.size for entry in [*data, *strangers])
 
 
-def _are_stale(files: list[File], listing: Listing) -> list[bool]:
+def _divide_data(listing: Listing, entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> None:
+    """Give each file of data its split."""
+    others = [entry for entry in entries if not entry.is_card]
+    data = [entry for entry in others if _is_data(entry.extension, wanted)]
+    data = _without_stale_shards(data or others or entries, entries)  # if none can be read, the reader says why
+    are_plain = [wanted in _TEXT and entry.extension == ".txt" for entry in data]
+    splits = splits_by_name([entry.name for entry in data], are_plain)
+    for entry, split in zip(data, splits):
+        entry.split = split or "train"
+    if not all(are_plain):
+        _warn_of_doubts(listing, entries)
+    elif not any(splits):  # a README among plain texts is one more of them
+        prose = [entry for entry in entries if entry.is_card and entry.extension in PROSE]
+        for entry in _without_binary(prose, are_binary):
+            entry.split = "train"
+
+
+def _without_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_Entry]:
     """`save_to_disk` leaves the shards of an earlier save in place. Its state.json lists the ones that count."""
+    if not (shards := [entry for entry in data if entry.name.endswith(".arrow")]):
+        return data
     current: dict[str, list[str]] = {}
-    for state in (file for file in listing.files if file.name.endswith("state.json") and file.size < 1 << 24):
+    for state in (entry.file for entry in entries if entry.name.endswith("state.json") and entry.file.size < 1 << 24):
         with contextlib.suppress(ValueError, LookupError, TypeError):
             listed = orjson.loads(state.read(0, state.size))["_data_files"]
             current[os.path.dirname(state.name)] = [own["filename"] for own in listed]
-    places = (os.path.split(file.name) for file in files) if current else ()
-    return [name.endswith(".arrow") and name not in current.get(at, [name]) for at, name in places] or [False] * len(
-        files
-    )
+    for shard in shards:
+        folder, name = os.path.split(shard.file.name)
+        if folder in current and name not in current[folder]:
+            shard.left_out_as = _STALE
+    return [entry for entry in data if entry.left_out_as != _STALE]
 
 
-def _account_for_the_rest(folder: Folder, listing: Listing, cards: set[str], wanted: Wanted) -> None:
-    settled = {file.name for files in (*folder.splits.values(), *folder.left_out.values()) for file in files}
-    is_tokens = wanted == "tokens"
-    rest = [
-        file for file in listing.files if file.name not in settled and not (is_tokens and file.name.endswith(INDEXES))
-    ]
-    rest = folder.leave_out("cards and markers", rest, [file.name in cards for file in rest])
-    rest = folder.leave_out("binary", rest, [not is_tokens and extensions(file.name)[0] in BINARY for file in rest])
-    if rest:
-        kind = "token files" if is_tokens else "tables"
-        folder.left_out[f"not named as {kind}"] = rest
-        way = (
+def _account_for_the_rest(entries: list[_Entry], wanted: Wanted) -> None:
+    """Give a reason for each file that has no split. The index of a token file needs none."""
+    kind, strangers = "token files" if wanted == "tokens" else "tables", []
+    for entry in entries:
+        if entry.split or entry.left_out_as or (wanted == "tokens" and entry.name.endswith(INDEXES)):
+            continue
+        if entry.is_card:
+            entry.left_out_as = "cards and markers"
+        elif wanted != "tokens" and entry.extension in BINARY:
+            entry.left_out_as = "binary"
+        else:
+            entry.left_out_as = f"not named as {kind}"
+            strangers.append(entry.file.name)
+    if strangers:
+        fix = (
             'To read every file as plain text, set format="text"'
             if wanted == "text"
             else "To read them too, set format"
         )
         warnings.warn(
-            f"{len(rest):,} file(s) are not named as {kind} and are left out, such as {rest[0].name}. "
-            f"{way}. To silence this, use exclude.",
+            f"{len(strangers):,} file(s) are not named as {kind} and are left out, such as {strangers[0]}. "
+            f"{fix}. To silence this, use exclude.",
             stacklevel=2,
         )
 
 
-def _warn_of_doubts(folder: Folder, listing: Listing) -> None:
-    if any("_delta_log/" in listing.below(file) for file in folder.left_out.get("cards and markers", ())):
+def _warn_of_doubts(listing: Listing, entries: list[_Entry]) -> None:
+    if any(entry.is_card and "_delta_log/" in entry.name for entry in entries):
         warnings.warn(
             f"{listing.label} is a Delta table. Every file in it is read, so vacuum it first if rows were ever "
             "changed or deleted.",
             stacklevel=2,
         )
-    names = (listing.below(file) for file in folder.splits.get("train", ()))
-    inside = {split_of_folder(name): name for name in names}
+    inside = {split_of_folder(entry.name): entry.name for entry in entries if entry.split == "train"}
     if None in inside and (name := inside.get("test") or inside.get("val")) and "train" not in inside:
         warnings.warn(
             f"{listing.label}: {name} trains, since nothing beside it is named for training. "
@@ -161,18 +202,19 @@ def _warn_of_doubts(folder: Folder, listing: Listing) -> None:
         )
 
 
-def _refuse_split_layout(listing: Listing, files: list[File]) -> None:
+def _refuse_split_layout(listing: Listing, texts: list[_Entry]) -> None:
     """Such as wiki.train.raw beside wiki.test.raw. Source code such as train.py is no split."""
-    prose = [file for file in files if not CODE.search(file.name)]
+    prose = [entry for entry in texts if not CODE.search(entry.name)]
+    named: list[_Entry] = []
     splits: dict[Split, list[File]] = {}
-    for file in prose:
-        if split := named_split(listing.below(file)):
-            splits.setdefault(split, []).append(file)
-    named = [file for own in splits.values() for file in own]
+    for entry in prose:
+        if split := named_split(entry.name):
+            named.append(entry)
+            splits.setdefault(split, []).append(entry.file)
     # Deep in a repository they are likely to be fixtures. At its top, they are what its code is for.
-    rivals = files if any("/" in listing.below(file) for file in named) else prose
-    are_most = 2 * len(named) > len(rivals) or 2 * sum(f.size for f in named) > sum(f.size for f in files)
-    if "train" in splits and len(splits) > 1 and are_most:
+    rivals = texts if any("/" in entry.name for entry in named) else prose
+    are_most_bytes = 2 * sum(entry.file.size for entry in named) > sum(entry.file.size for entry in texts)
+    if "train" in splits and len(splits) > 1 and (2 * len(named) > len(rivals) or are_most_bytes):
         raise several_splits(listing, splits)
 
 

@@ -2,9 +2,10 @@
 
 import functools
 import glob
+import operator
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,10 +34,7 @@ class Listing:
     unreadable: list[str] = field(default_factory=list)
     """The message about each."""
 
-    def below(self, file: File) -> str:
-        return self.name_below(file.name)
-
-    def name_below(self, name: str) -> str:
+    def below(self, name: str) -> str:
         return name.removeprefix(self.folder or os.getcwd()).replace(os.sep, "/").lstrip("/")
 
 
@@ -50,8 +48,11 @@ def list_files(
     listing = Listing(f"{option}={urls.redact(path)!r}")
 
     def is_kept(name: str, is_folder: bool = False) -> bool:
-        if is_out := is_excluded is not None and is_excluded(listing.name_below(name) + "/" * is_folder):
-            listing.excluded.append(name + "/" * is_folder)
+        if is_excluded is None:
+            return True
+        ending = "/" if is_folder else ""
+        if is_out := is_excluded(listing.below(name) + ending):
+            listing.excluded.append(name + ending)
         return not is_out
 
     if urls.is_url(path) and not path.startswith("file://"):
@@ -61,37 +62,41 @@ def list_files(
         path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
         listing.folder, matches = _local(path)
         seen: set[str] = set()
-        names = dict.fromkeys(name for match in matches for name in _walk(match, os.path.isdir(match), seen, is_kept))
-        is_in_cache = listing.folder is None or path.startswith(cache + os.sep)
-        files = []
-        for name in (name for name in names if is_in_cache or not name.startswith(cache + os.sep)):
-            try:
-                files.append(_local_file(name))
-            except DataError as error:
-                if not (skips and listing.folder):
-                    raise DataError(f"{error} Or leave it out with exclude." if listing.folder else error) from None
-                listing.unreadable.append(str(error))
-    listing.files = sorted(files, key=lambda file: _natural(file.name))
+        names = [name for match in matches for name in _walk(match, os.path.isdir(match), seen, is_kept)]
+        if listing.folder is not None and not path.startswith(in_cache := cache + os.sep):
+            names = [name for name in names if not name.startswith(in_cache)]
+        files = _local_files(dict.fromkeys(names), listing, skips)
+    # Names with the same key, such as "01" and "1", stay in their plain order.
+    listing.files = sorted(sorted(files, key=operator.attrgetter("name")), key=_natural)
     if not files and not listing.excluded:
         raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")
     return listing
 
 
-def _local_file(name: str) -> File:
-    if not name.isascii() and name.encode(errors="replace").decode() != name:
-        raise DataError(f"{printable(name)} has a name that is not UTF-8. Rename it.")
-    return storage.stat(name)
+def _local_files(names: Iterable[str], listing: Listing, skips: bool) -> list[File]:
+    files = []
+    for name in names:
+        try:
+            if not name.isascii() and name.encode(errors="replace").decode() != name:
+                raise DataError(f"{printable(name)} has a name that is not UTF-8. Rename it.")
+            files.append(storage.local_file(name))
+        except DataError as error:
+            if not (skips and listing.folder):
+                raise DataError(f"{error} Or leave it out with exclude." if listing.folder else error) from None
+            listing.unreadable.append(str(error))
+    return files
 
 
-def _natural(name: str) -> tuple[str, str]:
+def _natural(file: File) -> str:
     """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
-    folder, separator, last = name.rpartition(os.sep)
-    return _padded_folder(folder + separator) + _padded(last), name
+    folder, separator, last = file.name.rpartition(os.sep)
+    return _padded_folder(folder + separator) + _padded(last)
 
 
 def _padded(name: str) -> str:
     parts = _NUMBER.split(name)
-    parts[1::2] = [number.zfill(40) for number in parts[1::2]]
+    for at in range(1, len(parts), 2):
+        parts[at] = parts[at].zfill(40)
     return "".join(parts).replace(os.sep, "/").replace("/", "\0")
 
 
@@ -116,11 +121,14 @@ def _walk(path: str, is_folder: bool, seen: set[str], is_kept: Callable[[str, bo
     elif (real := os.path.realpath(path)) not in seen:  # links may lead in a circle
         seen.add(real)
         try:
-            entries = sorted((entry.path, entry.is_dir()) for entry in os.scandir(path) if entry.name[0] != ".")
+            are_folders = {entry.path: entry.is_dir() for entry in os.scandir(path) if entry.name[0] != "."}
         except OSError as error:
             raise DataError(f"{path} cannot be read: {error.strerror}. Fix that, or exclude it.") from None
-        for entry in entries:
-            yield from _walk(*entry, seen, is_kept)
+        for name in sorted(are_folders):
+            if are_folders[name]:
+                yield from _walk(name, True, seen, is_kept)
+            elif is_kept(name, False):
+                yield name
 
 
 def _remote(url: str, options: StorageOptions) -> tuple[str | None, list[File]]:

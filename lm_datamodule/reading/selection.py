@@ -73,7 +73,9 @@ def _add_folder(selection: Selection, split: Split, listing: Listing, read_folde
     if folder.is_text:
         selection.as_text.update(file.name for file in folder.splits["train"])
     if split != "train":
-        if len(folder.splits) > 1 and any(named_split(listing.below(f)) == "train" for f in folder.splits["train"]):
+        if len(folder.splits) > 1 and any(
+            named_split(listing.below(f.name)) == "train" for f in folder.splits["train"]
+        ):
             raise several_splits(listing, folder.splits)
         kept = {file.name for files in folder.splits.values() for file in files}
         selection.files[split] = [file for file in listing.files if file.name in kept]

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import os
 import resource
@@ -49,12 +48,8 @@ def test_one_changed_byte_encodes_that_file_alone(corpus, encoded):
 
 
 def test_where_ctime_is_the_time_of_creation_an_edit_is_noticed_all_the_same(corpus, monkeypatch):
-    def stat(*arguments, real=storage.stat, **options):
-        found = real(*arguments, **options)
-        return dataclasses.replace(found, stamp="1:" + found.stamp.partition(":")[2])
-
     monkeypatch.setattr(storage, "HAS_CHANGE_TIME", False)
-    monkeypatch.setattr(storage, "stat", stat)
+    monkeypatch.setattr(storage, "_stamp", lambda found: f"1:{found.st_mtime_ns}:{found.st_ino}")
     module(corpus)
     before = os.stat("data/b.txt")
     write("data/b.txt", "bxbb")
