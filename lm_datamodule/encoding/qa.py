@@ -79,7 +79,7 @@ class QAEncoder(TextEncoder):
         return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        with prefetch(self._read(job), lambda item: sum(sum(map(len, column)) for column in item[1].values)) as tables:
+        with prefetch(self._read(job), lambda item: item[1].size) as tables:
             for origin, (lines, values) in tables:
                 *fields, answers = values
                 hashes, are_empty = _hashes(fields), list(map(operator.not_, answers))

@@ -34,6 +34,11 @@ class Table(NamedTuple):
     lines: Sequence[int]
     values: list[list[Any]]
 
+    @property
+    def size(self) -> int:
+        """About the bytes that a table of text takes, of which a short string has more than characters."""
+        return sum(sum(map(len, column)) + 64 * len(column) for column in self.values)
+
     def take(self, numbers: Sequence[int]) -> "Table":
         return Table([self.lines[i] for i in numbers], [[column[i] for i in numbers] for column in self.values])
 
