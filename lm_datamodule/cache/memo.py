@@ -21,6 +21,7 @@ Mapper = Callable[[Callable[[File], Any], Sequence[File]], Iterable[Any]]
 DRAFT = ".lm-datamodule.tmp"
 """How the name of an unfinished file ends. It shows that we wrote the file, and so may remove it."""
 
+_UNKNOWN = (None, None, None)
 _TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some file systems, of 2 s
 
 
@@ -72,10 +73,17 @@ class Memo:
 
     def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
         """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
-        places = [file.key.rpartition("/" if file.remote else os.sep)[::2] for file in files]
-        known = {folder: self.get([topic, folder]) or {} for folder in {folder for folder, _ in places}}
-        notes: list[Any] = [known[folder].get(name) for (folder, name) in places]
-        stale = [i for i, (file, note) in enumerate(zip(files, notes)) if not _holds(note, file)]
+        known: dict[str, dict[str, Any]] = {}
+        values: list[Any] = []
+        stale = []
+        for number, file in enumerate(files):
+            folder, _, name = _divided_key(file)
+            if folder not in known:
+                known[folder] = self.get([topic, folder]) or {}
+            size, stamp, value = known[folder].get(name, _UNKNOWN)
+            values.append(value)
+            if not (stamp == file.stamp and size == file.size and file.has_sure_stamp):
+                stale.append(number)
         settled = _wait_out_the_tick([files[i] for i in stale])
         fresh: dict[str, dict[str, Any]] = defaultdict(dict)
         checked = functools.partial(_unless_changed, compute)
@@ -83,12 +91,13 @@ class Memo:
             # Another node has its own copy of a local file, which says nothing for certain about this one.
             if value is None and (value := checked(files[i])) is None:
                 raise files[i].changed()
-            notes[i] = [files[i].size, files[i].stamp, value]
+            values[i] = value
             if keep:
-                fresh[places[i][0]][places[i][1]] = notes[i]
+                folder, _, name = _divided_key(files[i])
+                fresh[folder][name] = [files[i].size, files[i].stamp, value]
         for folder, added in fresh.items():
             self.put([topic, folder], known[folder] | added)
-        return [note[2] for note in notes]
+        return values
 
 
 def _unless_changed(compute: Callable[[File], T], file: File) -> T | None:
@@ -97,8 +106,9 @@ def _unless_changed(compute: Callable[[File], T], file: File) -> T | None:
     return value if (now.size, now.stamp) == (file.size, file.stamp) else None
 
 
-def _holds(note: Any, file: File) -> bool:
-    return note is not None and file.has_sure_stamp and note[:2] == [file.size, file.stamp]
+def _divided_key(file: File) -> tuple[str, str, str]:
+    """The files of one folder are remembered together."""
+    return file.key.rpartition("/" if file.remote else os.sep)
 
 
 def _wait_out_the_tick(files: Sequence[File]) -> list[bool]:

@@ -35,7 +35,7 @@ class Encoded:
         kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
         self._jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
         inputs = [part.input for job in self._jobs for part in job if not part.index or part.is_streamed]
-        self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad]
+        self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad] if bad else inputs
         self.contents = [(input.name, input.digest) for input in self._inputs if input.size]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
         self._document_edges = edges_of([entry.count("starts") for entry in self._entries])

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
 
@@ -37,7 +37,7 @@ Boundary = Callable[[bytes], int | None]
 """Given the bytes from some offset on: where in them a part may start, if anywhere."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FileInput:
     """A file as an `Input`, with the way to read it."""
 
@@ -49,28 +49,23 @@ class FileInput:
     document: Document = "file"
     """What a document of plain text is."""
 
+    name: str = field(init=False)
+    size: int = field(init=False)
+    compression: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.name, self.size, self.compression = self.file.name, self.file.size, extensions(self.file.name)[1]
+
     @property
     def is_streamed(self) -> bool:
         """Its parts are a stream's pieces, each of which is read without those before it."""
         return self.rules.is_streamed
 
     @property
-    def name(self) -> str:
-        return self.file.name
-
-    @property
-    def size(self) -> int:
-        return self.file.size
-
-    @property
     def reading(self) -> str:
-        document = self.document if self.format == "text" else ""
-        way = f"{self.format}{self.compression}{' streamed' if self.is_streamed else ''}"
-        return f"{way} {self.encoding} {document} {self.rules.key}{self.partition or ''}"
-
-    @property
-    def compression(self) -> str:
-        return extensions(self.name)[1]
+        document, partition = (self.document, "") if self.format == "text" else ("", self.partition or "")
+        streamed = " streamed" if self.rules.is_streamed else ""
+        return f"{self.format}{self.compression}{streamed} {self.encoding} {document} {self.rules.key}{partition}"
 
     @property
     def partition(self) -> dict[str, str | None]:

@@ -56,7 +56,7 @@ class Input(Protocol):
     def check_unchanged(self) -> None: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class Part:
     """One of the `count` parts of an input. Readers count lines from its start."""
 
@@ -147,9 +147,9 @@ class Part:
 
 def jobs_of(inputs: Sequence[Input]) -> list[list[Part]]:
     jobs: list[list[Part]] = []
-    is_open = False
+    are_many, is_open = len(inputs) > BUNDLE_ABOVE, False
     for input in inputs:
-        if len(inputs) > BUNDLE_ABOVE and input.size < SMALL_BYTES:
+        if are_many and input.size < SMALL_BYTES:
             if not is_open:
                 jobs.append([])
             jobs[-1].append(Part(input))

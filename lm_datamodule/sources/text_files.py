@@ -12,7 +12,7 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.file_input import Document, FileInput
-from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions, format_of
+from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions
 from lm_datamodule.reading.first_bytes import head_of, is_json_lines
 from lm_datamodule.reading.folders import Wanted
 from lm_datamodule.reading.picker import RowRules
@@ -70,8 +70,10 @@ class TextFileSource(FileSource):
 
     def _input_maker(self, selection: Selection, is_streamed: bool = False) -> Callable[[File, str], FileInput]:
         """From a file and its digest."""
-        way = self.encoding, dataclasses.replace(self._rules, is_streamed=is_streamed), self._document
-        return lambda file, digest: FileInput(file, digest, selection.formats[file.name], *way)
+        rules, document = dataclasses.replace(self._rules, is_streamed=is_streamed), self._document
+        return lambda file, digest: FileInput(
+            file, digest, selection.formats[file.name], self.encoding, rules, document
+        )
 
     @contextlib.contextmanager
     def _hashed_inputs(
@@ -97,12 +99,12 @@ class TextFileSource(FileSource):
     def _format_of(self, name: str) -> Format:
         if self.format is not None:
             return self.format
-        if extensions(name)[0] in NOT_TEXT:
+        if (extension := extensions(name)[0]) in NOT_TEXT:
             raise DataError(
                 f"{name} is not text, JSON, CSV or Parquet. Convert it, or leave it out with exclude. "
                 "Token files are for Shards. If only the name is wrong, set format."
             )
-        return format_of(name)
+        return TABLE_FORMATS.get(extension, "text")
 
     def _take_whole(self, files: list[File]) -> list[File]:
         kinds = [extensions(file.name)[0] for file in files]
