@@ -11,9 +11,9 @@ import numpy as np
 from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.pair_rows import TextPair, is_two_texts, sides_in, texts_in
+from lm_datamodule.encoding.chats.pair_rows import TextPair, is_text, is_two_texts, sides_in, texts_in
 from lm_datamodule.encoding.chats.renderer import Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns, Row
+from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
@@ -50,14 +50,15 @@ class PairEncoder(TextEncoder):
 
     def _runs(self, job: Sequence[Part]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
         """Tables whose rows all follow one rule."""
+        usual: _Rule = "chat" if self.templates else "qa"
         for origin, part in enumerate(job):
             for table in part.tables(self.chat_columns.wanted):
-                rules = list(map(self._rule, self.chat_columns.rows(table)))
-                for rule, numbers in itertools.groupby(range(len(rules)), rules.__getitem__):
-                    yield rule, (origin, table.take(list(numbers)))
-
-    def _rule(self, row: Row) -> _Rule:
-        return "two texts" if is_two_texts(row) else "chat" if self.templates else "qa"
+                if not any(map(is_text, table.values[0])):  # the chosen sides
+                    yield usual, (origin, table)
+                    continue
+                are_two_texts = list(map(is_two_texts, self.chat_columns.rows(table)))
+                for is_so, numbers in itertools.groupby(range(len(table.lines)), are_two_texts.__getitem__):
+                    yield "two texts" if is_so else usual, (origin, table.take(list(numbers)))
 
     def _encode_texts(self, table: Table, part: Part, origin: int, out: DocumentWriter) -> None:
         pairs, lines = list[TextPair](), []

@@ -62,6 +62,14 @@ class Message:
     def has_loss(self) -> bool:
         return self.role == "assistant" and self.weight != 0
 
+    def weighted(self, weight: float) -> "Message":
+        """`dataclasses.replace` would take five times as long."""
+        if weight == self.weight:
+            return self
+        return Message(
+            self.role, self.content, weight, self.reasoning, self.inline, self.calls, self.extras, self.is_plain
+        )
+
     @property
     def as_reference(self) -> str:
         """What a generated reply is judged by: the content, and each call as a line of JSON."""

@@ -37,7 +37,7 @@ class Renderer:
 
     def __init__(self, tokenizer: Tokenizer, templates: Templates, allowed: Allowed) -> None:
         tokens = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
-        if tokenizer.bos and "bos_token" not in tokens:
+        if "bos_token" not in tokens and tokenizer.bos:  # which has to load the tokenizer
             tokens["bos_token"] = tokenizer.decode(tokenizer.bos)
         if tokenizer.eos_id is not None:
             tokens["eos_token"] = tokenizer.eos_token

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
@@ -26,6 +26,7 @@ Row = dict[str, Any]
 _OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
 _MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
 _TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
+_BESIDE_MESSAGES = frozenset(("system", "tools", "chat_template_kwargs"))
 _PRINTED = ("[{'role': ", "[{'content': ", "[{'from': ")  # as pandas writes them into a CSV file
 _FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
 
@@ -69,13 +70,13 @@ class ChatColumns:
         found = [
             (usual, values)
             for (usual, _), values in zip(self._read(), table.values)
-            if any(v is not None for v in values)
+            if set(map(type, values)) != {type(None)}
         ]
         found.reverse()  # so that a column's own name wins over its other one
-        turns = [usual for usual, _ in found if usual in _TURNS]
+        as_text = [usual for usual, values in found if usual in _TURNS and str in map(type, values)]
         for number in range(len(table.lines)):
             row = {usual: value for usual, values in found if (value := values[number]) is not None}
-            yield _with_turns_parsed(row, turns) if len(turns) > 1 else row
+            yield _with_turns_parsed(row, as_text) if len(as_text) > 1 else row
 
     def opening(self, row: Row) -> list[Message] | None:
         """The messages of the row before any completion. None if it has no column for them."""
@@ -96,7 +97,7 @@ class ChatColumns:
         """These messages with the row's system prompt, tools and variables."""
         if not self.keeps_reasoning:
             messages = list(map(without_reasoning, messages))
-        if len(row) == 1:
+        if _BESIDE_MESSAGES.isdisjoint(row):
             return Conversation(messages)
         system = _text(row, "system")
         if system and messages and messages[0].role == "system":
@@ -140,7 +141,7 @@ def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
         has_history = "history" in row and "instruction" in row
         replies = turns_of(completion, "assistant")
         prompt = without_final_reply(messages or [], replies)
-        messages = joined([message if has_history else replace(message, weight=0) for message in prompt], replies)
+        messages = joined([message if has_history else message.weighted(0) for message in prompt], replies)
     elif not (is_answered or columns.is_named("completion")) and "chosen" in row and "rejected" in row:
         raise BadChat(
             'this is a preference pair, with no reply of its own. Read it with Pairs, or set completion="chosen".'
@@ -159,7 +160,7 @@ def last_replies_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversat
     hashed, chats = chats_in(row, columns)
     for messages, *_ in chats:
         last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
-        messages[:last] = [replace(message, weight=0) for message in messages[:last]]
+        messages[:last] = [message.weighted(0) for message in messages[:last]]
     return hashed, chats
 
 
@@ -208,7 +209,7 @@ def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
             )
         last = repeated[-1] if questions[-1] else 0
     system = [message for message in prompt[:1] if message.role == "system" != completion[0].role]
-    return [*system, *(replace(message, weight=0) for message in completion[:last]), *completion[last:]]
+    return [*system, *(message.weighted(0) for message in completion[:last]), *completion[last:]]
 
 
 def tools_of(value: Any) -> list[Any] | None:
