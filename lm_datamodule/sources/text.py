@@ -80,11 +80,8 @@ class Text(TableSource):
         tokenizer = context.tokenizer
         allowed = tokenizer.allowed(self.allowed_special)
         encoder = DocumentEncoder(tokenizer, allowed, self.column, self.template, self.append_eos)
-        cutter = RowCutter.of(context, self.vocabulary(context).pad_id, packs=self.pack)
-        identity = {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, "append_eos": self.append_eos}
-        identity["column"] = self.column
         if self.stream:
-            return self._open_stream(encoder, cutter, identity, context)
+            return self._open_stream(encoder, context)
         if is_a_hub_name(self.dataset):
             announce_data_set(self.dataset, self.subset, self.revision, self.storage_options, context.cache.memo)
         encoded, selection = self._encode(encoder, encoder.columns, context)
@@ -100,12 +97,21 @@ class Text(TableSource):
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
-        opened = cutter.open(encoded, spans, fractions, context.cache, identity | {"checksum": train.checksum})
-        return self._with_notes(opened, selection)
+        identity = self._encoding_identity(context) | {"checksum": train.checksum}
+        return self._with_notes(
+            self._cutter(context).open(encoded, spans, fractions, context.cache, identity), selection
+        )
 
-    def _open_stream(
-        self, encoder: DocumentEncoder, cutter: RowCutter, identity: dict[str, Any], context: OpenContext
-    ) -> OpenSource:
+    # These two may load the tokenizer. Until they are called, it can load while the files are being read.
+
+    def _cutter(self, context: OpenContext) -> RowCutter:
+        return RowCutter.of(context, self.vocabulary(context).pad_id, packs=self.pack)
+
+    def _encoding_identity(self, context: OpenContext) -> dict[str, Any]:
+        tokenizer, own = context.tokenizer, {"append_eos": self.append_eos, "column": self.column}
+        return {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, **own}
+
+    def _open_stream(self, encoder: DocumentEncoder, context: OpenContext) -> OpenSource:
         selection = self._selection(context)
         files = dict(selection.files)
         as_input = self._input_maker(selection, is_streamed=True)
@@ -116,6 +122,7 @@ class Text(TableSource):
             refuse_copies([input.file for input in inputs], found)
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
+        cutter, identity = self._cutter(context), self._encoding_identity(context)
         opened = open_stream(inputs, held_out, encoder, cutter, context, self.shuffle_shards or _GROUP_PIECES, check)
         commit = {"commit": commit_in(inputs[0].name)} if is_a_hub_name(self.dataset) else {}
         return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity | commit), selection)
