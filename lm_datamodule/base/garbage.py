@@ -13,7 +13,4 @@ def rare_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # this files them as old, with no search
-            gc.freeze()
-            gc.unfreeze()
         gc.set_threshold(*thresholds)

@@ -1,11 +1,14 @@
 """Limits on memory, descriptors and disk reads. Times belong to the benchmarks."""
 
+import argparse
+import gc
 import gzip
 import itertools
 import json
 import os
 import resource
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -119,3 +122,15 @@ def test_a_parquet_dictionary_is_spelt_out_a_little_at_a_time(column):
     pq.write_table(pa.table({"text": texts, "nested": nested}), "a.parquet", compression="zstd", store_schema=False)
     ((size, megabytes),) = on_ranks(1, _peak_of_reading, column)
     assert os.path.getsize("a.parquet") < 2000 and size == 10**9 and megabytes < 150
+
+
+def test_opening_data_does_not_hide_garbage_from_the_collector():
+    """Full collections are so rare that a sweep over many modules would fill the memory with their tokenizers."""
+    data = module(Text(write("a.txt", "some text")))
+    gc.collect()
+    garbage = argparse.Namespace()
+    garbage.cycle, alive = garbage, weakref.ref(garbage)
+    del garbage
+    data.prepare_data()
+    gc.collect(1)
+    assert alive() is None
