@@ -48,6 +48,20 @@ def test_an_object_that_changes_is_named_and_the_checkpoint_resumes_once_it_is_b
     assert found + plain(take(resumed, 270)) == expected
 
 
+def test_a_short_reply_is_an_error_and_none_of_it_trains(uploaded):
+    def cut_short(request, respond):
+        if request["PATH_INFO"].endswith("/data/10.jsonl") and request["REQUEST_METHOD"] == "GET":
+            line = Path("data/10.jsonl").read_bytes().splitlines(keepends=True)[0]
+            respond("206 Partial Content", [("Content-Length", str(len(line)))])
+            return [line]
+
+    uploaded.fault = cut_short
+    with pytest.raises(DataError, match="data/10.jsonl changed while it was in use"):
+        take(from_s3(uploaded), 300)
+    uploaded.fault = None
+    assert plain(take(from_s3(uploaded), 300)) == plain(take(streamed(source={"pack": True}, cache_dir="other"), 300))
+
+
 def test_an_outage_is_waited_out(uploaded):
     expected, data = plain(take(streamed(source={"pack": True}), 300)), from_s3(uploaded)
     uploaded.stop()

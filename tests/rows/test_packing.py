@@ -30,3 +30,9 @@ def test_any_lengths_are_each_placed_once():
 def test_neighbours_in_the_file_do_not_share_rows():
     members, _ = pack(np.full(10_000, 10), 100)
     assert (np.abs(np.diff(members)) < 10).mean() < 0.01
+
+
+def test_the_plan_is_the_one_that_checkpoints_of_the_first_release_imply():
+    members, edges = pack(np.arange(100_000) ** 2 % 97 + 1, 256)
+    assert members[:4].tolist() == [15464, 89572, 81730, 28186] and len(edges) == 19_143
+    assert members.astype(np.int64) @ np.arange(100_000) == 250018869759671 and edges.sum() == 961278376
