@@ -39,7 +39,10 @@ class Tokenizer:
         self.digest = definition.digest
         self._variants: dict[tuple[str, ...], Tokenizer] = {}
         self._lock = threading.RLock()
-        """A stream's threads take turns: the engine uses every core, and may not be changed while it encodes."""
+        """Held for each use of the engine, which uses every core and may not be changed while it encodes.
+
+        Its holder must not ask for `_facts`: on Python 3.11, a thread that is working those out holds their lock too.
+        """
         self.settings, self.unreachable = definition.settings, definition.unreachable
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +107,8 @@ class Tokenizer:
         return self.encode_all([text])[0].tolist()  # type: ignore[no-any-return]
 
     def decode(self, ids: list[int]) -> str:
-        return self._decoder.decode(ids)
+        with self._lock:
+            return self._decoder.decode(ids)
 
     def encode_all(
         self, texts: Sequence[str], continued: bool = False, marked: bool = False, allowed: Allowed = ()
@@ -220,7 +224,7 @@ class Tokenizer:
         """Teaches the engine the marks, and gives the real id for each id of the engine's."""
         specials = self._spec.specials.values()
         ids = self._engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
-        real = np.arange(max([self.size - 1, *ids]) + 1, dtype=np.uint32)
+        real = np.arange(max([*self._spec.ids.values(), *ids]) + 1, dtype=np.uint32)
         real[ids] = self.special_ids
         return real
 
@@ -228,12 +232,13 @@ class Tokenizer:
     def _facts(self) -> dict[str, Any]:
         def work_out() -> dict[str, Any]:
             ids, newline = self._spec.ids, self.encode("\n")
-            bare, framed = (self._engine.encode(["a"], template)[0].tolist() for template in (False, True))
+            with self._lock:
+                bare, framed = (self._engine.encode(["a"], template)[0].tolist() for template in (False, True))
             return {
                 "size": max(ids.values()) + 1,
                 "vocabulary": content_key(ids),
                 "probe": content_key(self.encode(_PROBE)),
-                "newline": newline if "\n" in self._engine.decode(newline) else [],
+                "newline": newline if "\n" in self._text_of(newline) else [],
                 "end_of_text": END_OF_TEXT in self._spec.specials,  # RoBERTa has one that it never uses
                 "bos": framed[: framed.index(bare[0])] if bare else [],
             }
@@ -246,12 +251,17 @@ class Tokenizer:
         def work_out() -> list[int]:
             if token in self._spec.specials:
                 return [self._spec.ids[token]]
-            if len(ids := self.encode(token)) == 1 and self._engine.decode(ids) == token:
+            if len(ids := self.encode(token)) == 1 and self._text_of(ids) == token:
                 return ids
             ids = [self._spec.ids[token]] if token in self._spec.ids else []
-            return [] if "\ufffd" in self._engine.decode(ids) else ids  # a byte-level entry may be half a character
+            return [] if "\ufffd" in self._text_of(ids) else ids  # a byte-level entry may be half a character
 
         return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
+
+    def _text_of(self, ids: list[int]) -> str:
+        """As `decode`, for ids that are not special. It never has to load a second engine."""
+        with self._lock:
+            return self._engine.decode(ids)
 
     def _encode(self, texts: Sequence[str], marked: bool, allowed: Allowed) -> tuple[Array, Ints]:
         texts = [self.mark(text, spellings_of(allowed)) for text in texts] if allowed else texts

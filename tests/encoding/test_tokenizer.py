@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -163,3 +164,19 @@ def test_a_bad_tokenizer_is_named(tokenizer, message):
     write("bad.json", base64.b64encode(b"junk"))
     with pytest.raises(ConfigError, match=message):
         load(tokenizer).encode("a")
+
+
+def test_threads_may_all_be_the_first_to_use_a_tokenizer():
+    tokenizer, results = load(SMOL), {}
+    uses = {
+        "marked": lambda: tokenizer.encode_all(["<|im_end|>"], allowed=("<|im_end|>",))[0].tolist(),
+        "size": lambda: tokenizer.size,
+        "eos": lambda: tokenizer.eos_id,
+        "text": lambda: tokenizer.decode([2]),
+    }
+    threads = [threading.Thread(target=lambda own=own: results.update({own: uses[own]()}), daemon=True) for own in uses]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(20)
+    assert results == {"marked": [2], "size": 49152, "eos": 2, "text": "<|im_end|>"}
