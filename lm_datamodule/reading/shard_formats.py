@@ -164,12 +164,13 @@ def _apparent_id_size(head: bytes, given: int) -> int:
     # Cut into halves, wide ids give varied values with zeros, or nearly zeros, between them.
     for size in (8, 4):
         ids = values(size)
-        is_plausible = size > given > 1 and len(ids) >= 8 and ids.max() < _LARGEST_ID
+        is_plausible = size > given > 1 and len(ids) >= 8 and 0 < ids.max() < _LARGEST_ID
         if is_plausible and len(np.unique(ids & 0xFFFF)) > 4 * len(np.unique(ids >> 16)):
             return size
     # Joined in pairs, narrow ids give huge values whose upper halves vary too.
     ids = values(given)
-    if len(ids) >= 8 and np.median(ids) >= _LARGEST_ID and len(np.unique(ids >> 4 * given)) > 4:
+    is_mostly_huge = 2 * np.count_nonzero(ids >= _LARGEST_ID) > len(ids) >= 8
+    if is_mostly_huge and len(np.unique(ids >> 4 * given)) > 4:
         return _apparent_id_size(head, given // 2)
     return given
 
