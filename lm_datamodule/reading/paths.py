@@ -1,10 +1,10 @@
 """A file, folder, glob or URL to a list of files."""
 
-import functools
 import glob
 import operator
 import os
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,8 +66,7 @@ def list_files(
         if listing.folder is not None and not path.startswith(in_cache := cache + os.sep):
             names = [name for name in names if not name.startswith(in_cache)]
         files = _local_files(dict.fromkeys(names), listing, skips)
-    # Names with the same key, such as "01" and "1", stay in their plain order.
-    listing.files = sorted(sorted(files, key=operator.attrgetter("name")), key=_natural)
+    listing.files = _in_natural_order(files)
     if not files and not listing.excluded:
         raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")
     return listing
@@ -87,20 +86,15 @@ def _local_files(names: Iterable[str], listing: Listing, skips: bool) -> list[Fi
     return files
 
 
-def _natural(file: File) -> str:
+def _in_natural_order(files: list[File]) -> list[File]:
     """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
-    folder, separator, last = file.name.rpartition(os.sep)
-    return _padded_folder(folder + separator) + _padded(last)
-
-
-def _padded(name: str) -> str:
-    parts = _NUMBER.split(name)
-    for at in range(1, len(parts), 2):
-        parts[at] = parts[at].zfill(40)
-    return "".join(parts).replace(os.sep, "/").replace("/", "\0")
-
-
-_padded_folder = functools.lru_cache(maxsize=64)(_padded)
+    files = sorted(files, key=operator.attrgetter("name"))  # names with the same key, such as "01" and "1", stay so
+    shared = os.path.commonprefix([file.name for file in files[:1] + files[-1:]]).rstrip(string.digits)
+    # One split of all the names is three times as quick as one for each.
+    parts = _NUMBER.split("\0".join([file.name[len(shared) :] for file in files]))
+    parts[1::2] = [number.zfill(40) for number in parts[1::2]]
+    keys = [name.replace("/", "\0") for name in "".join(parts).replace(os.sep, "/").split("\0")]
+    return [files[number] for number in sorted(range(len(files)), key=keys.__getitem__)]
 
 
 def _local(path: str) -> tuple[str | None, list[str]]:
