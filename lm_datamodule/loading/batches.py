@@ -6,13 +6,13 @@ chains of `map` hand the batches out.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.arrays import Array, edges_of
 from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.loading.pair_keys import paired
 from lm_datamodule.options import BatchFormat
@@ -109,9 +109,19 @@ def _unshifted(inputs: Array, targets: Array) -> Array:
 def _kernel_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
     """Each batch's documents as flash attention takes them, and as the other layers of hybrid models do."""
     batches = list(positions)
-    edges = [np.concatenate([(batch.ravel() == 0).nonzero()[0], [batch.size]]) for batch in batches]
-    lengths = [own[1:] - own[:-1] for own in edges]
-    longest = [int(own.max()) for own in lengths]
-    numbers = (np.arange(len(own), dtype=np.int32).repeat(own).reshape(b.shape) for own, b in zip(lengths, batches))
-    tensors = {f"cu_seq_lens_{side}": (torch.from_numpy(own.astype(np.int32)) for own in edges) for side in "qk"}
-    return {**tensors, "max_length_q": longest, "max_length_k": longest, "seq_idx": map(torch.from_numpy, numbers)}
+    flat, batch_edges = np.concatenate(batches, axis=None), edges_of([batch.size for batch in batches])
+    edges = np.append(np.flatnonzero(flat == 0), len(flat))  # of all documents in the block
+    lengths, firsts = np.diff(edges), edges.searchsorted(batch_edges)
+    longest = np.maximum.reduceat(lengths, firsts[:-1]).tolist()
+    numbers = (np.arange(len(lengths)) - firsts[:-1].repeat(np.diff(firsts))).astype(np.int32).repeat(lengths)
+    edges = edges.astype(np.int32)
+
+    def own_edges() -> Iterator[torch.Tensor]:
+        return (torch.from_numpy(edges[low : high + 1] - edges[low]) for low, high in pairwise(firsts.tolist()))
+
+    own_numbers = (
+        torch.from_numpy(numbers[start : start + batch.size].reshape(batch.shape).copy())
+        for start, batch in zip(batch_edges.tolist(), batches)
+    )
+    keys = {"cu_seq_lens_q": own_edges(), "cu_seq_lens_k": own_edges(), "seq_idx": own_numbers}
+    return {**keys, "max_length_q": longest, "max_length_k": longest}
