@@ -58,8 +58,8 @@ class Loader:
 
     def _block_batches(self, batch_size: int, parts: int = 1) -> int:
         tokens = BLOCK_TOKENS
-        if self._data.has_masks:  # masks take four times the room of the tokens
-            tokens //= 4
+        if self._data.has_masks:  # masks, positions and document numbers should stay in the processor's cache too
+            tokens //= 4 if self._data.context.keeps_documents_apart else 2
         if self._worker_count:  # their buffers are shared memory, of which containers have little
             tokens //= 2
         else:
