@@ -50,10 +50,6 @@ def extensions(name: str) -> tuple[str, str]:
     return (_extension(name[: -len(last)]), last) if last in DECOMPRESSORS else (last, "")
 
 
-def format_of(name: str) -> Format:
-    return TABLE_FORMATS.get(extensions(name)[0], "text")
-
-
 def _extension(name: str) -> str:
     """`os.path.splitext` is too slow for a folder of a million files."""
     last = name[name.rfind(".") :]

@@ -10,7 +10,7 @@ from lm_datamodule.corpus.splits import Split, hashed_spans
 from lm_datamodule.encoding.documents import DocumentEncoder
 from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.file_input import Document
-from lm_datamodule.reading.file_names import format_of
+from lm_datamodule.reading.file_names import TABLE_FORMATS, extensions
 from lm_datamodule.reading.hub_files import commit_in, hub_files, is_a_hub_name
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.stream_pieces import listed_key
@@ -155,7 +155,7 @@ class Text(TableSource):
             idle["document"] = "there is no plain text, and a table's documents are its rows. Leave it out."
         if (self.dataset is None or self.stream) and formats == {"text"}:
             first, fix = selection.files["train"][0].name, "If they are tables, set format"
-            if any(format_of(name) != "text" for name in selection.as_text):
+            if any(extensions(name)[0] in TABLE_FORMATS for name in selection.as_text):
                 fix = "To read only the folder's tables, name them with a glob"
             reason = f"the files are read as plain text, such as {first}. {fix}. Or leave the option out."
             idle |= dict.fromkeys(("column", "template", "filters"), reason)
