@@ -1,5 +1,6 @@
 """A tokenizer that loads only when there is text to encode. What else is asked of it is remembered in the cache."""
 
+import os
 import re
 import secrets
 import threading
@@ -38,11 +39,7 @@ class Tokenizer:
         self._definition, self._eos_token, self._cache = definition, eos_token, cache
         self.digest = definition.digest
         self._variants: dict[tuple[str, ...], Tokenizer] = {}
-        self._lock = threading.RLock()
-        """Held for each use of the engine, which uses every core and may not be changed while it encodes.
-
-        Its holder must not ask for `_facts`: on Python 3.11, a thread that is working those out holds their lock too.
-        """
+        self._locks: dict[int, threading.RLock] = {}
         self.settings, self.unreachable = definition.settings, definition.unreachable
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,6 +189,15 @@ class Tokenizer:
     @cached_property
     def special_ids(self) -> list[int]:
         return [token["id"] for token in self._spec.specials.values()]
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """Held for each use of the engine, which uses every core and may not be changed while it encodes.
+
+        Its holder must not ask for `_facts`: on Python 3.11, a thread that is working those out holds their lock too.
+        Each process has its own, since a fork may catch another thread holding it.
+        """
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @cached_property
     def _spec(self) -> TokenizerSpec:

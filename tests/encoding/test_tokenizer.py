@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import multiprocessing
 import random
 import shutil
 import threading
@@ -180,3 +181,23 @@ def test_threads_may_all_be_the_first_to_use_a_tokenizer():
     for thread in threads:
         thread.join(20)
     assert results == {"marked": [2], "size": 49152, "eos": 2, "text": "<|im_end|>"}
+
+
+def test_a_child_can_decode_though_it_was_forked_while_a_thread_had_the_tokenizer():
+    tokenizer, has_it, may_end = load(SMOL), threading.Event(), threading.Event()
+    tokenizer.decode([2])
+
+    def slow_ids():
+        has_it.set()
+        may_end.wait(30)
+        yield 2
+
+    class Ids(list):
+        __iter__ = staticmethod(slow_ids)
+
+    threading.Thread(target=tokenizer.decode, args=(Ids([2]),), daemon=True).start()
+    assert has_it.wait(10)
+    (child := multiprocessing.get_context("fork").Process(target=tokenizer.decode, args=([2],), daemon=True)).start()
+    may_end.set()
+    child.join(10)
+    assert child.exitcode == 0
