@@ -71,6 +71,7 @@ class DocumentEncoder(TextEncoder):
         # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
         with prefetch(self._batches(job), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
+            _ = self.tokenizer.eos_id  # this refuses a bad eos_token before anything is encoded
             encode = partial(self.tokenizer.encode_all, allowed=self.allowed)
             encoding = ((batch, *encode(batch.texts, batch.continued, batch.marked)) for batch in batches)
             with prefetch(encoding, lambda item: 4 * item[0].size) as encoded:

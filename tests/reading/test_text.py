@@ -3,7 +3,7 @@ import random
 import pytest
 import tokenizers
 
-from lm_datamodule import Chars, DataError, Text
+from lm_datamodule import Chars, ConfigError, DataError, Text
 from lm_datamodule.reading import file_input
 from tests.support import GPT2_EOS, PROSE, jsonl, module, split_ids, text_of, write
 
@@ -69,3 +69,9 @@ def test_millions_of_characters_with_no_gap_are_refused_by_their_line(letter):
     with pytest.raises(DataError, match="a.jsonl, line 2: there is no gap between words"):
         module(Text("a.jsonl"))
     assert text_of(Text("a.jsonl", on_error="skip")) == "one|two|"
+
+
+def test_a_bad_eos_token_is_refused_before_anything_is_encoded(cache_dir):
+    with pytest.raises(ConfigError, match="eos_token=.*is not one token"):
+        module(Text(write("a.txt", "some text"), append_eos=False), eos_token="no token").prepare_data()
+    assert not any(b"a.txt" in path.read_bytes() for path in cache_dir.glob("entries/*.json"))
