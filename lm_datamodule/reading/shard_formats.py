@@ -169,7 +169,7 @@ def _apparent_id_size(head: bytes, given: int) -> int:
             return size
     # Joined in pairs, narrow ids give huge values whose upper halves vary too.
     ids = values(given)
-    is_mostly_huge = 2 * np.count_nonzero(ids >= _LARGEST_ID) > len(ids) >= 8
+    is_mostly_huge = 2 * np.count_nonzero(ids >= _LARGEST_ID) >= len(ids) >= 8
     if is_mostly_huge and len(np.unique(ids >> 4 * given)) > 4:
         return _apparent_id_size(head, given // 2)
     return given
