@@ -2,6 +2,7 @@
 
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -41,12 +42,13 @@ def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Ite
             room.release(waiting[1])
             yield waiting[0]
 
-    process = os.getpid()
+    process, is_finalizing = os.getpid(), sys.is_finalizing  # at exit, `sys` may be gone before this ends
     threading.Thread(target=produce, name=threading.current_thread().name, daemon=True).start()
     try:
         yield consume()
     finally:
-        if os.getpid() == process:  # a forked child has no such thread, and may find these locked
+        # At exit and in a forked child there is no such thread, and it may have left these locked.
+        if not is_finalizing() and os.getpid() == process:
             stop.set()
             room.release(_UNITS)
             ready.put(None)  # for a later stage's thread, if one is waiting here
