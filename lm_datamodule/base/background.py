@@ -20,10 +20,11 @@ def start_thread(function: Callable[..., None], *arguments: Any) -> threading.Th
 def _let_them_finish() -> None:
     """Python aborts if it shuts down while a thread is inside Arrow, obstore or a tokenizer.
 
-    The threads that `prefetch` starts have their parent's name, and so are waited for too.
+    The threads that `prefetch` starts have their parent's name, and so are waited for too, however late they start.
     """
     is_exiting.set()
     deadline = time.monotonic() + _EXIT_SECONDS
-    for thread in threading.enumerate():
-        if thread.name == _NAME:
-            thread.join(max(0, deadline - time.monotonic()))
+    while (left := deadline - time.monotonic()) > 0:
+        if not (running := [thread for thread in threading.enumerate() if thread.name == _NAME and thread.is_alive()]):
+            return
+        running[0].join(left)
