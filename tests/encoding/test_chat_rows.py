@@ -115,7 +115,8 @@ def test_arrow_adds_no_nulls_to_schemas_or_arguments():
     }
     added = reply("", tool_calls=[{"id": "1", "type": "function", "function": {"name": "add", "arguments": {"n": 1}}}])
     rows = [CALLED, {"messages": [user("Q"), added], "tools": [{"type": "function", "function": other}]}]
-    rows = json.loads(json.dumps(rows, sort_keys=True))  # as older releases of pyarrow would order them
+    arrow_sorts_keys = pa.array([{"b": 0, "a": 0}]).type[0].name == "a"  # as older releases do
+    rows = json.loads(json.dumps(rows, sort_keys=arrow_sorts_keys))
     pyarrow.parquet.write_table(pa.Table.from_pylist(rows), "a.parquet")
     options = {"tokenizer": tokenizer_for("qwen2_5"), "seq_len": 2000}
     expected = split_ids(Chat(jsonl("a.jsonl", rows)), **options)
