@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from lm_datamodule import QA, DataError, LMDataModule, Text
+from lm_datamodule import QA, DataError, LMDataModule, Mix, Text
 from lm_datamodule.base import storage
 from lm_datamodule.base.storage import File
 from lm_datamodule.cache import memo, store
@@ -248,3 +248,11 @@ def test_a_new_layout_or_part_size_is_rebuilt_and_not_misread(corpus, encoded, m
     module(corpus)
     monkeypatch.setattr(file_input, "PART_BYTES", 2)
     assert text_of(corpus) == "aaaa|bbbb|" and len(encoded) == 8
+
+
+def test_the_sources_of_a_job_load_their_tokenizer_once(monkeypatch):
+    loads, load = [], tokenizer.load_engine
+    monkeypatch.setattr(tokenizer, "load_engine", lambda spec: loads.append(spec) or load(spec))
+    pairs = jsonl("a.jsonl", ({"question": f"{i}?", "answer": "Yes."} for i in range(20)))
+    data = module(Mix({"text": Text(write("a.txt", PROSE[:2000])), "qa": QA(pairs)}), tokenizer=SMOL, seq_len=16)
+    assert data.decode(next(iter(data.train_dataloader()))["input_ids"][0].tolist()) and len(loads) == 1
