@@ -58,7 +58,7 @@ class Loader:
 
     def _block_batches(self, batch_size: int, parts: int = 1) -> int:
         tokens = BLOCK_TOKENS
-        if self._data.has_masks:  # masks, positions and document numbers should stay in the processor's cache too
+        if self._data.has_masks:  # masks take room too, and so do positions and document numbers
             tokens //= 4 if self._data.context.keeps_documents_apart else 2
         if self._worker_count:  # their buffers are shared memory, of which containers have little
             tokens //= 2

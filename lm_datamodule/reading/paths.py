@@ -90,7 +90,7 @@ def _in_natural_order(files: list[File]) -> list[File]:
     """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
     files = sorted(files, key=operator.attrgetter("name"))  # names with the same key, such as "01" and "1", stay so
     shared = os.path.commonprefix([file.name for file in files[:1] + files[-1:]]).rstrip(string.digits)
-    # One split of all the names is three times as quick as one for each.
+    # One split of all the names is quicker than one for each.
     parts = _NUMBER.split("\0".join([file.name[len(shared) :] for file in files]))
     parts[1::2] = [number.zfill(40) for number in parts[1::2]]
     keys = [name.replace("/", "\0") for name in "".join(parts).replace(os.sep, "/").split("\0")]
