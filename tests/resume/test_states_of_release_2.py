@@ -1,0 +1,170 @@
+"""Runs that release 0.2.0 began go on as they began, whatever the defaults are now.
+
+That release wrote `states/v2-kinds.json`, by running this file. Each batch is stored as two hashes.
+"""
+
+import itertools
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+
+from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
+from lm_datamodule.base.hashing import content_key
+from tests.support import SMOL, byte_tokenizer, jsonl, llmc, write
+
+STATES = Path(__file__).parent / "states/v2-kinds.json"
+TEMPLATE = (
+    "{% for m in messages %}<sep>{{ m.role[0] }}{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<sep>a{% endif %}"
+)
+DATED = "{{ strftime_now('%d %m %Y') }}" + TEMPLATE
+BEFORE, AFTER = 7, 24
+"""The batches of a later epoch that lie before each state, and those that are stored after it."""
+
+
+def record(i):
+    question, answer = f"What is {i} times {i % 13}?", f"It is  {i * (i % 13)}."
+    asked = [{"role": "system", "content": f"Rule {i % 3}"}, {"role": "user", "content": question}]
+    return {
+        "title": f"No. {i}",
+        "text": f"Document {i} " + "ab" * (i % 11),
+        "n": i,
+        "question": question,
+        "answer": answer,
+        "messages": [*asked, {"role": "assistant", "content": answer}],
+    }
+
+
+def write_files():
+    records = list(map(record, range(240)))
+    jsonl("rows.jsonl", records)
+    jsonl("held.jsonl", [*records[5:200:40], record(999)])
+    for number in range(8):
+        jsonl(f"parts/{number}.jsonl", records[30 * number :][:30])
+        Path("tables").mkdir(exist_ok=True)
+        pyarrow.parquet.write_table(pa.Table.from_pylist(records[30 * number :][:30]), f"tables/{number}.parquet")
+        write(f"books/{number}.txt", "\n".join(own["text"] for own in records[30 * number :][:30]))
+    jsonl("pairs.jsonl", ({"prompt": r["question"], "chosen": r["answer"], "rejected": "No."} for r in records))
+    wrong = [{"role": "assistant", "content": "No."}]
+    jsonl("chat_pairs.jsonl", ({"chosen": r["messages"], "rejected": r["messages"][:2] + wrong} for r in records))
+    jsonl("two_texts.jsonl", ({"chosen": f"{r['question']}\nYes", "rejected": f"{r['question']}\nNo"} for r in records))
+    ids = ([i, i + 1, i % 7, 3, 4][: 4 + i % 2] for i in range(240))
+    jsonl("ids.jsonl", ({"input_ids": own, "labels": [-100, -100, *own[2:]]} for own in ids))
+    for number in range(3):
+        llmc(f"shards/{number}.bin", [(number + 7 * n) % 251 for n in range(1500)])
+    asked = [
+        {"role": "user", "content": f"{i // 4} is the number of this prompt, which is long enough"} for i in range(400)
+    ]
+    jsonl(
+        "sampled.jsonl", ({"messages": [own, {"role": "assistant", "content": str(i)}]} for i, own in enumerate(asked))
+    )
+    write("hub/README.md", "---\nconfigs:\n- config_name: default\n  data_files: data/*\n---\n")
+    jsonl("hub/data/a.jsonl", records[:200])
+    jsonl("hub/holdout/b.jsonl", records[200:])
+    jsonl("nested/corpus/a.jsonl", records[:200])
+    jsonl("nested/test/a.jsonl", records[200:])
+    for name in ("corpus.txt", "valid.txt"):
+        write(f"beside/{name}", name * 200)
+    for name in ("Emma.txt", "The Great Train Robbery.txt", "The Turing Test.txt", "README.md"):
+        write(f"library/{name}", name * 200)
+
+
+def stream(path, **options):
+    return Text(path, stream=True, shuffle_shards=2, **options)
+
+
+def kinds():
+    """The source and the module's options of each stored run."""
+    templated = Text("rows.jsonl", template="{title}: {text}")
+    chat = Chat("rows.jsonl", chat_template=TEMPLATE, pack=True)
+    members = {"web": stream("parts"), "chat": chat, "ids": Shards("shards")}
+    later = [{"after_tokens": 2500, "weights": {"web": 1, "chat": 3, "ids": 0}}]
+    plan = {"max_tokens": 40_000, "phases": [{"after_tokens": 0, "seq_len": 16}, {"after_tokens": 1500}]}
+    return {
+        "chat by name": (Chat("rows.jsonl"), {"tokenizer": SMOL}),
+        "packed chat by name": (Chat("rows.jsonl", pack=True), {"tokenizer": SMOL, "seq_len": 128}),
+        "chat": (chat, {"test_fraction": 0.05}),
+        "qa with a template": (QA("rows.jsonl", template="{title} {question} "), {}),
+        "text with a template": (templated, {}),
+        "packed text with a template": (Text("rows.jsonl", template="{title}: {text}", pack=True), {}),
+        "data set": (Text(dataset=datasets.Dataset.from_list(list(map(record, range(240)))), template="{n}{text}"), {}),
+        "windows": (Text("rows.jsonl"), {"stride": 48}),
+        "isolated windows": (Text("books"), {"isolate_documents": True}),
+        "characters": (Chars("books"), {}),
+        "shards": (Shards("shards", shuffle_shards=2), {}),
+        "tokenized": (Tokenized("ids.jsonl"), {}),
+        "text pairs": (Pairs("pairs.jsonl"), {}),
+        "two texts": (Pairs("two_texts.jsonl", pack=True), {}),
+        "chat pairs": (Pairs("chat_pairs.jsonl", chat_template=TEMPLATE), {}),
+        "pairs by name": (Pairs("pairs.jsonl", pack=True), {"tokenizer": SMOL, "seq_len": 256}),
+        "stream": (stream("parts"), {}),
+        "stream with no validation": (stream("parts"), {"val_fraction": 0}),
+        "stream with a template": (stream("parts", template="{title}: {text}", filters=[["n", ">", 9]], pack=True), {}),
+        "stream with val_path": (stream("parts", val_path="held.jsonl", template="{title}: {text}"), {}),
+        "stream of row groups": (stream("tables"), {}),
+        "stream of plain text": (stream("books"), {}),
+        "plan": (templated, plan | {"skip": [{"step": 3, "steps": 2}]}),
+        "mix": (Mix(members, weights={"web": 2, "chat": 1, "ids": 1}, phases=later), {"val_fraction": 0.02}),
+        # Later releases mask, refuse or read otherwise some of the data of these.
+        "sampled replies": (Chat("sampled.jsonl", chat_template=TEMPLATE), {"val_fraction": 0.02}),
+        "dated": (Chat("rows.jsonl", chat_template=DATED), {}),
+        "card": (Text("hub"), {}),
+        "subfolder": (Text("nested"), {}),
+        "valid.txt": (Text("beside"), {}),
+        "library": (Text("library"), {}),
+    }
+
+
+def made(name, source=None, **changed):
+    own_source, options = kinds()[name]
+    usual = {"seq_len": 64, "batch_size": 2, "seed": 7, "val_fraction": 0.1, "tokenizer": byte_tokenizer()}
+    return LMDataModule(source or own_source, **usual | options | changed)
+
+
+def hashed(batches):
+    return [" ".join(content_key(batch[key].tolist())[:6] for key in ("input_ids", "targets")) for batch in batches]
+
+
+def take(data, count):
+    loader = data.train_dataloader()
+    return list(itertools.islice((batch for _ in itertools.count() for batch in loader), count))
+
+
+@pytest.fixture(autouse=True)
+def files():
+    write_files()
+
+
+def stored(name):
+    return json.loads(STATES.read_text())[name]
+
+
+@pytest.mark.filterwarnings("error:.*new pass")
+@pytest.mark.parametrize("name", list(kinds())[:-6])
+def test_a_run_goes_on_with_the_same_batches_also_through_a_second_resume(name):
+    case, data, again = stored(name), made(name), made(name)
+    data.setup("fit")  # as under a Trainer, which opens the data before it loads the checkpoint
+    data.load_state_dict(case["state"])
+    found = take(data, AFTER // 2)
+    again.load_state_dict(json.loads(json.dumps(data.state_dict())))
+    assert hashed(found + take(again, AFTER // 2)) == case["following"]
+
+
+if __name__ == "__main__":
+    os.chdir(tempfile.mkdtemp())
+    write_files()
+    cases = []
+    for name in kinds():
+        data = made(name)
+        take(data, BEFORE + (0 if data.options.max_tokens else len(data.train_dataloader())))
+        case = {"state": data.state_dict(), "following": hashed(take(data, AFTER))}
+        case["validation"] = content_key(hashed(data.val_dataloader()))[:6]
+        cases.append(f'"{name}": {json.dumps(case, separators=(",", ":"))}')
+    with open(STATES, "x") as file:
+        file.write("{\n" + ",\n".join(cases) + "\n}\n")
