@@ -1,9 +1,9 @@
 """The core: open data, its loaders, and the run that says where training stands. It knows no Trainer."""
 
 import copy
+import dataclasses
 import weakref
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_datamodule import config
@@ -14,11 +14,12 @@ from lm_datamodule.options import Options
 from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Layout
+from lm_datamodule.resume.conventions import conventions_for
 from lm_datamodule.resume.course import Course, plan_of
-from lm_datamodule.resume.identity import vocabulary_change
+from lm_datamodule.resume.identity import as_state_of_a_mix, vocabulary_change
 from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
 from lm_datamodule.resume.run import Run
-from lm_datamodule.resume.state import current_state, vocabulary_in
+from lm_datamodule.resume.state import current_state, is_of_a_mix, vocabulary_in
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.checks import check_room
 from lm_datamodule.sources.context import OpenContext
@@ -46,8 +47,10 @@ class Feed:
         self.options = Options(**options)
         self.source = source_from(config.as_mapping(source, resolve=True) if isinstance(source, Mapping) else source)
         self.source.check_options(self.options)
-        self.context = OpenContext(self.source, self.options)
+        self.context = OpenContext.of(self.source, self.options)
         self.batch_size = self.options.batch_size
+        self._data: OpenData | None = None
+        self._eval_data: OpenData | None = None
         self._run: Run | None = None
         self._held_state: dict[str, Any] | None = None
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
@@ -60,9 +63,25 @@ class Feed:
 
     # The data
 
-    @cached_property
+    @property
     def data(self) -> OpenData:
-        return OpenData(self.context)
+        """It is opened on first use, and again for a state whose run has other conventions."""
+        if self._data is None:
+            self._data = self.data_for(self._held_state)
+        return self._data
+
+    def data_for(self, state: Mapping[str, Any] | None) -> OpenData:
+        """The data as the run of this state has it, or as a new run would."""
+        data = self._data
+        if state is not None and self.source.is_mix and not is_of_a_mix(state):
+            state = as_state_of_a_mix(state, data := data or self.data_for(None))
+        conventions = conventions_for(self.context, state)
+        return data if data is not None and data.conventions == conventions else OpenData(self.context, conventions)
+
+    @property
+    def eval_data(self) -> OpenData:
+        """The data with the splits that the model trained with. See `evaluate_as`."""
+        return self._eval_data or self.data
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -84,11 +103,15 @@ class Feed:
             return self.data
 
     def prompt(self, question: Any, member: str | None) -> list[int]:
-        found = [own for name, own in self.source.members.items() if own.has_prompts and member in (None, name)]
+        members = self.source.members
+        found = [name for name in members if members[name].has_prompts and member in (None, name)]
         if len(found) != 1:
             problem = f"prompt() needs one QA or Chat source and finds {len(found)}."
             raise ConfigError(f"{problem} In a Mix, name it with source=.")
-        return found[0].prompt_ids(question, self.context)
+        conventions = self._data.conventions if self._data else conventions_for(self.context, self._held_state)
+        return members[found[0]].prompt_ids(
+            question, dataclasses.replace(self.context, conventions=conventions[found[0]])
+        )
 
     # The loaders
 
@@ -102,7 +125,7 @@ class Feed:
         from lm_datamodule.loading.loader import EvalLoader
 
         self._check_has(split)
-        self._loaders.add(loader := EvalLoader(self.data, split, self.batch_size, predicting))
+        self._loaders.add(loader := EvalLoader(self.eval_data, split, self.batch_size, predicting))
         return loader
 
     def prompt_loader(self, split: Split) -> "PromptLoader":
@@ -111,7 +134,7 @@ class Feed:
         if split not in SPLITS:
             raise ConfigError(f"There is no split called {brief(split)}. {suggest(split, SPLITS)}")
         self._check_has(split)
-        return PromptLoader(self.data, split, self.batch_size)
+        return PromptLoader(self.eval_data, split, self.batch_size)
 
     def close_loaders(self, training_too: bool = True) -> None:
         """End their worker processes."""
@@ -162,7 +185,7 @@ class Feed:
 
     def start_over(self, start: Cursor = START) -> None:
         """A new run from the first row, whatever state was held. `start` may carry a step and an epoch."""
-        self._replace_run(new_run(self._data_to_train_on(), start))
+        self._replace_run(new_run(self._data_to_train_on(None), start))
 
     def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> Loop:
         """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.course`."""
@@ -186,15 +209,19 @@ class Feed:
         state = copy.deepcopy(current_state(state))
         if self._run is None:
             self._held_state = state
+            self._data, self._eval_data = self._data and self.data_for(state), None
         else:
             self._restore(state)
 
-    def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
-        """A model can be evaluated on any data with its vocabulary.
+    def evaluate_as(self, state: Mapping[str, Any] | None) -> None:
+        """Evaluate on the splits of the run that this checkpoint's state is from. None goes back to this feed's own."""
+        saved = None if state is None else current_state(state)
+        self.check_evaluable(saved)
+        self._eval_data = None if saved is None else self.data_for(saved)
 
-        `state` comes from the model's checkpoint. By default it is the one that is held.
-        """
-        saved = self._held_state if state is None else current_state(state)
+    def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
+        """A model can be evaluated on any data with its vocabulary. By default `state` is the one that is held."""
+        saved = state or self._held_state
         if saved is not None and not self.vocabulary.agrees_with(*vocabulary_in(saved)):
             change = vocabulary_change(saved["vocabulary"], self.vocabulary)
             raise ResumeError(
@@ -208,7 +235,7 @@ class Feed:
             raise ConfigError(f"There is no {split} split. {fix}")
 
     def _restore(self, state: Mapping[str, Any]) -> None:
-        run = restored_run(state, self._data_to_train_on(), self.may_restart)
+        run = restored_run(state, self._data_to_train_on(state), self.may_restart)
         refuse_missed_skips(run, self.options.skips)
         self._replace_run(run)
 
@@ -222,8 +249,10 @@ class Feed:
     def _replace_run(self, run: Run) -> None:
         if self._run is not None:
             self._run.end_loop()
-        self._run, self._held_state = run, None
+        self._run, self._data = run, run.data
+        self._held_state = self._eval_data = None
 
-    def _data_to_train_on(self) -> OpenData:
-        check_room(self.data.splits("train"), self.context.cache, self.options.cache_bytes)
-        return self.data
+    def _data_to_train_on(self, state: Mapping[str, Any] | None) -> OpenData:
+        data = self.data_for(state)
+        check_room(data.splits("train"), self.context.cache, self.options.cache_bytes)
+        return data

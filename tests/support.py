@@ -17,6 +17,10 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2_EOS = 50256
 BYTE_SPECIALS = {"<|endoftext|>": 256, "<sep>": 257, "<pad>": 258, "<end>": 259}
 EOS, SEP, PAD, END = BYTE_SPECIALS.values()
+PLAIN_CHAT = (
+    "{% for m in messages %}<sep>{{ m.role[0] }}{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<sep>a{% endif %}"
+)
 
 
 def write(name, content):

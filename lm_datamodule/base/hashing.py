@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,13 +29,14 @@ def order_key(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
-def text_hash(text: str) -> int:
-    """Of a text's first characters. It decides the split."""
-    return xxhash.xxh3_64_intdigest(text[:HASHED_CHARS].encode())
+def byte_hashes(values: Iterable[Any]) -> Iterator[int]:
+    return map(xxhash.xxh3_64_intdigest, values)
 
 
-def text_hashes(texts: Iterable[str]) -> Array:
-    return np.fromiter(map(text_hash, texts), np.uint64)
+def text_hashes(texts: Iterable[str], chars: int = HASHED_CHARS) -> Array:
+    """Hash the first characters of each text. The hash of a split key decides its split."""
+    heads = map(operator.itemgetter(slice(chars)), texts)
+    return np.fromiter(byte_hashes(map(str.encode, heads)), np.uint64)
 
 
 class Checksum(NamedTuple):

@@ -17,7 +17,7 @@ from lm_datamodule.base.storage import stat
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
 from lm_datamodule.cache.memo import DRAFT, Memo, read_json, write_json
 
-LAYOUT = 7
+LAYOUT = 8
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
 COPY = ".lm-datamodule.shard"
 """How the name of a remote shard's copy ends."""

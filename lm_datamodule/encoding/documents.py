@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
-from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
+from lm_datamodule.base.hashing import HASHED_CHARS
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
+from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, joined_fields, key_arrays, longest_fields, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
-from lm_datamodule.reading.columns import Columns
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.file_input import FileInput, after_line_end
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.template import Template
@@ -33,8 +34,10 @@ class _Read(NamedTuple):
     """Whether EOS follows each."""
     continued: bool = False
     """The first text goes on with a document that began earlier."""
+    table: Table | None = None
+    """The rows that the texts are of, unless they are whole files."""
     unmarked: list[str] | None = None
-    """What the splits hash, where the texts have marks for a template's special tokens."""
+    """The texts as a user would write them, where they have marks for a template's special tokens."""
 
 
 @dataclass
@@ -42,13 +45,39 @@ class _Texts:
     """Texts for one call of the tokenizer, each with its line, its part of the job, and whether EOS follows it."""
 
     texts: list[str] = field(default_factory=list)
-    unmarked: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     origins: list[int] = field(default_factory=list)
     eos: list[bool] = field(default_factory=list)
+    record_ids: list[int] = field(default_factory=list)
+    split_by: list[str] = field(default_factory=list)
+    fields: list[tuple[str, ...]] = field(default_factory=list)
+    """With a template: each text's fields. `unmarked` is then filled too."""
+    unmarked: list[str] = field(default_factory=list)
     continued: bool = False
     marked: bool = False
     size: int = 0
+
+    def add(self, read: _Read, origin: int, has_template: bool) -> None:
+        texts, table = read.texts, read.table
+        self.continued |= read.continued
+        self.marked |= read.unmarked is not None
+        self.texts += texts
+        self.lines += read.lines
+        self.origins += [origin] * len(texts)
+        self.eos += [read.eos] * len(texts)
+        self.record_ids += [0] if table is None else table.record_ids
+        if table is not None and table.split_by is not None:
+            self.split_by += table.split_by
+        if has_template:
+            self.fields += zip(texts) if table is None else zip(*table.values)
+            self.unmarked += read.unmarked or texts
+        self.size += sum(map(len, texts)) + 16 * len(texts)
+
+    def keys(self) -> dict[str, Array]:
+        keys = longest_fields(self.fields) or self.texts
+        contents = joined_fields(self.fields) if self.fields else None
+        flags = SHORT_KEY | SHORT_TEXT
+        return key_arrays(keys, contents, self.record_ids, self.split_by or None, self.unmarked or None, flags)
 
 
 @dataclass(frozen=True)
@@ -97,30 +126,25 @@ class DocumentEncoder(TextEncoder):
         added = used.sum(1)
         starts = edges[:-1] + np.cumsum(added) - added
         lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
-        out.add(tokens, starts[opens], lines, origins, hashes=text_hashes(batch.unmarked)[opens])
+        out.add(tokens, starts[opens], lines, origins, **taken(batch.keys(), opens))
 
     def _batches(self, job: Sequence[Part]) -> Iterator[_Texts]:
         """Small files share a batch, so that every core has work."""
         batch = _Texts()
         for origin, part in enumerate(job):
-            for texts, lines, eos, continued, unmarked in self._read(part):
-                if batch.texts and (continued or batch.size >= _BATCH_CHARS):
+            for read in self._read(part):
+                if batch.texts and (read.continued or batch.size >= _BATCH_CHARS):
                     yield batch
                     batch = _Texts()
-                batch.continued |= continued
-                batch.marked |= unmarked is not None
-                batch.texts += texts
-                batch.unmarked += unmarked or texts
-                batch.lines += lines
-                batch.origins += [origin] * len(texts)
-                batch.eos += [eos] * len(texts)
-                batch.size += sum(map(len, texts)) + 16 * len(texts)
+                batch.add(read, origin, has_template=self.template is not None)
         if batch.texts:
             yield batch
 
     def _read(self, part: Part) -> Iterator[_Read]:
-        if isinstance(part.input, FileInput) and not part.input.has_rows and part.input.rules.filters is None:
-            return part.guarded(self._read_plain(part, part.input))
+        input = part.input
+        needs_columns = input.rules.filters is not None or input.rules.split_by is not None
+        if isinstance(input, FileInput) and not input.has_rows and not needs_columns:
+            return part.guarded(self._read_plain(part, input))
         return self._read_rows(part)
 
     def _read_rows(self, part: Part) -> Iterator[_Read]:
@@ -128,14 +152,15 @@ class DocumentEncoder(TextEncoder):
         template = None if self.template is None or is_plain else Template.parse(self.template)
         marked = template and template.with_literals(self.tokenizer.mark)
         spellings = self.tokenizer.spellings(self.allowed)
-        for lines, values in part.tables(Columns(["text"]) if is_plain else self.columns):
+        for table in part.tables(Columns(["text"]) if is_plain else self.columns):
+            lines, values = table.lines, table.values
             spellings.tally(values, part.tally)
             if template is None or marked is None:
                 part.tally.counts["empty"] += values[0].count("")
-                yield _Read(values[0], lines, self.append_eos)
+                yield _Read(values[0], lines, self.append_eos, table=table)
             else:
                 unmarked = None if marked == template else template.fill(values)
-                yield _Read(marked.fill(values), lines, self.append_eos, unmarked=unmarked)
+                yield _Read(marked.fill(values), lines, self.append_eos, table=table, unmarked=unmarked)
 
     def _read_plain(self, part: Part, input: FileInput) -> Iterator[_Read]:
         spellings, is_counted = self.tokenizer.spellings(self.allowed), False

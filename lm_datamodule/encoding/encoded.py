@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from lm_datamodule.base.arrays import edges_of
+from lm_datamodule.base.arrays import Ints, edges_of
 from lm_datamodule.base.hashing import Checksum, content_key
 from lm_datamodule.cache.entry import Arrays, Entry
 from lm_datamodule.cache.store import Cache
@@ -18,6 +19,7 @@ from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
 from lm_datamodule.encoding.findings import Findings, lines_before
 from lm_datamodule.encoding.jobs import Runner, encode_missing
+from lm_datamodule.encoding.keys import KEY_ARRAYS
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.file_input import FileInput
@@ -35,8 +37,8 @@ class Encoded:
         kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
         self._jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
         inputs = [part.input for job in self._jobs for part in job if not part.index or part.is_streamed]
-        self._cache, self._inputs = cache, [input for input in inputs if input.name not in bad] if bad else inputs
-        self.contents = [(input.name, input.digest) for input in self._inputs if input.size]
+        self._cache = cache
+        self.contents = [(input.name, input.digest) for input in inputs if input.size and input.name not in bad]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
         self._document_edges = edges_of([entry.count("starts") for entry in self._entries])
         self.documents = int(self._document_edges[-1])
@@ -55,21 +57,40 @@ class Encoded:
         return encoded
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "index" or not isinstance(value, dict)}
+        """Arrays that are only in memory are made again, and not pickled."""
+        in_memory = [name for name in ("index", "keys") if isinstance(vars(self).get(name), dict)]
+        return {name: value for name, value in vars(self).items() if name not in in_memory}
 
     @cached_property
     def index(self) -> Arrays:
+        if not self.documents:
+            return {"starts": np.empty(0, np.int64)}
+        return self._joined("index", lambda name: name not in ("tokens", "lines", "origins", *KEY_ARRAYS))
+
+    @cached_property
+    def keys(self) -> Arrays:
+        """The arrays that `encoding.keys` describes, apart from "hashes". And each document's "origins" in its job."""
+        return self._joined("keys", lambda name: name in ("origins", *KEY_ARRAYS))
+
+    def _joined(self, kind: str, is_wanted: Callable[[str], bool]) -> Arrays:
         def chunks() -> Iterator[Arrays]:
             for entry, first in zip(self._entries, self._token_edges):
                 if entry.count("starts"):
-                    arrays = {name: entry.load(name) for name in entry if name not in ("tokens", "lines", "origins")}
-                    yield arrays | {"starts": arrays["starts"] + first}
+                    arrays = {name: entry.load(name) for name in entry if is_wanted(name)}
+                    yield arrays | ({"starts": arrays["starts"] + first} if "starts" in arrays else {})
 
-        if not self.documents:
-            return {"starts": np.empty(0, np.int64)}
         if len(self._entries) == 1:
             return self._entries[0]
-        return self._cache.derive("index", self.key, chunks, keep=self.is_large)
+        return self._cache.derive(kind, self.key, chunks, keep=self.is_large)
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for job in self._jobs for part in job]
+
+    def parts_of(self, documents: Ints) -> Ints:
+        """For each of these documents, the place in `parts` of the part that it was read from."""
+        jobs = self._document_edges.searchsorted(documents, "right") - 1
+        return edges_of(list(map(len, self._jobs)))[jobs] + self.keys["origins"][documents]
 
     @property
     def rows_read(self) -> int:
@@ -82,11 +103,23 @@ class Encoded:
         parts = ([Checksum(*entry.manifest["checksums"][name]) for entry in self._entries] for name in CHECKED_ARRAYS)
         return content_key([list(functools.reduce(Checksum.followed_by, own, Checksum())) for own in parts])
 
-    def tables(self, columns: Columns) -> Iterator[Table]:
-        """The rows that it was encoded from, read again."""
-        for input in self._inputs:
-            yield from Part(input).tables(columns)
-            input.check_unchanged()
+    def tables(self, columns: Columns, documents: Ints) -> Iterator[Table]:
+        """Read again the rows that these documents were encoded from. `documents` ascend, and has one for each row."""
+        if not len(documents):
+            return
+        parts, record_ids = self.parts, self.keys["record_ids"][documents]
+        numbers, firsts = np.unique(self.parts_of(documents), return_index=True)
+        for number, ids in zip(numbers.tolist(), np.split(record_ids, firsts[1:])):
+            part, wanted = parts[number], Counter(ids.tolist())  # equal lines have one id, and the first of them count
+            for table in Part(part.input, part.index, part.count).tables(columns):
+                kept = []
+                for row, record_id in enumerate(table.record_ids):
+                    if wanted[record_id]:
+                        wanted[record_id] -= 1
+                        kept.append(row)
+                if kept:
+                    yield table.take(kept)
+            part.input.check_unchanged()
 
     def places(self, start: int, stop: int) -> list[Place]:
         starts = self.index["starts"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.hashing import Checksum
-from lm_datamodule.cache.entry import Entry, Writer
+from lm_datamodule.cache.entry import Arrays, Entry, Writer
 from lm_datamodule.reading.inputs import Part
 
 CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
@@ -73,16 +73,19 @@ class DocumentWriter:
         self.add(tokens, np.zeros(documents, np.int64), np.ones(documents), origin)
 
     def add_examples(
-        self, examples: EncodedExamples, lines: Any, origin: int, hashes: Any, are_empty: Any, opens_row: Any = None
+        self, examples: EncodedExamples, lines: Any, origin: int, keys: Arrays, are_empty: Any, opens_row: Any = None
     ) -> None:
-        """`are_empty` is for each span. `opens_row` is for sources that make several examples of one row of a table."""
+        """`keys` are those of `key_arrays`, for each example. `are_empty` is for each span.
+
+        `opens_row` is for sources that make several examples of one row of a table.
+        """
         tokens, edges, counts, starts, stops = examples
         self.add(
             tokens,
             edges[:-1],
             lines,
             origin,
-            hashes=np.asarray(hashes, np.uint64),
+            **keys,
             span_counts=counts.astype(np.int32),
             span_starts=starts.astype(np.int32),
             span_stops=stops.astype(np.int32),

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
 from lm_datamodule.encoding.chats.messages import BadChat
 from lm_datamodule.encoding.chats.pair_rows import TextPair, is_text, is_two_texts, sides_in, texts_in
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
+from lm_datamodule.encoding.keys import joined_fields, key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Table
@@ -34,7 +34,8 @@ class PairEncoder(TextEncoder):
 
     @property
     def options(self) -> dict[str, Any]:
-        return self._options("pairs", rows=vars(self.chat_columns), template=self.templates and self.templates.key)
+        template = self.templates and self.templates.cache_key
+        return self._options("pairs", rows=vars(self.chat_columns), template=template)
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         chats = self.templates and ChatEncoder(
@@ -61,13 +62,13 @@ class PairEncoder(TextEncoder):
                     yield "two texts" if is_so else usual, (origin, table.take(list(numbers)))
 
     def _encode_texts(self, table: Table, part: Part, origin: int, out: DocumentWriter) -> None:
-        pairs, lines = list[TextPair](), []
-        for line, row in zip(table.lines, self.chat_columns.rows(table)):
+        pairs, kept = list[TextPair](), []
+        for number, row in enumerate(self.chat_columns.rows(table)):
             try:
                 pairs.append(texts_in(row, self.chat_columns))
-                lines += [line, line]
+                kept.append(number)
             except BadChat as error:
-                part.reject(LineError(line, str(error)))
+                part.reject(LineError(table.lines[number], str(error)))
         if not pairs:
             return
         sides = [side for pair in pairs for side in pair[1:]]
@@ -87,7 +88,10 @@ class PairEncoder(TextEncoder):
             examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
             part.tally.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
-        out.add_examples(examples, lines, origin, text_hashes(prompts).repeat(2), are_empty, [True, False] * len(pairs))
+        table, of_pair = table.take(kept), np.arange(len(pairs)).repeat(2)
+        contents = joined_fields(zip(prompts, sides[::2], sides[1::2]))
+        keys = taken(key_arrays(prompts, contents, table.record_ids, table.split_by, rendered=prompts), of_pair)
+        out.add_examples(examples, np.repeat(table.lines, 2), origin, keys, are_empty, [True, False] * len(pairs))
 
     def _two_texts(self, sides: list[str]) -> EncodedExamples:
         """Loss starts at the first token that differs. Two texts that are the same have none."""

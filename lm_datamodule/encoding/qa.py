@@ -1,7 +1,6 @@
 """Questions and answers to examples: documents with spans of targets."""
 
 import operator
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,9 +10,9 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.base.hashing import text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
+from lm_datamodule.encoding.keys import joined_fields, key_arrays, longest_fields
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
@@ -62,16 +61,11 @@ class QAEncoder(TextEncoder):
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def prompts(self, tables: Iterable[Table], wanted: Counter[int]) -> Iterator[tuple[list[int], str]]:
-        """The prompt and the answer of each row. `wanted` says how many rows to take of each hash, and is used up."""
+    def prompts(self, tables: Iterable[Table]) -> Iterator[tuple[list[int], str]]:
+        """The prompt and the answer of each row."""
         for table in tables:
-            numbers = []
-            for number, (hash, *row) in enumerate(zip(_hashes(table.values[:-1]).tolist(), *table.values)):
-                if wanted[hash] and any(row):
-                    wanted[hash] -= 1
-                    numbers.append(number)
-            *fields, answers = table.take(numbers).values
-            yield from zip(self.prompt_ids(fields), answers) if answers else ()
+            *fields, answers = table.values
+            yield from zip(self.prompt_ids(fields), answers)
 
     def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:
         """For each row, the ids that have no loss before an answer that begins with a letter."""
@@ -80,10 +74,10 @@ class QAEncoder(TextEncoder):
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         with prefetch(self._read(job), lambda item: item[1].size) as tables:
-            for origin, (lines, values) in tables:
-                *fields, answers = values
-                hashes, are_empty = _hashes(fields), list(map(operator.not_, answers))
-                out.add_examples(self.examples(fields, answers), lines, origin, hashes, are_empty)
+            for origin, table in tables:
+                *fields, answers = table.values
+                are_empty = list(map(operator.not_, answers))
+                out.add_examples(self.examples(fields, answers), table.lines, origin, _keys(table), are_empty)
 
     def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table]]:
         spellings = self.tokenizer.spellings(self.allowed)
@@ -128,8 +122,12 @@ class QAEncoder(TextEncoder):
         return marked.fill(fields), marked != template
 
 
-def _hashes(fields: Sequence[list[str]]) -> Array:
-    return text_hashes(map("\0".join, zip(*fields)))
+def _keys(table: Table) -> dict[str, Array]:
+    fields, contents = table.values[:-1], joined_fields(zip(*table.values))
+    if len(fields) == 1:
+        return key_arrays(fields[0], contents, table.record_ids, table.split_by)
+    keys, rendered = longest_fields(zip(*fields)), joined_fields(zip(*fields))
+    return key_arrays(keys, contents, table.record_ids, table.split_by, rendered)
 
 
 def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:

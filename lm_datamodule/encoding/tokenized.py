@@ -1,19 +1,18 @@
 """Rows of ids and masks to examples, with no tokenizer."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-import xxhash
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of, id_dtype
 from lm_datamodule.base.errors import brief
-from lm_datamodule.base.hashing import HASHED_CHARS
+from lm_datamodule.base.hashing import HASHED_CHARS, byte_hashes
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
-from lm_datamodule.reading.columns import Columns
+from lm_datamodule.encoding.keys import SHORT_IDS, SHORT_KEY, with_record_keys
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError
 
@@ -49,8 +48,8 @@ class TokenizedEncoder:
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             for table in part.tables(self.columns):
-                rows, lines = [], []
-                for line, *values in zip(table.lines, *table.values):
+                rows, numbers = [], []
+                for number, (line, *values) in enumerate(zip(table.lines, *table.values)):
                     try:
                         row = self._row(values, line)
                     except LineError as error:
@@ -58,9 +57,9 @@ class TokenizedEncoder:
                         continue
                     part.tally.counts["empty"] += not row.lengths
                     rows.append(row)
-                    lines += [line] * len(row.lengths)
-                if lines:
-                    self._write(rows, lines, origin, out)
+                    numbers += [number] * len(row.lengths)
+                if numbers:
+                    self._write(rows, table._replace(values=[]).take(numbers), origin, out)
 
     def _row(self, values: list[Any], line: int) -> _Row:
         given = {name: _numbers(own, name, line) for name, own in zip(self.columns.names, values) if own is not None}
@@ -85,23 +84,43 @@ class TokenizedEncoder:
         sizes = [len(ids)] if lengths is None else lengths.tolist()
         return _Row(ids, _has_loss(ids, given, line), [size for size in sizes if size])
 
-    def _write(self, rows: list[_Row], lines: list[int], origin: int, out: DocumentWriter) -> None:
+    def _write(self, rows: list[_Row], table: Table, origin: int, out: DocumentWriter) -> None:
+        """`table` has a row for each example."""
         ids = np.concatenate([row.ids for row in rows]).astype("<u4")
         edges = edges_of([length for row in rows for length in row.lengths])
         has_loss = np.concatenate([row.has_loss for row in rows])
         has_loss[edges[:-1]] = False  # nothing comes before an example's first token, so no span crosses an edge
         starts, stops = np.flatnonzero(np.diff(has_loss, prepend=False, append=False)).reshape(-1, 2).T
         owners = edges.searchsorted(starts, "right") - 1
-        heads = (ids[start : min(stop, start + HASHED_CHARS)] for start, stop in itertools.pairwise(edges))
         examples = EncodedExamples(
             ids.astype(id_dtype(self.id_limit)),
             edges,
-            np.bincount(owners, minlength=len(lines)),
+            np.bincount(owners, minlength=len(table.lines)),
             starts - edges[owners],
             stops - edges[owners],
         )
-        hashes = [xxhash.xxh3_64_intdigest(head.data) for head in heads]
-        out.add_examples(examples, lines, origin, hashes, are_empty=[False] * len(starts))
+        keys = with_record_keys(_keys(ids, examples), table.record_ids, table.split_by)
+        out.add_examples(examples, table.lines, origin, keys, are_empty=[False] * len(starts))
+
+
+def _keys(ids: Array, examples: EncodedExamples) -> dict[str, Array]:
+    """An example's split key is its prompt: the ids before its first target. With no such prompt, it is all its ids."""
+    lengths, has_target = np.diff(examples.edges), examples.span_counts > 0
+    key_lengths = lengths.copy()
+    key_lengths[has_target] = examples.span_starts[edges_of(examples.span_counts)[:-1][has_target]]
+    key_lengths = np.where(key_lengths > 1, key_lengths, lengths)
+
+    def hashes(counts: Ints) -> Array:
+        heads = (ids[start : start + count] for start, count in zip(examples.edges.tolist(), counts.tolist()))
+        return np.fromiter(byte_hashes(heads), np.uint64)
+
+    contents = hashes(lengths)
+    return {
+        "hashes": hashes(key_lengths),
+        "key_flags": (key_lengths < SHORT_IDS) * np.uint8(SHORT_KEY),
+        "contents": contents,
+        "rendered": contents if lengths.max() <= HASHED_CHARS else hashes(np.minimum(lengths, HASHED_CHARS)),
+    }
 
 
 def _numbers(value: Any, name: str, line: int) -> Ints:

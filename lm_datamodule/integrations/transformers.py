@@ -179,9 +179,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         if not isinstance(split := eval_dataset or "val", str) or split not in ("val", "test"):
             raise ConfigError('TransformersTrainer evaluates the splits of its data. Pass "val", "test" or nothing.')
         loader, placement = self.feed.eval_loader(split), self.placement
-        return _Batches(
-            loader.plan(placement.ranks).length, range(loader.order.count), lambda: loader.batches(placement)
-        )
+        return _Batches(loader.plan(placement.ranks).length, range(loader.count), lambda: loader.batches(placement))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, str):

@@ -32,7 +32,7 @@ class Loader:
     def __init__(self, data: OpenData, rows: Mapping[int, Rows], batch_size: int, is_streamed: bool = False) -> None:
         """`rows` go by the number of parts that each is divided into."""
         self.batch_size = batch_size
-        self._data, self._rows = data, rows
+        self.data, self._rows = data, rows
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
         self._prefers_thread = batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS and not data.has_masks
         # A stream is bound by encoding, so workers would gain nothing. The thread does the waiting for it.
@@ -58,16 +58,16 @@ class Loader:
 
     def _block_batches(self, batch_size: int, parts: int = 1) -> int:
         tokens = BLOCK_TOKENS
-        if self._data.has_masks:  # masks take room too, and so do positions and document numbers
-            tokens //= 4 if self._data.context.keeps_documents_apart else 2
+        if self.data.has_masks:  # masks take room too, and so do positions and document numbers
+            tokens //= 4 if self.data.context.keeps_documents_apart else 2
         if self._worker_count:  # their buffers are shared memory, of which containers have little
             tokens //= 2
         else:
             if self._prefers_thread:  # each short call on that thread costs a wait for the GIL
                 tokens *= 2
-            if len(self._data.members) > 1:  # each is gathered on its own, and its calls should stay long
+            if len(self.data.members) > 1:  # each is gathered on its own, and its calls should stay long
                 tokens *= 2
-        return max(1, tokens * parts // (batch_size * self._data.row_tokens))
+        return max(1, tokens * parts // (batch_size * self.data.row_tokens))
 
     def _hand_out(
         self, requests: Iterator[BlockRequest], size: int, placement: Placement, counter: BatchCounter
@@ -82,10 +82,10 @@ class Loader:
         return True
 
     def _spec(self, placement: Placement) -> BatchSpec:
-        options = self._data.options
+        options = self.data.options
         pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
         return BatchSpec(
-            options.batch_format, self._data.source.is_padded, options.trim_padding, pin, self._data.source.is_paired
+            options.batch_format, self.data.source.is_padded, options.trim_padding, pin, self.data.source.is_paired
         )
 
     def _batches_by_block(
@@ -136,6 +136,7 @@ class EvalLoader(Loader):
         super().__init__(data, {1: data.rows(split)}, batch_size)
         self._split, self._predicting = split, predicting
         self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
+        self.count = self.order.count
 
     def plan(self, ranks: int) -> EvalPlan:
         return EvalPlan(
@@ -145,7 +146,7 @@ class EvalLoader(Loader):
             self.batch_size,
             ranks,
             self._predicting,
-            self._data.source.is_paired,
+            self.data.source.is_paired,
         )
 
     def batches(self, placement: Placement) -> Iterator[Any]:

@@ -23,7 +23,7 @@ class PromptLoader:
             (np.array(ids, np.int32), reference, number)
             for number, (name, member) in enumerate(data.source.members.items())
             if member.has_prompts and split in data.members[name].splits
-            for ids, reference in member.prompts(data.members[name].splits[split], data.context)
+            for ids, reference in member.prompts(data.members[name].splits[split], data.context_of(name))
         ]
         if not self._examples:
             raise ConfigError(f"prompt_dataloader() needs a QA or Chat source with examples in its {split} split.")

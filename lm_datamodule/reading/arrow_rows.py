@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -59,6 +59,9 @@ class _Batch:
 
     def take(self, numbers: list[int]) -> "_Batch":
         return replace(self, batch=self.batch.take(pa.array(numbers, pa.int32())))
+
+    def ids(self, lines: Sequence[int]) -> Sequence[int]:
+        return lines
 
 
 def _is_numbers(array: Any) -> bool:

@@ -33,6 +33,13 @@ class Table(NamedTuple):
 
     lines: Sequence[int]
     values: list[list[Any]]
+    record_ids: Sequence[int]
+    """What each row is known by in its file, whichever columns are read and however the file is divided.
+
+    Plain text has 0 here, and is known by its text.
+    """
+    split_by: list[str] | None = None
+    """Each row's value in the column that the option of this name gives."""
 
     @property
     def size(self) -> int:
@@ -40,7 +47,11 @@ class Table(NamedTuple):
         return sum(sum(map(len, column)) + 64 * len(column) for column in self.values)
 
     def take(self, numbers: Sequence[int]) -> "Table":
-        return Table([self.lines[i] for i in numbers], [[column[i] for i in numbers] for column in self.values])
+        def taken(column: Sequence[Any]) -> list[Any]:
+            return [column[number] for number in numbers]
+
+        split_by = None if self.split_by is None else taken(self.split_by)
+        return Table(taken(self.lines), list(map(taken, self.values)), taken(self.record_ids), split_by)
 
 
 class Records(Protocol):
@@ -53,6 +64,9 @@ class Records(Protocol):
         """The columns of one row."""
 
     def take(self, numbers: list[int]) -> Self: ...
+
+    def ids(self, lines: Sequence[int]) -> Sequence[int]:
+        """See `Table.record_ids`. `lines` are those of these rows."""
 
 
 def match(name: str, keys: Iterable[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,9 @@ class _Cells:
 
     def take(self, numbers: list[int]) -> "_Cells":
         return _Cells(self.header, [self.rows[number] for number in numbers])
+
+    def ids(self, lines: Sequence[int]) -> Sequence[int]:
+        return lines
 
 
 class _Lines:

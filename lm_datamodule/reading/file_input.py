@@ -125,11 +125,9 @@ class FileInput:
                 self.utf8(part, after_blank_line if by_paragraph else after_line_end), picker, by_paragraph
             )
         chunks = self.utf8(part, after_line_end)
-        return (
-            jsonl_tables(chunks, picker)
-            if self.format in ("jsonl", "json")
-            else csv_tables(chunks, picker, self.format)
-        )
+        if self.format in ("jsonl", "json"):
+            return jsonl_tables(chunks, picker, is_named_json=self.format == "json")
+        return csv_tables(chunks, picker, self.format)
 
     def utf8(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         """For readers that decode a line at a time, so that a bad byte spoils only its own row."""

@@ -9,6 +9,7 @@ from typing import Any
 import orjson
 
 from lm_datamodule.base.errors import brief
+from lm_datamodule.base.hashing import byte_hashes
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.json_document import json_rows, not_json
@@ -27,6 +28,8 @@ class Objects:
     """Each row's JSON, if orjson parsed it and so lost the spelling of its numbers."""
     spelt_columns: Sequence[str] = ()
     """Those in which the spelling matters: all but the columns of filters."""
+    ordinals: Sequence[int] = ()
+    """Each row's number in a JSON file, which may have all its rows on one line."""
 
     def values(self, name: str) -> list[Any]:
         try:
@@ -43,7 +46,12 @@ class Objects:
 
     def take(self, numbers: list[int]) -> "Objects":
         sources = self.sources and [self.sources[i] for i in numbers]
-        return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns)
+        ordinals = self.ordinals and [self.ordinals[i] for i in numbers]
+        return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns, ordinals)
+
+    def ids(self, lines: Sequence[int]) -> Sequence[int]:
+        """A row of JSONL is known by the hash of its line, since a piece of a stream cannot count the lines before."""
+        return self.ordinals or list(byte_hashes(self.sources)) or [0] * len(lines)
 
     @cached_property
     def _shapes(self) -> tuple[list[tuple[str, ...]], set[tuple[str, ...]]]:
@@ -66,8 +74,9 @@ def pick_row(row: dict[str, Any], columns: Columns) -> list[Any]:
     return [column[0] for column in Picker(columns, RowRules(), Tally()).table(Objects([row]), [0], True).values]
 
 
-def jsonl_tables(chunks: Iterator[bytes], picker: Picker) -> Iterator[Table]:
-    """`chunks` are UTF-8."""
+def jsonl_tables(chunks: Iterator[bytes], picker: Picker, is_named_json: bool) -> Iterator[Table]:
+    """`chunks` are UTF-8. The rows of a .json file get the ids that `json_tables` would give them."""
+    done = 0
     for first, lines in text.line_batches(chunks, picker.reject):
         numbers: Sequence[int] = range(first, first + len(lines))
         try:
@@ -76,12 +85,15 @@ def jsonl_tables(chunks: Iterator[bytes], picker: Picker) -> Iterator[Table]:
             parsed = {number: _parse(line, number, picker) for number, line in zip(numbers, lines)}
             numbers = [number for number, row in parsed.items() if row is not ABSENT]
             rows, lines, is_clean = [parsed[n] for n in numbers], [lines[n - first] for n in numbers], False
-        yield _table(Objects(rows, lines, picker.columns.names), numbers, picker, not is_clean)
+        ordinals = range(done + 1, (done := done + len(rows)) + 1) if is_named_json else ()
+        yield _table(Objects(rows, lines, picker.columns.names, ordinals), numbers, picker, not is_clean)
 
 
 def json_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
+    done = 0
     for lines, rows in json_rows(chunks, picker):
-        yield _table(Objects(rows), lines, picker, may_hold_surrogates=True)
+        ordinals = range(done + 1, (done := done + len(rows)) + 1)
+        yield _table(Objects(rows, ordinals=ordinals), lines, picker, may_hold_surrogates=True)
 
 
 def _parse(line: bytes, number: int, picker: Picker) -> Any:

@@ -26,6 +26,7 @@ class RowRules:
     on_error: Literal["error", "skip"] | None = None
     """None where the source has no such option."""
     is_streamed: bool = False
+    split_by: str | None = None
 
     @property
     def skips(self) -> bool:
@@ -43,7 +44,7 @@ class RowRules:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self.filters.plain() if self.filters else None, self.skips)
+        return content_key(self.filters.plain() if self.filters else None, self.skips, self.split_by)
 
     def reject(self, error: LineError, tally: Tally) -> None:
         """Raise the error of a bad row, or count the row."""
@@ -75,6 +76,9 @@ class _WithPartition:
     def take(self, numbers: list[int]) -> "_WithPartition":
         return _WithPartition(self.records.take(numbers), self.partition)
 
+    def ids(self, lines: Sequence[int]) -> Sequence[int]:
+        return self.records.ids(lines)
+
 
 class Picker:
     """Makes tables of the wanted columns from the records of one part."""
@@ -85,9 +89,10 @@ class Picker:
         """`partition` has the columns that a file's path gives, as "lang=en/" does."""
         self.columns, self._rules, self.tally, self._partition = columns, rules, tally, partition or {}
         filtered = rules.filters.columns if rules.filters else []
-        self.needed = list(dict.fromkeys([*columns.fields, *columns.required, *columns.named, *filtered]))
+        self._required = [*columns.required, *filter(None, [rules.split_by])]
+        self.needed = list(dict.fromkeys([*columns.fields, *self._required, *columns.named, *filtered]))
         """The columns that a file must have."""
-        self.unseen = [name for name in self.needed if name not in columns.required]
+        self.unseen = [name for name in self.needed if name not in self._required]
         """Those of them that a row may lack, and that no row has had so far."""
         self._first: tuple[int, list[str]] | None = None
 
@@ -119,7 +124,7 @@ class Picker:
 
     def table(self, records: Records, lines: Sequence[int], may_hold_surrogates: bool = False) -> Table:
         if not lines:
-            return Table([], [[] for _ in self.columns.names])
+            return Table([], [[] for _ in self.columns.names], [])
         self.tally.counts["rows"] += len(lines)
         records = _WithPartition(records, self._partition) if self._partition else records
         self._first = self._first or (lines[0], records.keys(0))
@@ -128,7 +133,10 @@ class Picker:
             kept = self._passing(self._rules.filters, records, lines)
             records, lines = records.take(kept), [lines[number] for number in kept]
         problems: dict[int, LineError] = {}
-        table = Table(lines, [self._column(name, records, lines, problems) for name in self.columns.names])
+        values = [_column(name, self.columns, records, lines, problems) for name in self.columns.names]
+        table = Table(lines, values, records.ids(lines))
+        if (name := self._rules.split_by) is not None:
+            table = table._replace(split_by=_column(name, Columns([name]), records, lines, problems))
         if self.columns.fields:
             self._find_empty_rows(table, problems)
         if self.columns.as_text:
@@ -149,32 +157,6 @@ class Picker:
                 kept.append(number)
         return kept
 
-    def _column(self, name: str, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[Any]:
-        """The values as the encoder takes them. Each row's first problem goes into `problems`."""
-        values, columns = records.values(name), self.columns
-        usual = {str} if columns.as_text else {str, list, dict, np.ndarray}
-        if (kinds := set(map(type, values))) <= usual:
-            return values
-        if name in columns.optional and kinds <= {type(ABSENT), type(None)}:
-            return [None] * len(values)
-        values = list(values)
-        for number, value in enumerate(values):
-            try:
-                if type(value) in usual:
-                    continue
-                if isinstance(value, Blank):
-                    values[number] = None if name in columns.optional else ""
-                elif not is_null(value):
-                    values[number] = as_text(value, name, lines[number]) if columns.as_text else value
-                elif name in columns.required:
-                    null = f'"{name}" is null. Fix or remove the row.'
-                    raise LineError(lines[number], no_column(name, records.keys(number)) if value is ABSENT else null)
-                else:
-                    values[number] = "" if name in columns.fields else None
-            except LineError as error:
-                problems.setdefault(number, error)
-        return values
-
     def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
         fields = table.values[: len(self.columns.fields)]
         if all(map(all, fields)):
@@ -190,12 +172,41 @@ class Picker:
     def _mended(self, table: Table) -> Table:
         try:
             # This is the quickest way to find a lone surrogate at any depth.
-            orjson.dumps(table.values, option=orjson.OPT_SERIALIZE_NUMPY)
+            orjson.dumps([table.values, table.split_by], option=orjson.OPT_SERIALIZE_NUMPY)
         except TypeError:
             mended = without_surrogates(table.values)
             self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))
-            return Table(table.lines, mended)
+            return table._replace(values=mended, split_by=without_surrogates(table.split_by))
         return table
+
+
+def _column(
+    name: str, columns: Columns, records: Records, lines: Sequence[int], problems: dict[int, LineError]
+) -> list[Any]:
+    """The values as the encoder takes them. Each row's first problem goes into `problems`."""
+    values = records.values(name)
+    usual = {str} if columns.as_text else {str, list, dict, np.ndarray}
+    if (kinds := set(map(type, values))) <= usual:
+        return values
+    if name in columns.optional and kinds <= {type(ABSENT), type(None)}:
+        return [None] * len(values)
+    values = list(values)
+    for number, value in enumerate(values):
+        try:
+            if type(value) in usual:
+                continue
+            if isinstance(value, Blank):
+                values[number] = None if name in columns.optional else ""
+            elif not is_null(value):
+                values[number] = as_text(value, name, lines[number]) if columns.as_text else value
+            elif name in columns.required:
+                null = f'"{name}" is null. Fix or remove the row.'
+                raise LineError(lines[number], no_column(name, records.keys(number)) if value is ABSENT else null)
+            else:
+                values[number] = "" if name in columns.fields else None
+        except LineError as error:
+            problems.setdefault(number, error)
+    return values
 
 
 def _texts_with_no_gap(table: Table) -> dict[int, LineError]:

@@ -47,8 +47,9 @@ class TracedRow:
 
 def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> list[TracedRow]:
     """With no `checkpoint`, of a new run. A run that has not begun is taken to have this `placement`."""
-    data, advice = feed.data, "Trace with the config of that run."
-    run = new_run(data) if checkpoint is None else restored_run(state_in(checkpoint), data, False, advice)
+    state = None if checkpoint is None else state_in(checkpoint)
+    data = feed.data_for(state)
+    run = new_run(data) if state is None else restored_run(state, data, False, "Trace with the config of that run.")
     layout = run.history.layout or placement.layout(feed.batch_size)
     past = run.segments_before(run.cursor)
     course = run.course(layout, None if past and past[-1].batching.step_offset else run.cursor)

@@ -1,5 +1,6 @@
 """What a checkpoint knows about its data, and what changed since."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ The key of its order is hashed from "order_name". That is its name, unless it ha
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
 _RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
-
+_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions")
 
 _ETAG_ADVICE = ", going by the server's ETags; if the tokens are the same, resume once from a copy at another path"
 
@@ -45,6 +46,7 @@ def identify(data: OpenData) -> dict[str, Identity]:
             "name": data.source.stored_name(name),
             "order_name": data.source.stored_name(name),
             "version": VERSION,
+            "conventions": dataclasses.asdict(data.conventions[name]),
             **sources[name].identity(),
             "files": _summary(train.collection.contents),
             "evidence": {
@@ -78,7 +80,8 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         common.append("the source was a Mix and is now a single one")
     for name, new in now.items():
         old, member = saved.get(new["name"], new), data.members[name]
-        is_corrected = old["version"] == 1 and member.correction is not None
+        correction = _correction(old, new, member)
+        is_corrected = correction is not None
         problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
         if problems and old["version"] == 1 and member.whole_path:
             problems = list(_changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
@@ -94,7 +97,7 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         elif is_corrected and (old["rows"] != new["rows"] or (new.get("pack") and old["tokens"] != new["tokens"])):
             counts = f"{old['tokens']:,} tokens in {old['rows']:,} rows became {new['tokens']:,} in {new['rows']:,}"
             found.corrected[name] = (
-                f"Since the checkpoint was made, {member.correction}. "
+                f"Since the checkpoint was made, {correction}. "
                 f"So {data.source.about(name, f'{counts}, and a new pass starts')}."
             )
     return found
@@ -102,7 +105,7 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
 
 def as_state_of_a_mix(state: Mapping[str, Any], data: OpenData) -> dict[str, Any]:
     """A single source's state, as if that source had been in this Mix: as the member that differs least from it."""
-    (identity,), cursor = state["sources"], state["cursor"]
+    (identity,), cursor, identities = state["sources"], state["cursor"], identify(data)
 
     def renamed(name: str) -> dict[str, Any]:
         given = cursor["lap"] * identity["rows"] + cursor["position"]
@@ -113,8 +116,8 @@ def as_state_of_a_mix(state: Mapping[str, Any], data: OpenData) -> dict[str, Any
         return {**state, "sources": ({**identity, "name": name},), "changes": (joining,)}
 
     def distance(name: str) -> tuple[bool, int, bool]:
-        problems = compare(renamed(name), data).changed.get(name, [])
-        return data.source.members[name].backend != identity["backend"], len(problems), not data.source.trains_on(name)
+        changes = list(_changed_inputs({**identity, "name": name}, identities[name], data.members[name]))
+        return data.source.members[name].backend != identity["backend"], len(changes), not data.source.trains_on(name)
 
     return renamed(min(data.members, key=distance))
 
@@ -123,8 +126,16 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
     return f"the vocabulary of the tokenizer or alphabet is another ({saved['size']} ids then, {now.size} now)"
 
 
+def _correction(old: Identity, new: Identity, member: OpenSource) -> str | None:
+    """Why the same files and options may give other tokens than they gave the release that wrote the state."""
+    if old["version"] == 1 and member.correction is not None:
+        return member.correction
+    is_date_unknown = old["version"] < 3 and new["conventions"]["today"] is not None
+    return "the date that the chat template prints has changed" if is_date_unknown else None
+
+
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
-    ignored = ("order_name", "progress", "commit", "version", "evidence", *_RESULTS, *member.idle_options)
+    ignored = (*_NO_INPUTS, *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):
         keys.remove("overlong")

@@ -40,7 +40,7 @@ class Run:
     """The only holder of the position in the training data: where the latest loop began, and its batches since."""
 
     def __init__(self, data: OpenData, history: History, schedule: Schedule, start: Cursor, status: Status) -> None:
-        self._data, self.history, self.schedule, self.status = data, history, schedule, status
+        self.data, self.history, self.schedule, self.status = data, history, schedule, status
         self._counter, self._is_cut_short = BatchCounter(), False
         self._loop_start = self._step_start = start
         self._ahead = Timeline([], start)
@@ -65,7 +65,7 @@ class Run:
 
     def after_early_end(self, cursor: Cursor) -> Cursor:
         """Where a run goes on once a trainer has ended its epoch early: in a new lap, unless it is all one epoch."""
-        return cursor.next_epoch() if self._data.options.max_tokens is None else cursor
+        return cursor.next_epoch() if self.data.options.max_tokens is None else cursor
 
     def course(self, layout: Layout, cursor: Cursor | None = None) -> Course:
         """What lies ahead in this layout. It moves nothing.
@@ -76,10 +76,10 @@ class Run:
         now, segments = self.cursor, self.history.segments
         start = cursor or now
         step_start = self._step_start_at(now) if start == now else start
-        plan = plan_of(self._data, layout, step_start.tokens)
+        plan = plan_of(self.data, layout, step_start.tokens)
         start = plan.numbered(start, segments[-1].batching if segments and self.status is Status.RESTORED else None)
         offset = 0 if cursor else (start.batches - step_start.batches - start.index) % layout.accumulate
-        return course_of(self._data, plan, Start(start, step_start.tokens, offset), self.schedule)
+        return course_of(self.data, plan, Start(start, step_start.tokens, offset), self.schedule)
 
     def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
         """Take that course. Earlier loops go stale."""
@@ -107,8 +107,8 @@ class Run:
         return past[:-1] + merged(past[-1:] + latest)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
-        vocabulary, layout = self._data.vocabulary, self.history.layout
-        skips = {step: steps for step, steps in self._data.options.skips.items() if step <= cursor.last_skip}
+        vocabulary, layout = self.data.vocabulary, self.history.layout
+        skips = {step: steps for step, steps in self.data.options.skips.items() if step <= cursor.last_skip}
         segments = self.segments_before(cursor)
         return copy.deepcopy(
             {
@@ -130,8 +130,8 @@ class Run:
 
     def _identities_at(self, cursor: Cursor) -> list[Identity]:
         given, progress = self.schedule.rows_given(cursor.consumed), {}
-        for name, member in self._data.members.items():
+        for name, member in self.data.members.items():
             if member.train.groups is not None:
                 own = member.train.groups.progress(given.get(name, 0))
-                progress[self._data.source.stored_name(name)] = {"progress": own}
+                progress[self.data.source.stored_name(name)] = {"progress": own}
         return [own | progress.get(own["name"], {}) for own in self.history.identities]

@@ -1,6 +1,6 @@
 """The data state as checkpoints store it, and the way from each earlier version to the current one.
 
-    version     2
+    version     3
     cursor      where the run stands: the fields of `Cursor`
     segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
     layouts     the fields of the `Layout` of its latest loop. Empty before the first
@@ -21,10 +21,11 @@ from typing import Any
 
 from lm_datamodule.base.errors import ResumeError
 
-VERSION = 2
+VERSION = 3
 STATE_FILE = "data_state.json"
 """What holds the state in the checkpoint folders of TransformersTrainer."""
 _KEYS = {"cursor", "changes", "sources", "vocabulary"}
+_CONVENTIONS_OF_VERSION_2 = {"split_keys": "rendered"}
 
 
 def current_state(state: Any) -> dict[str, Any]:
@@ -32,11 +33,17 @@ def current_state(state: Any) -> dict[str, Any]:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ResumeError(f"The data state has version {version}, and this release reads {VERSION}. Upgrade it.")
-    if version not in (1, 2) or not state.keys() >= _KEYS | (
-        {"legs"} if version == 1 else {"segments", "layouts", "skips"}
-    ):
+    needed = _KEYS | ({"legs"} if version == 1 else {"segments", "layouts", "skips"})
+    if version not in range(1, VERSION + 1) or not state.keys() >= needed:
         raise ResumeError("This is not a whole LMDataModule state. Pass what state_dict() returned.")
-    return _from_version_1(state) if version == 1 else dict(state)
+    state = _from_version_1(state) if version == 1 else dict(state)
+    return state if version == VERSION else _from_version_2(state)
+
+
+def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 2 had no choice of conventions, and did not store the date that a template printed."""
+    sources = tuple({**identity, "conventions": _CONVENTIONS_OF_VERSION_2} for identity in state["sources"])
+    return {**state, "version": 3, "sources": sources}
 
 
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -50,9 +50,8 @@ class Chat(ChatOptions):
         chat_columns, renderer = encoder.chat_columns, encoder.renderer()
         try:
             if isinstance(question, Mapping):
-                (row,) = chat_columns.rows(
-                    Table([0], [[value] for value in pick_row(dict(question), chat_columns.wanted)])
-                )
+                values = pick_row(dict(question), chat_columns.wanted)
+                (row,) = chat_columns.rows(Table([0], [[value] for value in values], [0]))
             else:
                 row = {"prompt": list(question) if isinstance(question, tuple) else question}
             if not (messages := chat_columns.opening(row)):
@@ -64,7 +63,7 @@ class Chat(ChatOptions):
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
         encoder = self._encoder(context)
-        return encoder.prompts(*self._read_again(opened, encoder.chat_columns.wanted))
+        return encoder.prompts(self._read_again(opened, encoder.chat_columns.wanted))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
@@ -94,4 +93,4 @@ class Chat(ChatOptions):
         tokenizer, chat_columns = context.tokenizer, self._chat_columns(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
         rule = last_replies_in if self.train_on == "last" else chats_in
-        return ChatEncoder(tokenizer, allowed, chat_columns, self._templates(tokenizer), rule)
+        return ChatEncoder(tokenizer, allowed, chat_columns, self._templates(context), rule)

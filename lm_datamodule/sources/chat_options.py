@@ -1,5 +1,6 @@
 """The options of the sources that render rows with a chat template."""
 
+import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.examples import ExampleSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
@@ -36,6 +38,18 @@ class ChatOptions(ExampleSource):
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         return context.tokenizer_vocabulary()
 
+    def conventions(self, context: OpenContext) -> Conventions:
+        """The date is that of the source's first use with this cache, so that it is not encoded again each day."""
+        settings = context.tokenizer.settings
+        texts = [
+            self.chat_template or settings["chat_template"],
+            self.chat_template or settings.get("tool_use_template"),
+        ]
+        if "today" in (self.template_options or {}) or not any("strftime_now" in (text or "") for text in texts):
+            return Conventions()
+        key = ["date of a template", texts, self.as_hparams()]
+        return Conventions(today=context.cache.memo.recall(key, lambda: datetime.date.today().isoformat()))
+
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("system", "tools", "reasoning")
 
@@ -51,10 +65,10 @@ class ChatOptions(ExampleSource):
             )
         return found
 
-    def _templates(self, tokenizer: Tokenizer) -> Templates:
+    def _templates(self, context: OpenContext) -> Templates:
+        tokenizer = context.tokenizer
         if not self._has_template(tokenizer):
             raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
         for_tools = None if self.chat_template else tokenizer.settings.get("tool_use_template")
-        return Templates(
-            self.chat_template or tokenizer.settings["chat_template"], for_tools, self.template_options or {}
-        )
+        default = self.chat_template or tokenizer.settings["chat_template"]
+        return Templates(default, for_tools, self.template_options or {}, context.conventions.today)

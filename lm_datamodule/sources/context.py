@@ -2,9 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
@@ -13,6 +13,7 @@ from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
+from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -27,37 +28,13 @@ def run_here(function: Any, items: Any) -> Iterator[Any]:
 
 
 @dataclass
-class OpenContext:
-    """What all members of a source share while they open: the options, the cache and the tokenizer."""
+class _Shared:
+    """What is made once for a DataModule, whichever of its sources asks."""
 
     source: "Source"
     options: Options
     runner: Runner = run_here
-    """Where files are hashed and encoded."""
-    hashed_bytes: int = 0
-
-    @property
-    def keeps_documents_apart(self) -> bool:
-        return self.source.keeps_documents_apart(self.options)
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        """That of all members together."""
-        return self.source.vocabulary(self)
-
-    @contextlib.contextmanager
-    def running_on(self, runner: Runner) -> Iterator[None]:
-        before, self.runner = self.runner, runner
-        try:
-            yield
-        finally:
-            self.runner = before
-
-    def may_hash(self, size: int) -> bool:
-        """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""
-        if fits := self.hashed_bytes + size <= HASHED_BYTES:
-            self.hashed_bytes += size
-        return fits
+    vocabulary: Vocabulary | None = None
 
     @cached_property
     def cache(self) -> Cache:
@@ -71,6 +48,64 @@ class OpenContext:
     def tokenizer(self) -> Tokenizer:
         chosen = "gpt2" if self.options.tokenizer is None else self.options.tokenizer
         return Tokenizer(define(chosen, self.cache), self.options.eos_token, self.cache)
+
+
+@dataclass(frozen=True)
+class OpenContext:
+    """The options, the cache, the tokenizer and a source's conventions. Copies of it share the cache and tokenizer."""
+
+    source: "Source"
+    options: Options
+    _shared: _Shared
+    conventions: Conventions = field(default_factory=Conventions)
+    hashed_sizes: list[int] = field(default_factory=list)
+    """The bytes that `may_hash` has allowed."""
+
+    @classmethod
+    def of(cls, source: "Source", options: Options) -> Self:
+        return cls(source, options, _Shared(source, options))
+
+    @property
+    def keeps_documents_apart(self) -> bool:
+        return self.source.keeps_documents_apart(self.options)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """That of all members together."""
+        shared = self._shared
+        shared.vocabulary = shared.vocabulary or shared.source.vocabulary(self)
+        return shared.vocabulary
+
+    @property
+    def runner(self) -> Runner:
+        """Where files are hashed and encoded."""
+        return self._shared.runner
+
+    @contextlib.contextmanager
+    def running_on(self, runner: Runner) -> Iterator[None]:
+        before, self._shared.runner = self.runner, runner
+        try:
+            yield
+        finally:
+            self._shared.runner = before
+
+    def may_hash(self, size: int) -> bool:
+        """Whether so many more bytes fit `HASHED_BYTES`. If so, they count as used."""
+        if fits := sum(self.hashed_sizes) + size <= HASHED_BYTES:
+            self.hashed_sizes.append(size)
+        return fits
+
+    @property
+    def cache(self) -> Cache:
+        return self._shared.cache
+
+    @property
+    def copies(self) -> Copies:
+        return self._shared.copies
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._shared.tokenizer
 
     def vocabulary_of_ids(self, vocab_size: int | None) -> Vocabulary:
         """For data that is tokenized already. A tokenizer tells of its ids only if the user named one."""

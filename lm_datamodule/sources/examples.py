@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -78,13 +77,13 @@ class ExampleSource(TableSource):
         common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
         return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
 
-    def _read_again(self, opened: OpenSplit, columns: Columns) -> tuple[Iterator[Table], Counter[int]]:
-        """The rows of a split's files, and how many of each hash are in the split. Those are always the first."""
+    def _read_again(self, opened: OpenSplit, columns: Columns) -> Iterator[Table]:
+        """The rows of a split, as its files have them."""
         assert isinstance(opened.collection, Encoded)
         index = opened.collection.index
-        own = opened.documents(index)
-        firsts = own[index["opens_row"][own]] if "opens_row" in index else own
-        return opened.collection.tables(columns), Counter(index["hashes"][firsts].tolist())
+        documents = opened.documents(index)
+        firsts = documents[index["opens_row"][documents]] if "opens_row" in index else documents
+        return opened.collection.tables(columns, firsts)
 
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:
         """Each warning starts with the first file of the splits that it is about."""
@@ -125,15 +124,16 @@ class ExampleSource(TableSource):
     ) -> OpenSplit:
         seq_len, size = context.options.seq_len, encoded.corpus.size
         fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
+        rule = self._split_rule(context)
 
         def compute() -> Iterator[Arrays]:
             index = encoded.index
-            chosen = _chosen(index, fractions, split)
+            chosen = _chosen(index, rule.hashes(encoded, fractions), fractions, split)
             spans = spans_of_chosen(index["starts"], size, chosen)
             yield {"split_starts": spans["starts"], "split_edges": spans["edges"]}
             yield from plan_examples(index, encoded.corpus, chosen, fitting)
 
-        key = [encoded.key, fractions, split, list(fitting)]
+        key = [encoded.key, rule, fractions, split, list(fitting)]
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
         if self.overlong == "error" and plan.first_overlong:
             document, length = plan.first_overlong
@@ -153,9 +153,9 @@ class ExampleSource(TableSource):
         return OpenSplit(PairRows(rows, self.lines_per_row) if self.is_paired else rows, encoded, tokens, *plan.flaws)
 
 
-def _chosen(index: Arrays, fractions: SplitFractions, split: Split) -> Array:
+def _chosen(index: Arrays, hashes: Array, fractions: SplitFractions, split: Split) -> Array:
     """Whether each document is in the split. The examples of one row of a table stay together, and count as one."""
-    hashes, span_counts = index["hashes"], index["span_counts"]
+    span_counts = index["span_counts"]
     firsts = np.flatnonzero(index["opens_row"]) if "opens_row" in index else slice(None)
     chosen = chosen_documents(hashes[firsts], fractions, split, lambda held: bool(span_counts[firsts][held].any()))
     return chosen if isinstance(firsts, slice) else chosen.repeat(np.diff(firsts, append=len(hashes)))

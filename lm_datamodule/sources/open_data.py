@@ -1,5 +1,6 @@
 """A source with all its members opened."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -11,6 +12,7 @@ from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.grouped import divided
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.leaks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
@@ -19,15 +21,21 @@ from lm_datamodule.sources.vocabulary import Vocabulary
 class OpenData:
     """Each member's rows in each split, and the order that training takes them in. It never changes."""
 
-    def __init__(self, context: OpenContext) -> None:
+    def __init__(self, context: OpenContext, conventions: Mapping[str, Conventions]) -> None:
+        """`conventions` has those of each member."""
+        context = dataclasses.replace(context, hashed_sizes=[])
         self.context, self.source, self.options = context, context.source, context.options
+        self.conventions = dict(conventions)
         if len(self.source.members) > 1:  # otherwise the tokenizer loads later, while the files are being read
             _ = self.vocabulary  # this refuses members that do not share one, before anything is encoded
         with rare_collections():
-            self.members = {name: member.open(context) for name, member in self.source.members.items()}
+            self.members = {name: member.open(self.context_of(name)) for name, member in self.source.members.items()}
         refuse_leaks(self.source, self.members)
         warn_of_unequal_splits(self.source, self.members)
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
+
+    def context_of(self, name: str) -> OpenContext:
+        return dataclasses.replace(self.context, conventions=self.conventions[name])
 
     @property
     def epoch_rows(self) -> int:

@@ -32,7 +32,7 @@ class Pairs(ChatOptions):
         tokenizer = context.tokenizer
         names = {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
         chat_columns = self._chat_columns(names | {"messages": "messages"}, required=("chosen", "rejected"))
-        templates = self._templates(tokenizer) if self._has_template(tokenizer) else None
+        templates = self._templates(context) if self._has_template(tokenizer) else None
         encoder = PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), chat_columns, templates)
         encoded, selection = self._encode(encoder, chat_columns.wanted, context)
         if 4 * encoded["train"].findings.counts["unshared"] > encoded["train"].documents:

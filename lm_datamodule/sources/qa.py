@@ -59,7 +59,7 @@ class QA(ExampleSource):
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
         encoder = self._encoder(context)
-        return encoder.prompts(*self._read_again(opened, encoder.columns))
+        return encoder.prompts(self._read_again(opened, encoder.columns))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)

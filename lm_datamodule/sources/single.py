@@ -10,6 +10,7 @@ from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.source import PositionAt, Source
 
@@ -28,6 +29,10 @@ class SingleSource(Source):
     @abstractmethod
     def open(self, context: OpenContext) -> OpenSource:
         """Find the files, encode what the cache lacks, and cut the splits into rows."""
+
+    def conventions(self, context: OpenContext) -> Conventions:
+        """Those that a new run gives it."""
+        return Conventions()
 
     def identity(self) -> dict[str, Any]:
         """What checkpoints know it by, beyond what `open` gives."""

@@ -29,6 +29,7 @@ from lm_datamodule.rows.windows import COUNTED_ROWS
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.groups import StreamGroups
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
+from lm_datamodule.sources.split_rule import SplitRule
 from lm_datamodule.sources.windowed import RowCutter
 
 # Checkpoints imply these.
@@ -55,6 +56,7 @@ class _Training:
 
     cutter: RowCutter
     cache: Cache
+    rule: SplitRule
     held_out_hashes: Array
     room: int | None
     """What `cache_limit` leaves for the groups, if it is set."""
@@ -72,7 +74,7 @@ class _Training:
     def rows(self, encoded: Encoded) -> OpenSplit:
         spans = spans_of([0], [0])
         if encoded.documents:
-            is_kept = ~np.isin(encoded.index["hashes"], self.held_out_hashes)
+            is_kept = ~np.isin(self.rule.plain_hashes(encoded), self.held_out_hashes)
             spans = spans_of_chosen(encoded.index["starts"], encoded.corpus.size, is_kept)
         return self.cutter.split(encoded, SplitTokens(encoded.corpus, spans), "train", self.cache)
 
@@ -82,6 +84,7 @@ def open_stream(
     held_out: Mapping[Split, Encoded],
     encoder: Encoder,
     cutter: RowCutter,
+    rule: SplitRule,
     context: OpenContext,
     group_size: int,
     check_first: Callable[[Encoded], None] | None,
@@ -98,8 +101,8 @@ def open_stream(
         limit = None if limit is None else limit - sum(entry.manifest["bytes"] for entry in held.values())
     group_bytes = _checked_group_bytes(pieces, group_size, limit)
     cache = BoundedCache(context.cache, limit or max(_DEFAULT_LIMIT, 8 * group_bytes))
-    hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *(own.index["hashes"] for own in held_out.values())]))
-    each_group = _Training(cutter, cache, hashes, limit, check_first)
+    hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *map(rule.plain_hashes, held_out.values())]))
+    each_group = _Training(cutter, cache, rule, hashes, limit, check_first)
     key = order_key(options.seed, "stream") if options.shuffle else None
     order = PieceOrder(training, pieces.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
     groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), total_bytes, each_group.rows, each_group.check)

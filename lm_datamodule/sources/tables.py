@@ -20,6 +20,7 @@ from lm_datamodule.reading.selection import Selection
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.opened import OpenSource
+from lm_datamodule.sources.split_rule import SplitRule
 from lm_datamodule.sources.text_files import TextFileSource
 
 _FEW_SPELLINGS = 10
@@ -39,6 +40,8 @@ class TableSource(TextFileSource):
     test_split: str | None = None
     filters: Annotated[Any, Sequence[Any] | None] = field(default=None, hash=False)
     """Keep the rows that pass all of these, such as `[["score", ">=", 3]]`."""
+    split_by: str | None = None
+    """A column, such as a repository's name. Rows with one value in it stay in one split."""
     allowed_special: Annotated[Any, Literal["all"] | Sequence[str] | None] = field(default=None, hash=False)
     """The special tokens whose spelling in the data becomes the token."""
 
@@ -49,7 +52,7 @@ class TableSource(TextFileSource):
     def identity(self) -> dict[str, Any]:
         allowed = self.allowed_special if self.allowed_special == "all" else sorted(set(self.allowed_special or ()))
         filters = self._rules.filters
-        given = {"filters": filters and filters.plain(), "allowed_special": allowed}
+        given = {"filters": filters and filters.plain(), "allowed_special": allowed, "split_by": self.split_by}
         return super().identity() | {option: value for option, value in given.items() if value}
 
     def may_validate(self, val_fraction: float) -> bool:
@@ -69,7 +72,10 @@ class TableSource(TextFileSource):
 
     @property
     def _rules(self) -> RowRules:
-        return RowRules(Filters(self.filters) if self.filters else None, self.on_error)
+        return RowRules(Filters(self.filters) if self.filters else None, self.on_error, split_by=self.split_by)
+
+    def _split_rule(self, context: OpenContext) -> SplitRule:
+        return SplitRule(self.split_by, is_rendered=context.conventions.split_keys == "rendered")
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         train = opened.train.collection

@@ -1,6 +1,7 @@
 """Tokenized text, in sliding windows or as packed documents."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -86,14 +87,16 @@ class Text(TableSource):
             announce_data_set(self.dataset, self.subset, self.revision, self.storage_options, context.cache.memo)
         encoded, selection = self._encode(encoder, encoder.columns, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
+        rule = self._split_rule(context)
+        hashes = functools.cache(lambda: rule.hashes(train, fractions))
 
         def hashed(split: Split) -> Arrays:
             def compute() -> list[Arrays]:
-                return [hashed_spans(train.index["starts"], train.corpus.size, train.index["hashes"], fractions, split)]
+                return [hashed_spans(train.index["starts"], train.corpus.size, hashes(), fractions, split)]
 
-            return context.cache.derive("split", [train.key, fractions, split], compute, keep=train.is_large)
+            return context.cache.derive("split", [train.key, rule, fractions, split], compute, keep=train.is_large)
 
-        if train.documents < _FEW_DOCUMENTS:
+        if train.documents < _FEW_DOCUMENTS and self.split_by is None:
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
@@ -123,7 +126,8 @@ class Text(TableSource):
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
         cutter, identity = self._cutter(context), self._encoding_identity(context)
-        opened = open_stream(inputs, held_out, encoder, cutter, context, self.shuffle_shards or _GROUP_PIECES, check)
+        rule, group_size = self._split_rule(context), self.shuffle_shards or _GROUP_PIECES
+        opened = open_stream(inputs, held_out, encoder, cutter, rule, context, group_size, check)
         commit = {"commit": commit_in(inputs[0].name)} if is_a_hub_name(self.dataset) else {}
         return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity | commit), selection)
 
@@ -143,7 +147,7 @@ class Text(TableSource):
 
     @property
     def _needs_tables(self) -> bool:
-        return bool(self.filters)
+        return bool(self.filters or self.split_by)
 
     @property
     def _document(self) -> Document:
@@ -158,5 +162,5 @@ class Text(TableSource):
             if any(extensions(name)[0] in TABLE_FORMATS for name in selection.as_text):
                 fix = "To read only the folder's tables, name them with a glob"
             reason = f"the files are read as plain text, such as {first}. {fix}. Or leave the option out."
-            idle |= dict.fromkeys(("column", "template", "filters"), reason)
+            idle |= dict.fromkeys(("column", "template", "filters", "split_by"), reason)
         return idle

@@ -70,12 +70,12 @@ def test_another_node_may_have_its_own_copy_of_a_file_if_it_is_the_same(corpus, 
             os.rename("ours", "data")
 
     data = LMDataModule(corpus, tokenizer=byte_tokenizer())
-    data.feed.context.runner = on_another_node
-    if content == "aaaa":
-        data.prepare_data()
-    else:
-        with pytest.raises(DataError, match="a.txt changed"):
+    with data.feed.context.running_on(on_another_node):
+        if content == "aaaa":
             data.prepare_data()
+        else:
+            with pytest.raises(DataError, match="a.txt changed"):
+                data.prepare_data()
     assert text_of(corpus) == "aaaa|bbbb|"
 
 

@@ -3,27 +3,27 @@
 That release wrote `states/v2-kinds.json`, by running this file. Each batch is stored as two hashes.
 """
 
+import datetime
 import itertools
 import json
 import os
 import tempfile
+import types
 from pathlib import Path
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
+import torch
 
 from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
 from lm_datamodule.base.hashing import content_key
-from tests.support import SMOL, byte_tokenizer, jsonl, llmc, write
+from tests.support import PLAIN_CHAT, SMOL, byte_tokenizer, jsonl, llmc, rows, spelt, write
+from tests.training import Recorder, fit, trainer
 
 STATES = Path(__file__).parent / "states/v2-kinds.json"
-TEMPLATE = (
-    "{% for m in messages %}<sep>{{ m.role[0] }}{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}<sep>a{% endif %}"
-)
-DATED = "{{ strftime_now('%d %m %Y') }}" + TEMPLATE
+DATED = "{{ strftime_now('%d %m %Y') }}" + PLAIN_CHAT
 BEFORE, AFTER = 7, 24
 """The batches of a later epoch that lie before each state, and those that are stored after it."""
 
@@ -82,7 +82,7 @@ def stream(path, **options):
 def kinds():
     """The source and the module's options of each stored run."""
     templated = Text("rows.jsonl", template="{title}: {text}")
-    chat = Chat("rows.jsonl", chat_template=TEMPLATE, pack=True)
+    chat = Chat("rows.jsonl", chat_template=PLAIN_CHAT, pack=True)
     members = {"web": stream("parts"), "chat": chat, "ids": Shards("shards")}
     later = [{"after_tokens": 2500, "weights": {"web": 1, "chat": 3, "ids": 0}}]
     plan = {"max_tokens": 40_000, "phases": [{"after_tokens": 0, "seq_len": 16}, {"after_tokens": 1500}]}
@@ -101,7 +101,7 @@ def kinds():
         "tokenized": (Tokenized("ids.jsonl"), {}),
         "text pairs": (Pairs("pairs.jsonl"), {}),
         "two texts": (Pairs("two_texts.jsonl", pack=True), {}),
-        "chat pairs": (Pairs("chat_pairs.jsonl", chat_template=TEMPLATE), {}),
+        "chat pairs": (Pairs("chat_pairs.jsonl", chat_template=PLAIN_CHAT), {}),
         "pairs by name": (Pairs("pairs.jsonl", pack=True), {"tokenizer": SMOL, "seq_len": 256}),
         "stream": (stream("parts"), {}),
         "stream with no validation": (stream("parts"), {"val_fraction": 0}),
@@ -112,7 +112,7 @@ def kinds():
         "plan": (templated, plan | {"skip": [{"step": 3, "steps": 2}]}),
         "mix": (Mix(members, weights={"web": 2, "chat": 1, "ids": 1}, phases=later), {"val_fraction": 0.02}),
         # Later releases mask, refuse or read otherwise some of the data of these.
-        "sampled replies": (Chat("sampled.jsonl", chat_template=TEMPLATE), {"val_fraction": 0.02}),
+        "sampled replies": (Chat("sampled.jsonl", chat_template=PLAIN_CHAT), {"val_fraction": 0.02}),
         "dated": (Chat("rows.jsonl", chat_template=DATED), {}),
         "card": (Text("hub"), {}),
         "subfolder": (Text("nested"), {}),
@@ -145,6 +145,10 @@ def stored(name):
     return json.loads(STATES.read_text())[name]
 
 
+def validation_of(data):
+    return content_key(hashed(data.val_dataloader()))[:6]
+
+
 @pytest.mark.filterwarnings("error:.*new pass")
 @pytest.mark.parametrize("name", list(kinds())[:-6])
 def test_a_run_goes_on_with_the_same_batches_also_through_a_second_resume(name):
@@ -154,6 +158,64 @@ def test_a_run_goes_on_with_the_same_batches_also_through_a_second_resume(name):
     found = take(data, AFTER // 2)
     again.load_state_dict(json.loads(json.dumps(data.state_dict())))
     assert hashed(found + take(again, AFTER // 2)) == case["following"]
+    assert validation_of(data) == validation_of(again) == case["validation"]
+
+
+def test_loaders_that_were_made_before_the_state_was_loaded_follow_it():
+    case, data = stored("chat"), made("chat")
+    training, validation, prompts = data.train_dataloader(), data.val_dataloader(), data.prompt_dataloader()
+    asked = rows(prompts)
+    assert content_key(hashed(validation))[:6] != case["validation"]
+    data.load_state_dict(case["state"])
+    assert hashed(itertools.islice(training, 3)) == case["following"][:3]
+    assert content_key(hashed(validation))[:6] == case["validation"]
+    assert asked != rows(prompts) == rows(data.prompt_dataloader())
+
+
+def test_a_trainer_evaluates_an_old_checkpoint_on_the_split_that_it_did_not_train_on():
+    fit(made("chat"), save="run.ckpt", max_steps=1)
+    torch.save(torch.load("run.ckpt") | {"LMDataModule": stored("chat")["state"]}, "run.ckpt")
+    trainer().validate(model := Recorder(), data := made("chat"), ckpt_path="run.ckpt", verbose=False)
+    assert validation_of(data) == stored("chat")["validation"]
+    assert model.evaluated == [batch["targets"][batch["targets"] != -100].tolist() for batch in data.val_dataloader()]
+    fit(data, max_steps=1)
+    assert validation_of(data) == validation_of(made("chat")) != stored("chat")["validation"]
+
+
+def test_a_source_that_is_added_gets_the_new_conventions_and_the_old_one_keeps_its_own():
+    case, qa = stored("chat"), QA("held.jsonl", template="{title} {question} ")
+    source = Mix({"qa": qa, "chat": kinds()["chat"][0]}, weights={"qa": 0, "chat": 1})
+    (data := made("chat", source)).load_state_dict(case["state"])
+    assert hashed(take(data, 3)) == case["following"][:3]
+    found = {identity["name"]: identity["conventions"]["split_keys"] for identity in data.state_dict()["sources"]}
+    assert found == {"chat": "rendered", "qa": "bare"}
+
+
+def on_day(monkeypatch, day):
+    class Date(datetime.date):
+        @classmethod
+        def today(cls):
+            return datetime.date.fromisoformat(day)
+
+    monkeypatch.setattr("lm_datamodule.sources.chat_options.datetime", types.SimpleNamespace(date=Date))
+
+
+def test_a_run_keeps_the_date_that_its_template_prints(monkeypatch):
+    on_day(monkeypatch, "2027-01-06")  # when the state was written, which it does not say
+    (data := made("dated")).load_state_dict(stored("dated")["state"])
+    found = take(data, AFTER // 2)
+    on_day(monkeypatch, "2031-05-05")
+    (again := made("dated", cache_dir="another node")).load_state_dict(data.state_dict())
+    assert hashed(found + take(again, AFTER // 2)) == stored("dated")["following"]
+    assert spelt(again.prompt("Hi")).startswith("06 01 2027")
+    assert spelt(made("dated", cache_dir="another node").prompt("Hi")).startswith("05 05 2031")
+
+
+def test_a_date_that_an_old_state_does_not_give_is_corrected_in_place(monkeypatch):
+    on_day(monkeypatch, "2031-05-05")
+    (data := made("dated")).load_state_dict(stored("dated")["state"])
+    targets = [hashes.split()[1] for hashes in hashed(take(data, AFTER))]
+    assert targets == [hashes.split()[1] for hashes in stored("dated")["following"]]
 
 
 if __name__ == "__main__":
@@ -164,7 +226,7 @@ if __name__ == "__main__":
         data = made(name)
         take(data, BEFORE + (0 if data.options.max_tokens else len(data.train_dataloader())))
         case = {"state": data.state_dict(), "following": hashed(take(data, AFTER))}
-        case["validation"] = content_key(hashed(data.val_dataloader()))[:6]
+        case["validation"] = validation_of(data)
         cases.append(f'"{name}": {json.dumps(case, separators=(",", ":"))}')
     with open(STATES, "x") as file:
         file.write("{\n" + ",\n".join(cases) + "\n}\n")

@@ -1,22 +1,21 @@
 """Rows of chats to examples: documents with a span of targets for each reply."""
 
-import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.forked import forked_map
-from lm_datamodule.base.hashing import text_hash
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row
 from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
+from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import Part
@@ -32,7 +31,7 @@ class Rendered:
 
     texts: MarkedTexts = field(default_factory=MarkedTexts)
     lines: list[int] = field(default_factory=list)
-    hashes: list[int] = field(default_factory=list)
+    keys: dict[str, Array] = field(default_factory=dict)
     opens_row: list[bool] = field(default_factory=list)
     """Whether it is the first of its row's examples."""
     are_empty: list[bool] = field(default_factory=list)
@@ -40,10 +39,9 @@ class Rendered:
     tally: Tally = field(default_factory=Tally)
     bad_rows: list[tuple[int, str]] = field(default_factory=list)
 
-    def add(self, example: Example, messages: Sequence[Message], line: int, hash: int, opens_row: bool) -> None:
+    def add(self, example: Example, messages: Sequence[Message], line: int, opens_row: bool) -> None:
         self.texts.add(example)
         self.lines.append(line)
-        self.hashes.append(hash)
         self.opens_row.append(opens_row)
         for span in example.spans:
             reply = messages[span.message]
@@ -61,12 +59,12 @@ class ChatEncoder(TextEncoder):
     chat_columns: ChatColumns
     templates: Templates
     chats_in: Callable[[Row, ChatColumns], tuple[str, list[Conversation]]]
-    """What decides a row's split, and its chats."""
+    """Gives a row's `Conversation.rendered`, and its chats."""
 
     @property
     def options(self) -> dict[str, Any]:
         return self._options(
-            "chat", rows=vars(self.chat_columns), template=self.templates.key, rule=self.chats_in.__name__
+            "chat", rows=vars(self.chat_columns), template=self.templates.cache_key, rule=self.chats_in.__name__
         )
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
@@ -89,50 +87,49 @@ class ChatEncoder(TextEncoder):
                 for line, problem in sorted(rendered.bad_rows):
                     job[origin].reject(LineError(line, problem))
                 job[origin].tally.add(rendered.tally)
-                out.add_examples(
-                    tokens, rendered.lines, origin, rendered.hashes, rendered.are_empty, rendered.opens_row
-                )
+                out.add_examples(tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_row)
 
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer, self.templates, self.allowed)
 
-    def prompts(self, tables: Iterable[Table], wanted: Counter[int]) -> Iterator[tuple[list[int], str]]:
-        """For each example: what a server would give the model, and its last reply.
-
-        `wanted` says how many rows to take of each hash, and is used up.
-        """
+    def prompts(self, tables: Iterable[Table]) -> Iterator[tuple[list[int], str]]:
+        """For each example: what a server would give the model, and its last reply."""
         renderer = self.renderer()
         for table in tables:
             texts, references = [], []
             for row in self.chat_columns.rows(table):
-                with contextlib.suppress(BadChat):  # encoding has already refused it, or counted it
-                    hashed, chats = self.chats_in(row, self.chat_columns)
-                    if not wanted[hash := text_hash(hashed)]:
-                        continue
-                    for chat in chats:
-                        for number in [own.spans[-1].message for own in renderer.examples(chat)[0] if own.spans]:
-                            texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
-                            references.append(chat.messages[number].as_reference)
-                        wanted[hash] -= 1
+                for chat in self.chats_in(row, self.chat_columns)[1]:
+                    for number in [
+                        example.spans[-1].message for example in renderer.examples(chat)[0] if example.spans
+                    ]:
+                        texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
+                        references.append(chat.messages[number].as_reference)
             ids, edges = renderer.tokenizer.encode_all(texts, marked=True)
             yield from zip((own.tolist() for own in np.split(ids, edges[1:-1])), references)
 
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
-        rendered = Rendered()
-        for line, row in zip(table.lines, self.chat_columns.rows(table)):
+        rendered, count = Rendered(), len(table.lines)
+        keys, contents, earlier_keys, example_counts = [""] * count, [""] * count, [""] * count, [0] * count
+        for number, (line, row) in enumerate(zip(table.lines, self.chat_columns.rows(table))):
+            before = len(rendered.lines)
             try:
-                self._render_row(row, line, renderer, rendered)
+                earlier_keys[number], chats = self.chats_in(row, self.chat_columns)
+                self._render_row(chats, line, renderer, rendered)
             except BadChat as error:
                 rendered.bad_rows.append((line, str(error)))
+            if examples := len(rendered.lines) - before:
+                keys[number], contents[number] = chats[0].split_key, "\0".join([chat.contents for chat in chats])
+                example_counts[number] = examples
+        by_row = key_arrays(keys, contents, table.record_ids, table.split_by, earlier_keys)
+        rendered.keys = taken(by_row, np.arange(count).repeat(example_counts))
         return rendered
 
-    def _render_row(self, row: Row, line: int, renderer: Renderer, rendered: Rendered) -> None:
-        hashed, chats = self.chats_in(row, self.chat_columns)
+    def _render_row(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
-        hash, first, counts, spelt = text_hash(hashed), len(rendered.lines), rendered.tally.counts, None
+        first, counts, spelt = len(rendered.lines), rendered.tally.counts, None
         for messages, examples, own_spelt in made:
             for example in examples:
-                rendered.add(example, messages, line, hash, opens_row=len(rendered.lines) == first)
+                rendered.add(example, messages, line, opens_row=len(rendered.lines) == first)
             spelt = spelt or own_spelt
             if messages[0].has_loss:
                 counts["opening replies"] += 1

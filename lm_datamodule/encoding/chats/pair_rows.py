@@ -24,7 +24,7 @@ def is_two_texts(row: Row) -> bool:
 
 
 def sides_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
-    """What decides the pair's split, and a chat for each side, with loss on its last reply alone."""
+    """`Conversation.rendered` of the prompt, and a chat for each side, with loss on its last reply alone."""
     replies = [turns_of(row[side], "assistant") for side in SIDES]
     prompt = [message.weighted(0) for message in without_final_reply(columns.opening(row) or [], *replies)]
     sides = []
@@ -33,7 +33,7 @@ def sides_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
         if len(messages) < 2 or messages[-1].role != "assistant":
             raise BadChat(f'"{columns.names[side]}" does not end in a reply to a prompt. Set prompt, or fix the row.')
         sides.append([message.weighted(0) for message in messages[:-1]] + [messages[-1].weighted(1)])
-    return Conversation(_shared(*sides)).hashed, [columns.conversation(row, messages) for messages in sides]
+    return Conversation(_shared(*sides)).rendered, [columns.conversation(row, messages) for messages in sides]
 
 
 def texts_in(row: Row, columns: ChatColumns) -> TextPair:

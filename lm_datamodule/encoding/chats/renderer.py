@@ -25,11 +25,17 @@ class Templates:
     for_tools: str | None
     """Some tokenizers have a second one for chats with tools."""
     variables: Mapping[str, Any]
+    today: str | None
+    """The date that it prints, unless the variables give one."""
 
     @property
     def key(self) -> str:
         """Checkpoints store it."""
         return content_key(self.default, self.variables)
+
+    @property
+    def cache_key(self) -> str:
+        return content_key(self.key, self.for_tools, self.today)
 
 
 class Renderer:
@@ -41,6 +47,8 @@ class Renderer:
             tokens["bos_token"] = tokenizer.decode(tokenizer.bos)
         if tokenizer.eos_id is not None:
             tokens["eos_token"] = tokenizer.eos_token
+        if templates.today is not None:
+            tokens["today"] = templates.today
         self._templates, self._variables = templates, {**tokens, **templates.variables}
         self._guard = Guard(tokenizer, ChatTemplate(templates.default, self._variables), allowed)
         self.tokenizer = self._guard.tokenizer

@@ -12,6 +12,7 @@ from lm_datamodule.encoding.chats.messages import (
     Message,
     are_plain,
     is_false,
+    json_text,
     message_of,
     messages_of,
     parsed,
@@ -41,8 +42,28 @@ class Conversation(NamedTuple):
     """The first message comes from there."""
 
     @property
-    def hashed(self) -> str:
-        """What decides its split. Checkpoints imply it, so a column that was not always read plays no part."""
+    def split_key(self) -> str:
+        """The user's turns before the first reply to one."""
+        turns: list[str] = []
+        for message in self.messages:
+            if message.role == "user":
+                turns.append(message.content or "")
+            elif message.role == "assistant" and turns:
+                break
+        return "\0".join(turns)
+
+    @property
+    def contents(self) -> str:
+        """All that it holds. For a question and its answer, that is what QA would hash."""
+        if are_plain(self.messages):
+            texts = [message.content or "" for message in self.messages]
+        else:
+            texts = [f"{message.reasoning}{message.content}{message.calls or ''}" for message in self.messages]
+        return "\0".join([*texts, json_text(self.tools)] if self.tools else texts)
+
+    @property
+    def rendered(self) -> str:
+        """What release 0.2.0 split by. Its checkpoints imply that."""
         messages = self.messages[self.has_system_column :]
         if are_plain(messages):
             return "\0".join([f"{message.role}\0{message.content}" for message in messages])
@@ -125,7 +146,7 @@ class ChatColumns:
 
 
 def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
-    """What decides the row's split, and its one chat for supervised training. It has none if its list is empty."""
+    """`Conversation.rendered`, and the row's one chat for supervised training. It has none if its list is empty."""
     if "label" in row and is_false(row["label"]):
         raise BadChat(
             'its "label" is false, so the reply is one not to learn. Set filters=[["label", "==", True]] to keep the '
@@ -152,16 +173,16 @@ def chats_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
             f"the row has no {wanted}. Fix or remove it, or name its columns with column, prompt and completion."
         )
     chat = columns.conversation(row, messages)
-    return chat.hashed, [chat] if messages else []
+    return chat.rendered, [chat] if messages else []
 
 
 def last_replies_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """The same, with loss on the last reply alone."""
-    hashed, chats = chats_in(row, columns)
+    rendered, chats = chats_in(row, columns)
     for messages, *_ in chats:
         last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
         messages[:last] = [message.weighted(0) for message in messages[:last]]
-    return hashed, chats
+    return rendered, chats
 
 
 def _with_turns_parsed(row: Row, names: list[str]) -> Row:

@@ -5,14 +5,18 @@ measured or iterated, so they may be made before there is a process group.
 """
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from lm_datamodule.base.errors import ResumeError
+from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.loading.loader import EvalLoader
 from lm_datamodule.loading.prompts import PromptLoader
+
+L = TypeVar("L", EvalLoader, PromptLoader)
 
 _NO_STATE_HERE = (
     "The position in the data is saved by the DataModule, not by its loader, so this cannot resume. "
@@ -44,6 +48,9 @@ class TrainDataLoader:
             first_epoch = start.epoch if first_epoch is None else first_epoch
             if start.epoch > first_epoch:
                 return
+            if self._loader.data is not self._feed.data:  # a loaded state has other conventions
+                self._loader.close()
+                self._loader = self._feed.train_loader()
             reached_the_end = yield from self._loader.batches(stretches, self._tracker.placement(), counter)
             if reached_the_end:
                 return
@@ -62,33 +69,47 @@ class TrainDataLoader:
             raise ResumeError(_NO_STATE_HERE)
 
 
-class EvalDataLoader:
-    """Each loop over it gives this rank's part of a held-out split."""
+class _HeldOutLoader(Generic[L]):
+    """Holds a loader of the feed's, and makes it anew once a loaded state has given the feed other splits."""
 
-    def __init__(self, loader: EvalLoader, tracker: Tracker) -> None:
-        self._loader, self._tracker = loader, tracker
-        self.batch_size = loader.batch_size
-        self.dataset = range(loader.order.count)  # Lightning's XLA strategy reads this of every loader
+    def __init__(self, feed: Feed, tracker: Tracker, make: Callable[[], L]) -> None:
+        self._feed, self._tracker, self._data, self.batch_size = feed, tracker, feed.eval_data, feed.batch_size
+        self._make: Callable[[], L] = make
+        self._latest: L = make()
 
-    def __len__(self) -> int:
-        return self._loader.plan(self._tracker.placement().ranks).length
+    @property
+    def _loader(self) -> L:
+        if self._data is not self._feed.eval_data:
+            self._data, self._latest = self._feed.eval_data, self._make()
+        return self._latest
+
+    @property
+    def dataset(self) -> range:
+        """Lightning's XLA strategy reads this of every loader."""
+        return range(self._loader.count)
 
     def __iter__(self) -> Iterator[Any]:
         yield from self._loader.batches(self._tracker.placement())
 
+
+class EvalDataLoader(_HeldOutLoader[EvalLoader]):
+    """Each loop over it gives this rank's part of a held-out split."""
+
+    def __init__(self, feed: Feed, tracker: Tracker, split: Split, predicting: bool = False) -> None:
+        super().__init__(feed, tracker, partial(feed.eval_loader, split, predicting))
+
+    def __len__(self) -> int:
+        return self._loader.plan(self._tracker.placement().ranks).length
+
     def close(self) -> None:
-        self._loader.close()
+        self._latest.close()
 
 
-class PromptDataLoader:
+class PromptDataLoader(_HeldOutLoader[PromptLoader]):
     """Each loop over it gives this rank's part of a split's prompts."""
 
-    def __init__(self, loader: PromptLoader, tracker: Tracker) -> None:
-        self._loader, self._tracker = loader, tracker
-        self.batch_size, self.dataset = loader.batch_size, range(loader.count)
+    def __init__(self, feed: Feed, tracker: Tracker, split: Split) -> None:
+        super().__init__(feed, tracker, partial(feed.prompt_loader, split))
 
     def __len__(self) -> int:
         return len(self._loader.ranges(self._tracker.placement()))
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        yield from self._loader.batches(self._tracker.placement())

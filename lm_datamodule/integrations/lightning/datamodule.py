@@ -183,7 +183,7 @@ class LMDataModule(LightningDataModule):
 
     def prompt_dataloader(self, split: Split = "val") -> PromptDataLoader:
         """For `model.generate`: left-padded `input_ids` and `attention_mask`, and the answers as `references`."""
-        return PromptDataLoader(self.feed.prompt_loader(split), self._tracker)
+        return PromptDataLoader(self.feed, self._tracker, split)
 
     def metrics(self, prefix: str = "") -> LossMetrics:
         """A torchmetrics Metric of loss, perplexity and bits per byte, and of each source's in a Mix."""
@@ -251,6 +251,7 @@ class LMDataModule(LightningDataModule):
             self._set_up_trainer(trainer, stage)
         if stage == "fit":
             self.feed.open_run()
+            self.feed.evaluate_as(None)
         else:
             self.feed.check_evaluable()
 
@@ -270,14 +271,15 @@ class LMDataModule(LightningDataModule):
         trainer = self._tracker.running
         if not self.feed.data.has("val") and (trainer is None or trainer.state.fn != TrainerFn.VALIDATING):
             return []
-        return EvalDataLoader(self.feed.eval_loader("val"), self._tracker)
+        return EvalDataLoader(self.feed, self._tracker, "val")
 
     def test_dataloader(self) -> EvalDataLoader:
-        return EvalDataLoader(self.feed.eval_loader("test"), self._tracker)
+        return EvalDataLoader(self.feed, self._tracker, "test")
 
     def predict_dataloader(self) -> EvalDataLoader:
-        loader = self.feed.eval_loader("test" if self.feed.data.has("test") else "val", predicting=True)
-        return EvalDataLoader(loader, self._tracker)
+        return EvalDataLoader(
+            self.feed, self._tracker, "test" if self.feed.data.has("test") else "val", predicting=True
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if self._tracker.running is not None and not self.feed.has_state:  # the Trainer has only evaluated
@@ -287,7 +289,7 @@ class LMDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._tracker.running is not None and not internals.is_fitting(self.trainer):
-            self.feed.check_evaluable(state_dict)
+            self.feed.evaluate_as(state_dict)
         else:
             self._tracker.load_state(state_dict)
 

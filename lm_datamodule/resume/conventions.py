@@ -1,0 +1,22 @@
+"""The conventions that a stored run gives the sources of today's config."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.conventions import Conventions
+
+
+def conventions_for(context: OpenContext, state: Mapping[str, Any] | None) -> dict[str, Conventions]:
+    """By member. One that the state does not know gets those of a new run."""
+    source = context.source
+    stored = {identity["name"]: identity for identity in state["sources"]} if state else {}
+    found = {}
+    for name, member in source.members.items():
+        found[name] = new = member.conventions(context)
+        identity = stored.get(source.stored_name(name), {})
+        if (identity.get("backend"), identity.get("stream", False)) == (member.backend, member.is_streamed):
+            today = new.today and (identity["conventions"].get("today") or new.today)
+            found[name] = dataclasses.replace(new, **identity["conventions"] | {"today": today})
+    return found
