@@ -44,6 +44,8 @@ class Options(Checked):
     """Held out of each source that names no validation split."""
     test_fraction: float = 0.0
     """Held out of each source that names no test split."""
+    allow_overlap: bool = False
+    """Train on documents that are also evaluated. Otherwise they are masked."""
     shuffle: bool = True
     seed: int = 0
     num_workers: int = 0

@@ -99,10 +99,10 @@ class File:
         """Whether an unchanged stamp proves that the content is unchanged."""
         return bool(self.stamp) and (self.remote or HAS_CHANGE_TIME)
 
-    def open(self, read_ahead: bool = True, stop: int | None = None) -> IO[bytes]:
-        """Without `read_ahead`, a read of a remote object asks for just those bytes. With it, for none past `stop`."""
+    def open(self, request_bytes: int = REQUEST_BYTES, stop: int | None = None) -> IO[bytes]:
+        """A read of a remote object asks for at least `request_bytes`, but for none past `stop`."""
         if self.remote and not self.download:
-            return io.BufferedReader(_RangeReader(self, stop or self.size), REQUEST_BYTES if read_ahead else 1)
+            return io.BufferedReader(_RangeReader(self, stop or self.size), request_bytes)
         try:  # with a size for its buffer, it makes fewer system calls
             return open(self.download or self.location, "rb", buffering=io.DEFAULT_BUFFER_SIZE)
         except OSError as error:

@@ -37,6 +37,23 @@ class SplitTokens:
         pieces = self.pieces(np.array([start]), np.array([stop - start]), stop - start)
         return self.corpus.read(pieces, (1, stop - start), fill=0)[0]  # type: ignore[no-any-return]
 
+    def before(self, positions: Ints) -> Ints:
+        """How many of the split's tokens come before each of these positions in the corpus."""
+        starts, edges = self.spans["starts"], self.spans["edges"]
+        if not len(starts):
+            return np.zeros_like(positions)
+        spans = np.maximum(0, starts.searchsorted(positions, "right") - 1)
+        counts: Ints = np.clip(edges[spans] + positions - starts[spans], edges[spans], edges[spans + 1])
+        return counts
+
+    def without(self, edges: Ints) -> "SplitTokens":
+        """Leave out every second range between these edges of the corpus, from the second on."""
+        starts = self.spans["starts"]
+        ranges, pieces = cut(Pieces(starts, np.diff(self.spans["edges"]), starts), edges)
+        kept = np.flatnonzero(ranges % 2 == 0)
+        kept = kept[pieces.starts[kept].argsort()]
+        return SplitTokens(self.corpus, spans_of(pieces.starts[kept], (pieces.starts + pieces.lengths)[kept]))
+
     def documents(self, starts: Ints) -> tuple[Ints, Ints]:
         """For each span: the first document that it touches, and how many. `starts` are the corpus's documents."""
         firsts = starts.searchsorted(self.spans["starts"], "right") - 1

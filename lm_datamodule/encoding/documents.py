@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
-from lm_datamodule.base.hashing import HASHED_CHARS
+from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, joined_fields, key_arrays, longest_fields, taken
@@ -87,10 +87,13 @@ class DocumentEncoder(TextEncoder):
     column: str
     template: str | None
     append_eos: bool
+    hashes_below: int | None = None
+    """For a stream's validation: leave out each document whose split hash is not below this."""
 
     @property
     def options(self) -> dict[str, Any]:
-        return self._options("text", column=self.column, template=self.template, append_eos=self.append_eos)
+        names = ("column", "template", "append_eos", "hashes_below")
+        return self._options("text", **{name: getattr(self, name) for name in names})
 
     @property
     def columns(self) -> Columns:
@@ -153,6 +156,9 @@ class DocumentEncoder(TextEncoder):
         marked = template and template.with_literals(self.tokenizer.mark)
         spellings = self.tokenizer.spellings(self.allowed)
         for table in part.tables(Columns(["text"]) if is_plain else self.columns):
+            if self.hashes_below is not None:
+                keys = table.split_by or (longest_fields(zip(*table.values)) if template else table.values[0])
+                table = table.take(np.flatnonzero(text_hashes(keys) < np.uint64(self.hashes_below)).tolist())
             lines, values = table.lines, table.values
             spellings.tally(values, part.tally)
             if template is None or marked is None:
@@ -163,10 +169,13 @@ class DocumentEncoder(TextEncoder):
                 yield _Read(marked.fill(values), lines, self.append_eos, table=table, unmarked=unmarked)
 
     def _read_plain(self, part: Part, input: FileInput) -> Iterator[_Read]:
-        spellings, is_counted = self.tokenizer.spellings(self.allowed), False
+        spellings, is_counted, is_kept = self.tokenizer.spellings(self.allowed), False, True
         for text, line, eos, continued in self._pieces(part, input):
-            is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
-            yield _Read([text], [line], eos, continued)
+            if self.hashes_below is not None and not continued:
+                is_kept = int(text_hashes([text])[0]) < self.hashes_below
+            if is_kept:
+                is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
+                yield _Read([text], [line], eos, continued)
 
     def _pieces(self, part: Part, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
         """Of plain text: each one's line, whether EOS follows it, and whether it goes on with a document."""
@@ -186,6 +195,9 @@ class DocumentEncoder(TextEncoder):
                     line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True
                 elif (len(held) > reading.WORD_CHARS and reading.has_no_gap(held)) or len(held) > reading.ROW_BYTES:
                     raise reading.no_gap(line)
+            if part.is_past_limit:  # the start of a document is of use only if it decides the document's hash
+                yield from [(held, line, False, continued)] if continued or len(held) >= HASHED_CHARS else []
+                return
         if continued or held.strip("\n"):
             yield held, line, self.append_eos and (input.is_streamed or part.stop == input.size), bool(continued)
 

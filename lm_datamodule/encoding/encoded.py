@@ -92,6 +92,16 @@ class Encoded:
         jobs = self._document_edges.searchsorted(documents, "right") - 1
         return edges_of(list(map(len, self._jobs)))[jobs] + self.keys["origins"][documents]
 
+    def extents(self, documents: Ints) -> tuple[Ints, Ints]:
+        """Where in the corpus each of these documents starts and stops."""
+        starts = self.index["starts"]
+        following = starts.take(documents + 1, mode="clip")
+        return starts[documents], np.where(documents + 1 < len(starts), following, self.corpus.size)
+
+    def total(self, name: str) -> int:
+        """Of a number that the manifest of each entry has."""
+        return sum(entry.manifest[name] for entry in self._entries)
+
     @property
     def rows_read(self) -> int:
         """The documents, where all those of one chat count as one."""

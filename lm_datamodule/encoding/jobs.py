@@ -59,7 +59,7 @@ def progress_bar(size: int) -> Any:
 
 
 def _part_key(part: Part) -> str:
-    return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count}"
+    return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count} {part.limit or ''}"
 
 
 def job_key(job: Sequence[Part], encoder: Encoder, cache: Cache) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.loading.stretch import Stretch
-from lm_datamodule.rows.block import SourceRows
+from lm_datamodule.rows.block import SourceRows, lines_of
+from lm_datamodule.rows.grouped import divided
 
 
 def loss_divisors(stretch: Stretch, batches_at_once: int) -> Iterator[float]:
@@ -41,11 +42,12 @@ def _step_targets(stretch: Stretch, edges: Ints) -> Array:
     totals = np.zeros(len(edges) - 1)
     for name, slots, rows in stretch.draws(np.arange(edges[0], edges[-1])):
         assert rows is not None
-        totals += _targets_by_step(stretch.data.members[name].train.rows, rows, steps[slots], len(totals))
+        source = stretch.data.members[name].train.rows
+        totals += _targets_by_step(source, rows, steps[slots], len(totals), stretch.batching.parts)
     return totals
 
 
-def _targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: int) -> Array:
+def _targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: int, parts: int) -> Array:
     """The targets that one source's `rows` give to each step. `steps` says which step each row is in, and ascends.
 
     A step with too many rows to count is estimated from evenly spaced ones. They depend on the step's rows alone, and
@@ -57,4 +59,6 @@ def _targets_by_step(source: SourceRows, rows: Ints, steps: Ints, step_count: in
         is_counted = (np.arange(len(steps)) - edges_of(sizes)[steps]) % spacings[steps] == 0
         rows, steps = rows[is_counted], steps[is_counted]
     scales = sizes / np.maximum(1, np.bincount(steps, minlength=step_count))
+    if parts > 1 and len(rows):  # masks leave each part a target, and so count otherwise than in whole rows
+        source, rows, steps = divided(source, parts) or source, lines_of(rows, parts), steps.repeat(parts)
     return np.bincount(steps, source.count_loss_terms(rows), step_count) * scales

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lm_datamodule.base.storage import REQUEST_BYTES, File
+from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Table, path_to, reach
 from lm_datamodule.reading.features import decoder_for, features_in
@@ -121,8 +121,8 @@ def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> It
     import pyarrow.parquet
 
     # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
-    with file.open(read_ahead=False) as stream, _refusing_damage("Parquet"):
-        buffer_size = REQUEST_BYTES if file.remote else text.CHUNK_BYTES
+    with file.open(request_bytes=1) as stream, _refusing_damage("Parquet"):
+        buffer_size = part.request_bytes if file.remote else text.CHUNK_BYTES
         open_parquet = partial(pyarrow.parquet.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
         parquet = open_parquet()
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
@@ -132,14 +132,22 @@ def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> It
             low, high = (bisect_left(starts, index * file.size // part.count) for index in (part.index, part.index + 1))
             part.parquet_bytes = [*starts, file.size][high] - [*starts, file.size][low]
         keys, features = needed_keys(parquet.schema_arrow.names, picker), features_in(parquet.schema_arrow)
+        # Where its row groups take the room of several parts, it has their share of a sample.
+        shares = max(1, part.parquet_bytes * part.count / file.size)
         line = 1 + sum(group.num_rows for group in groups[:low])
         for number, group in enumerate(groups[low:high], low):
             rows = max(1, min(_BATCH_ROWS, 2 * text.CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)))
             reader = open_parquet(metadata=parquet.metadata, read_dictionary=_dictionary_columns(group))
-            yield from arrow_tables(
-                reader.iter_batches(rows, [number], keys, use_threads=False), features, picker, line
-            )
+            batches = _counted(reader.iter_batches(rows, [number], keys, use_threads=False), part, shares)
+            yield from arrow_tables(batches, features, picker, line)
             line += group.num_rows
+
+
+def _counted(batches: Iterable[Any], part: Part, shares: float = 1) -> Iterator[Any]:
+    for batch in batches:
+        if part.limit is not None:
+            part.bytes_read += sum(map(_decoded_bytes, batch.columns)) / shares
+        yield batch
 
 
 def _first_byte(group: Any) -> int:
@@ -147,16 +155,17 @@ def _first_byte(group: Any) -> int:
     return int(first.dictionary_page_offset or first.data_page_offset)
 
 
-def arrow_file_tables(file: File, picker: Picker) -> Iterator[Table]:
+def arrow_file_tables(file: File, picker: Picker, part: Part) -> Iterator[Table]:
     """The rows of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
-    with file.open() as stream, _refusing_damage("Arrow"):
+    with file.open(part.request_bytes) as stream, _refusing_damage("Arrow"):
         if file.read(0, 6) == b"ARROW1":
             reader = pa.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pa.ipc.open_stream(stream)
         keys = needed_keys(reader.schema.names, picker)
-        yield from arrow_tables((batch.select(keys) for batch in batches), features_in(reader.schema), picker, 1)
+        selected = _counted((batch.select(keys) for batch in batches), part)
+        yield from arrow_tables(selected, features_in(reader.schema), picker, 1)
 
 
 @contextlib.contextmanager

@@ -111,7 +111,7 @@ class FileInput:
         if self.format in BINARY_TABLES:
             self._refuse_pointer()
             if self.format == "arrow":
-                return arrow_file_tables(self.file, picker)
+                return arrow_file_tables(self.file, picker, part)
             return parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
         # Spark and C4 name JSONL so. Read by line, a broken row costs no others.
         is_by_line = (
@@ -145,12 +145,13 @@ class FileInput:
         for number, chunk in enumerate(self._chunks(part, boundary)):
             if not number and not part.index:
                 refuse_what_is_no_text(chunk, self.encoding)
+            part.bytes_read += len(chunk)
             yield chunk
 
     def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         part.start, part.stop, part.lines = 0, self.size if part.count == 1 else 0, 0
         if part.count == 1:
-            yield from text.byte_chunks(self.file, self.compression)
+            yield from text.byte_chunks(self.file, self.compression, request_bytes=part.request_bytes)
             return
 
         def start_of(index: int) -> int | None:
@@ -167,7 +168,7 @@ class FileInput:
         if (start := start_of(part.index)) is not None:
             later = map(start_of, range(part.index + 1, part.count + 1))
             part.start, part.stop = start, next(at for at in later if at is not None)
-            for chunk in text.byte_chunks(self.file, "", part.start, part.stop):
+            for chunk in text.byte_chunks(self.file, "", part.start, part.stop, part.request_bytes):
                 part.lines += text.count_lines(chunk)
                 yield chunk
 

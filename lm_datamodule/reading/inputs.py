@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.storage import REQUEST_BYTES
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
-from lm_datamodule.reading.text import FileError, LineError
+from lm_datamodule.reading.text import CHUNK_BYTES, FileError, LineError
 
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
 BUNDLE_ABOVE, SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
@@ -63,6 +64,10 @@ class Part:
     input: Input
     index: int = 0
     count: int = 1
+    limit: int | None = None
+    """For a sample: reading ends after the chunk of rows or text that takes `bytes_read` to this."""
+    bytes_read: float = 0
+    """As they are once decompressed, and before any filter."""
     start: int = 0
     stop: int = 0
     """Its range of bytes, once it is being read."""
@@ -85,6 +90,15 @@ class Part:
     @property
     def is_streamed(self) -> bool:
         return self.input.rules.is_streamed
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self.limit is not None and self.bytes_read >= self.limit
+
+    @property
+    def request_bytes(self) -> int:
+        """How much of a remote file to ask for at once."""
+        return REQUEST_BYTES if self.limit is None else CHUNK_BYTES
 
     @property
     def covered_bytes(self) -> int:
@@ -133,7 +147,11 @@ class Part:
 
     def _tables(self, columns: Columns) -> Iterator[Table]:
         picker = Picker(columns, self.input.rules, self.tally, self.input.partition)
-        yield from (table for table in self.input.tables(picker, self) if table.lines)
+        for table in self.input.tables(picker, self):
+            if table.lines:
+                yield table
+            if self.is_past_limit:
+                return
         if picker.unseen and self.count > 1:  # another part may have those columns
             picker = Picker(
                 columns, dataclasses.replace(self.input.rules, on_error="skip"), Tally(), self.input.partition

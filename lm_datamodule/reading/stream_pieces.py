@@ -21,7 +21,7 @@ class StreamPieces:
     """A piece is a range of one file's bytes, or several small files. Each is one job of encoding."""
 
     def __init__(self, inputs: Sequence[FileInput]) -> None:
-        inputs = [input for input in inputs if input.size]
+        self.inputs = inputs = [input for input in inputs if input.size]
         self._bundles = _bundled(inputs) if len(inputs) > _MANY_FILES else [[input] for input in inputs]
         counts = np.array([bundle[0].parts() for bundle in self._bundles], np.int64)
         self._edges = edges_of(counts)

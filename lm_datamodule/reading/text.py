@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from lm_datamodule.base.storage import File
+from lm_datamodule.base.storage import REQUEST_BYTES, File
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -78,9 +78,11 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # ten times as fast on long data
 
 
-def byte_chunks(file: File, compression: str, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+def byte_chunks(
+    file: File, compression: str, start: int = 0, stop: int | None = None, request_bytes: int = REQUEST_BYTES
+) -> Iterator[bytes]:
     """The file's content. `start` and `stop` are for files that are not compressed."""
-    with file.open(stop=stop) as raw, contextlib.ExitStack() as cleanup:
+    with file.open(request_bytes, stop) as raw, contextlib.ExitStack() as cleanup:
         if not compression or not file.size:
             if start:
                 raw.seek(start)

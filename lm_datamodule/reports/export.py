@@ -17,6 +17,7 @@ from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
 from lm_datamodule.reports.export_folder import ExportFolder
+from lm_datamodule.rows.masked import MaskedRows
 from lm_datamodule.sources.open_data import OpenData
 
 SHARD_TOKENS = 100_000_000
@@ -35,7 +36,8 @@ def export_shards(
 ) -> list[str]:
     """Write `train_000000.bin` and so on for each split, and a `data.yaml` that reads them. Returns the paths.
 
-    `folder` may be a URL, for which `storage_options` are passed to fsspec.
+    `folder` may be a URL, for which `storage_options` are passed to fsspec. Shards have no masks, so the training
+    documents that are masked are left out.
     """
     if format not in _EXTENSIONS:
         raise ConfigError(f"There is no export format {format!r}. {suggest(format, _EXTENSIONS)}")
@@ -61,7 +63,7 @@ def export_shards(
         raise ConfigError(f"{out.name} holds the files that are being read. Export to another folder.")
     with out.drafting():
         for stem, opened in splits.items():
-            tokens = opened.tokens
+            tokens = opened.tokens.without(opened.rows.edges) if isinstance(opened.rows, MaskedRows) else opened.tokens
             dtype = "<u2" if (data.vocabulary.size or np.iinfo(tokens.corpus.dtype).max + 1) <= 2**16 else "<u4"
             for number, start in enumerate(range(0, tokens.size, shard_tokens)):
                 stop = min(start + shard_tokens, tokens.size)

@@ -148,7 +148,7 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
             read = Note(groups.pieces_read, "piece", "of the stream read so far: its sizes are estimates")
-            notes[name] += [read, *groups.findings.notes()]
+            notes[name] += [read, *groups.findings.notes(), *filter(None, [groups.masked])]
     batch_size, seq_len = layout.batch_size, data.options.seq_len
     if run is not None and len(run.phases) == 1:
         batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lm_datamodule.resume.held_out_pieces import held_out_pieces
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
 
@@ -18,5 +19,6 @@ def conventions_for(context: OpenContext, state: Mapping[str, Any] | None) -> di
         identity = stored.get(source.stored_name(name), {})
         if (identity.get("backend"), identity.get("stream", False)) == (member.backend, member.is_streamed):
             today = new.today and (identity["conventions"].get("today") or new.today)
-            found[name] = dataclasses.replace(new, **identity["conventions"] | {"today": today})
+            kept = identity["conventions"] | {"today": today}
+            found[name] = dataclasses.replace(new, **kept, hold_out_pieces=held_out_pieces)
     return found

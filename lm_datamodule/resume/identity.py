@@ -1,6 +1,5 @@
 """What a checkpoint knows about its data, and what changed since."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,12 +15,13 @@ Identity = dict[str, Any]
 """All that decides one source's training rows and their order, with its "name" and the state "version" it is from.
 
 The key of its order is hashed from "order_name". That is its name, unless it has joined a Mix since the run began.
+"held_out" has the fingerprints of the evaluated splits that were kept out of its training.
 """
 
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
 _RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
-_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions")
+_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions", "held_out")
 
 _ETAG_ADVICE = ", going by the server's ETags; if the tokens are the same, resume once from a copy at another path"
 
@@ -46,7 +46,8 @@ def identify(data: OpenData) -> dict[str, Identity]:
             "name": data.source.stored_name(name),
             "order_name": data.source.stored_name(name),
             "version": VERSION,
-            "conventions": dataclasses.asdict(data.conventions[name]),
+            "conventions": data.conventions[name].stored(),
+            "held_out": [held.fingerprint for held in data.held_out],
             **sources[name].identity(),
             "files": _summary(train.collection.contents),
             "evidence": {

@@ -45,6 +45,7 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
         refuse_or_warn(f"The checkpoint was made with other data: {context}{'; '.join(problems)}.", may_restart, advice)
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)
+    _warn_of_new_evaluation(state, data)
     cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
     history = History(
         list(state["sources"]),
@@ -62,9 +63,31 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
         name = next((name for name in data.members if data.source.stored_name(name) == own["name"]), None)
         if name is not None and name not in restarted and (groups := data.members[name].train.groups) is not None:
             groups.take_up(own["progress"])
-    history.identities = list({own["name"]: own for own in (*history.identities, *current)}.values())
+    earlier = [identity | {"held_out": current[0]["held_out"]} for identity in history.identities]
+    history.identities = list({identity["name"]: identity for identity in (*earlier, *current)}.values())
     schedule = schedule_at(data, data.shuffles(order_names), cursor, changes, restarted)
     return Run(data, history, schedule, cursor, Status.RESTORED)
+
+
+def _warn_of_new_evaluation(state: Mapping[str, Any], data: OpenData) -> None:
+    """A split that is evaluated only from now on was not masked in the steps so far."""
+    members, seen = {data.source.stored_name(name): name for name in data.members}, {}
+    for identity in state["sources"] if state["cursor"]["consumed"] else ():
+        name = members.get(identity["name"])
+        for held in (held for held in data.held_out if held.fingerprint not in identity.get("held_out", ())):
+            if name is None:  # the source has left the Mix, and cannot be searched
+                may_have_trained = not held.is_share
+            else:  # before version 3, a stream left out what it evaluated itself
+                is_left_out = identity["version"] < 3 and identity.get("stream") and held.member == name
+                may_have_trained = not is_left_out and data.may_train_on(name, held)
+            if may_have_trained:
+                seen[held.description.replace("{}", held.encoded.contents[0][0])] = True
+    if seen:
+        warnings.warn(
+            f"The steps before the checkpoint may have trained on data that is evaluated: {'; '.join(seen)}. "
+            "From here on it is masked, but its loss may be too low.",
+            stacklevel=2,
+        )
 
 
 def refuse_missed_skips(run: Run, skips: Mapping[int, int]) -> None:

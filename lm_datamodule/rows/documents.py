@@ -103,9 +103,8 @@ class PackedDocuments:
 
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)
-        starts, widths, own_rows = self._pieces(rows)
+        starts, widths, own_rows, columns = self._pieces(rows)
         lengths, width = self.count_targets(rows), self.seq_len + 1
-        columns = edges_of(widths)[:-1] - edges_of(lengths)[own_rows]
         # Each piece's last target has no column of its own, so those are read into spare rows below the others.
         size, ones = len(rows) * width, np.ones_like(widths)
         pieces = Pieces(
@@ -124,24 +123,30 @@ class PackedDocuments:
         return block
 
     def read_soon(self, rows: Ints) -> None:
-        starts, widths, _ = self._pieces(rows)
+        starts, widths, *_ = self._pieces(rows)
         self.corpus.read_soon(Pieces(starts, widths + 1, np.zeros_like(starts)))
 
     def start_downloads(self, rows: Ints) -> None:
         self.corpus.start_downloads(self.plan["starts"][self.plan["pieces_before"][rows]])
 
+    def target_pieces(self, rows: Ints) -> Pieces:
+        starts, widths, lines, columns = self._pieces(rows)
+        return Pieces(starts + 1, widths, lines * self.seq_len + columns)
+
     def ranges(self, row: int) -> list[tuple[int, int]]:
-        starts, widths, _ = self._pieces(np.array([row]))
+        starts, widths, *_ = self._pieces(np.array([row]))
         return list(zip(starts.tolist(), (starts + widths + 1).tolist()))
 
     def usage(self) -> Usage:
         targets = int(self.plan["targets_before"][-1])
         return Usage(targets, targets)
 
-    def _pieces(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
-        """The start and width of each piece of these rows, and which of the rows it is in."""
+    def _pieces(self, rows: Ints) -> tuple[Ints, Ints, Ints, Ints]:
+        """The start and width of each piece of these rows, which of the rows it is in, and its first column there."""
         firsts = self.plan["pieces_before"][rows]
         counts = self.plan["pieces_before"][rows + 1] - firsts
         numbers = ragged(firsts, counts)
         widths = self.plan["widths"][numbers].astype(np.int64)
-        return self.plan["starts"][numbers], widths, np.arange(len(rows)).repeat(counts)
+        lines = np.arange(len(rows)).repeat(counts)
+        columns = edges_of(widths)[:-1] - edges_of(self.count_targets(rows))[lines]
+        return self.plan["starts"][numbers], widths, lines, columns

@@ -66,6 +66,11 @@ class Examples:
     def start_downloads(self, rows: Ints) -> None:
         """Examples are always in the cache."""
 
+    def target_pieces(self, rows: Ints) -> Pieces:
+        examples = self._examples(rows)
+        lines = (examples.columns == 0).cumsum() - 1
+        return Pieces(examples.starts + 1, examples.widths, lines * self.seq_len + examples.columns)
+
     def ranges(self, row: int) -> list[tuple[int, int]]:
         examples = self._examples(np.array([row]))
         return list(zip(examples.starts.tolist(), (examples.starts + examples.widths + 1).tolist()))

@@ -9,6 +9,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.order.groups import ENDLESS
 from lm_datamodule.rows.block import Block, SourceRows, Usage, merged_blocks
+from lm_datamodule.rows.masked import MaskedRows
 from lm_datamodule.rows.windows import Windows
 
 
@@ -79,4 +80,6 @@ def divided(rows: SourceRows, parts: int) -> SourceRows | None:
         return rows
     if isinstance(rows, GroupedRows):
         return replace(rows, parts=parts)
+    if isinstance(rows, MaskedRows) and isinstance(rows.rows, Windows):
+        return replace(rows, rows=rows.rows.divided(parts))
     return rows.divided(parts) if isinstance(rows, Windows) else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints
+from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.block import Block, Usage, lines_of
 from lm_datamodule.rows.examples import Examples
 
@@ -20,6 +21,10 @@ class PairRows:
     @property
     def count(self) -> int:
         return self.lines.count // self.lines_per_row
+
+    @property
+    def seq_len(self) -> int:
+        return self.lines.seq_len
 
     @property
     def countable_rows(self) -> float:
@@ -40,6 +45,9 @@ class PairRows:
 
     def start_downloads(self, rows: Ints) -> None:
         """Examples are always in the cache."""
+
+    def target_pieces(self, rows: Ints) -> Pieces:
+        return self.lines.target_pieces(self._lines(rows))
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         return [own for line in self._lines(np.array([row])).tolist() for own in self.lines.ranges(line)]

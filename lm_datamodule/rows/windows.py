@@ -94,6 +94,12 @@ class Windows:
     def start_downloads(self, rows: Ints) -> None:
         self.tokens.corpus.start_downloads(self._pieces(rows)[0].starts[: len(rows)])
 
+    def target_pieces(self, rows: Ints) -> Pieces:
+        (starts, lengths, places), _ = self._pieces(self._numbers(rows))
+        lines, columns = np.divmod(places, self.seq_len + 1)
+        opens_row = columns == 0  # a row's first token is no target
+        return Pieces(starts + opens_row, lengths - opens_row, lines * self.seq_len + columns - 1 + opens_row)
+
     def ranges(self, row: int) -> list[tuple[int, int]]:
         pieces, _ = self._pieces(self._numbers(np.array([row])))
         return [(start, start + length) for start, length in zip(pieces.starts.tolist(), pieces.lengths.tolist())]

@@ -1,7 +1,11 @@
 """What decides a source's rows, and is no option. A run keeps the conventions that it began with."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from lm_datamodule.sources.stream_validation import HeldShare
 
 
 @dataclass(frozen=True)
@@ -10,5 +14,12 @@ class Conventions:
 
     split_keys: Literal["bare", "rendered"] = "bare"
     """Whether a record's split follows from its split key, or from all of the text that release 0.2.0 hashed."""
+    stream_validation: Literal["sample", "pieces"] = "sample"
+    """Whether a stream validates on a sample of its hash share, or on a few whole pieces."""
     today: str | None = None
     """The date that a chat template prints. None where it prints none, or where the user has set it."""
+    hold_out_pieces: Callable[..., "HeldShare"] | None = field(default=None, compare=False)
+    """What chooses those pieces. Only the code for earlier states has it."""
+
+    def stored(self) -> dict[str, Any]:
+        return {"split_keys": self.split_keys, "stream_validation": self.stream_validation, "today": self.today}

@@ -75,7 +75,8 @@ class ExampleSource(TableSource):
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
         }
         common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
-        return OpenSource(splits, {**identity, **fitting, **common, **fractions.identity})
+        identity = {**identity, **fitting, **common, **fractions.identity}
+        return OpenSource(splits, identity, is_split_by_keys=self._split_rule(context).goes_by_keys)
 
     def _read_again(self, opened: OpenSplit, columns: Columns) -> Iterator[Table]:
         """The rows of a split, as its files have them."""

@@ -1,5 +1,6 @@
 """A stream's groups: how many rows each has, and the few that are open. All of it follows from the data and options."""
 
+import dataclasses
 import logging
 import os
 import threading
@@ -17,8 +18,10 @@ from lm_datamodule.encoding.findings import Findings
 from lm_datamodule.encoding.piece_encoder import PieceEncoder
 from lm_datamodule.order.groups import PieceOrder
 from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.opened import OpenSplit
+from lm_datamodule.sources.overlap import MOST_MASKED, Masked, Overlap, masks_in_words, warn_of_masks
 
 _OPEN_GROUPS = 4
 _SAMPLE_GROUPS = 3
@@ -55,11 +58,20 @@ class StreamGroups:
         self._first_pieces: list[bool] = []
         """Whether each of the run's first pieces is mostly bad."""
         self.pieces_read = 0
+        self._overlap: Overlap | None = None
+        self.masked: Note | None = None
+        """What the groups that this process has read have in common with held-out data, if anything."""
+        self._masked_bytes = 0.0
         self._open: dict[int, _Group] = {}
         self._start_afresh()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lock": None, "_open": {}, "_process": None}
+
+    def mask(self, overlap: Overlap) -> None:
+        """Have each group masked. Call this before any is read."""
+        overlap.refuse_copies(self._encoder.pieces.inputs)
+        self._overlap = overlap
 
     def locate(self, rows: Ints) -> Iterator[tuple[int, Ints, int, int]]:
         """See `order.groups.Locate`."""
@@ -173,14 +185,28 @@ class StreamGroups:
         if number + 1 < len(self._edges) and split.rows.count != self._edges[number + 1] - self._edges[number]:
             name = jobs[0][0].input.name
             raise DataError(f"{name}, or a file that was read with it, has changed since the run passed it.")
-        if number not in self._checksums:
+        covered_bytes = sum(entry.manifest["covered"] for entry in entries)
+        is_new = number not in self._checksums and self.pieces_read < len(self._order.pieces)
+        if self._overlap is not None:
+            masked = self._overlap.masked(split)
+            if is_new and masked.documents:
+                self._count_masks(self._overlap, split, masked, covered_bytes)
+            split = masked.split
+        if is_new:  # later passes would count the same rows again
             self._account_for(number, encoded, jobs, entries)
         self._checksums[number] = encoded.checksum
-        return _Group(split, sum(entry.manifest["covered"] for entry in entries))
+        return _Group(split, covered_bytes)
+
+    def _count_masks(self, overlap: Overlap, split: OpenSplit, masked: Masked, covered_bytes: int) -> None:
+        if (masked_bytes := self._masked_bytes + masked.share * covered_bytes) > MOST_MASKED * self._total_bytes:
+            raise overlap.too_much(split)
+        if self.masked is None:
+            warn_of_masks([overlap.source.about(overlap.member, f"so far {masks_in_words(masked)}")])
+        earlier = self.masked or dataclasses.replace(masked.note, count=0)
+        self.masked = dataclasses.replace(earlier, count=earlier.count + masked.documents)
+        self._masked_bytes = masked_bytes
 
     def _account_for(self, number: int, encoded: Encoded, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
-        if self.pieces_read >= len(self._order.pieces):  # later passes would count the same rows again
-            return
         for note in encoded.findings.notes():
             if note.what == "left out as bad":
                 _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))

@@ -2,20 +2,36 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.grouped import divided
+from lm_datamodule.rows.masked import MaskedRows
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
+from lm_datamodule.sources.held_out import HeldOut
 from lm_datamodule.sources.leaks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.opened import OpenSplit
+from lm_datamodule.sources.overlap import MOST_MASKED, Overlap, masks_in_words, warn_of_masks
+from lm_datamodule.sources.single import SingleSource
 from lm_datamodule.sources.vocabulary import Vocabulary
+
+
+class _Evaluated(NamedTuple):
+    """A split that is evaluated. See `HeldOut` for the fields."""
+
+    opened: OpenSplit
+    source: SingleSource
+    description: str
+    member: str | None
+    is_share: bool
 
 
 class OpenData:
@@ -30,9 +46,65 @@ class OpenData:
             _ = self.vocabulary  # this refuses members that do not share one, before anything is encoded
         with rare_collections():
             self.members = {name: member.open(self.context_of(name)) for name, member in self.source.members.items()}
-        refuse_leaks(self.source, self.members)
-        warn_of_unequal_splits(self.source, self.members)
+        self.held_out: list[HeldOut] = []
+        """The evaluated splits whose documents are masked in training."""
+        self._overlaps: dict[str, Overlap] = {}
+        self._is_masked = False
+        if not self.options.allow_overlap:
+            self._keep_out_of_training()
         self.sizes = {name: member.train.rows.count for name, member in self.members.items()}
+
+    def _evaluated(self) -> Iterator[_Evaluated]:
+        for name, member in self.members.items():
+            for split in (split for split in member.splits if split != "train"):
+                description = self.source.about(name, f"{{}} is {split} data")
+                is_share = bool(member.identity.get(f"{split}_fraction"))
+                yield _Evaluated(member.splits[split], self.source.members[name], description, name, is_share)
+
+    def _keep_out_of_training(self) -> None:
+        named_files = []
+        for opened, source, description, name, is_share in self._evaluated():
+            if not source.has_split_keys:
+                named_files += [] if is_share else [(description, opened.collection)]
+            elif opened.tokens.size and isinstance(opened.collection, Encoded):
+                self.held_out.append(HeldOut(opened, opened.collection, description, name, is_share))
+        keyless = {
+            name: self.members[name] for name, source in self.source.members.items() if not source.has_split_keys
+        }
+        refuse_leaks(self.source, keyless, named_files)
+        warn_of_unequal_splits(self.source, keyless)
+        trained = (name for name in self.members if name not in keyless and self.source.trains_on(name))
+        if statements := list(filter(None, map(self._mask, trained))):
+            warn_of_masks(statements)
+
+    def _mask(self, name: str) -> str | None:
+        """Mask what a member has in common with the held-out splits, and say how much that is."""
+        member = self.members[name]
+        splits = [held for held in self.held_out if not (member.is_split_by_keys and held.is_share_of(name))]
+        if not splits:
+            return None
+        self._overlaps[name] = overlap = Overlap(self.source, name, splits, self.context.cache)
+        if member.train.groups is not None:  # each group is masked as it is read
+            member.train.groups.mask(overlap)
+            self._is_masked = True
+            return None
+        if not (masked := overlap.masked(member.train)).documents:
+            return None
+        if masked.share > MOST_MASKED:
+            raise overlap.too_much(member.train)
+        notes, self._is_masked = [*member.notes, masked.note], True
+        self.members[name] = dataclasses.replace(member, splits={**member.splits, "train": masked.split}, notes=notes)
+        return self.source.about(name, masks_in_words(masked))
+
+    def may_train_on(self, name: str, held: HeldOut) -> bool:
+        """Whether a member would train on some of this split, but for masks. Of a stream, that cannot be ruled out."""
+        if name not in self._overlaps or not any(held is split for split in self._overlaps[name].splits):
+            return False
+        train = self.members[name].train
+        if not isinstance(train.rows, MaskedRows):
+            return train.groups is not None
+        overlap = dataclasses.replace(self._overlaps[name], splits=[held])
+        return bool(overlap.masked(dataclasses.replace(train, rows=train.rows.rows)).documents)
 
     def context_of(self, name: str) -> OpenContext:
         return dataclasses.replace(self.context, conventions=self.conventions[name])
@@ -50,7 +122,7 @@ class OpenData:
     @property
     def has_masks(self) -> bool:
         """Whether rows can hold padding, masked targets or several documents that are kept apart."""
-        return self.context.keeps_documents_apart or self.source.is_padded
+        return self.context.keeps_documents_apart or self.source.is_padded or self._is_masked
 
     @property
     def row_tokens(self) -> int:

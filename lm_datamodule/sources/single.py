@@ -22,6 +22,8 @@ class SingleSource(Source):
     has_default_tokenizer: ClassVar[bool] = False
     """It encodes text, with GPT-2's tokenizer unless another is named."""
     is_encoded_already: ClassVar[bool] = False
+    has_split_keys: ClassVar[bool] = False
+    """Its documents can be recognised in other sources. Without that, only whole files can."""
     has_prompts: ClassVar[bool] = False
     has_loss_masks: ClassVar[bool] = False
     """Its tokens alone do not say which of them have loss."""

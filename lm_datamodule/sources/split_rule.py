@@ -20,6 +20,10 @@ class SplitRule:
     split_by: str | None
     is_rendered: bool
 
+    @property
+    def goes_by_keys(self) -> bool:
+        return self.split_by is None and not self.is_rendered
+
     def hashes(self, encoded: Encoded, fractions: SplitFractions) -> Array:
         """For a source that is encoded whole."""
         hashes = self.plain_hashes(encoded)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import content_key, order_key
 from lm_datamodule.cache.bounded import BoundedCache
@@ -21,7 +20,6 @@ from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.encoding.piece_encoder import PieceEncoder
 from lm_datamodule.order.groups import PieceOrder
-from lm_datamodule.order.permutation import permute
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.stream_pieces import StreamPieces
 from lm_datamodule.rows.grouped import GroupedRows
@@ -30,10 +28,10 @@ from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.groups import StreamGroups
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.split_rule import SplitRule
+from lm_datamodule.sources.stream_validation import HeldShare, held_share
 from lm_datamodule.sources.windowed import RowCutter
 
-# Checkpoints imply these.
-_MOST_HELD_OUT, _LARGEST_TO_SPARE, _GROUP_BYTES_PER_COLUMN = 4, 0.3, 128
+_GROUP_BYTES_PER_COLUMN = 128  # checkpoints imply this
 _DEFAULT_LIMIT = 4 * 10**9
 
 
@@ -57,7 +55,7 @@ class _Training:
     cutter: RowCutter
     cache: Cache
     rule: SplitRule
-    held_out_hashes: Array
+    share: HeldShare
     room: int | None
     """What `cache_limit` leaves for the groups, if it is set."""
     check_first: Callable[[Encoded], None] | None
@@ -74,7 +72,7 @@ class _Training:
     def rows(self, encoded: Encoded) -> OpenSplit:
         spans = spans_of([0], [0])
         if encoded.documents:
-            is_kept = ~np.isin(self.rule.plain_hashes(encoded), self.held_out_hashes)
+            is_kept = ~self.share.leaves_out(self.rule.plain_hashes(encoded))
             spans = spans_of_chosen(encoded.index["starts"], encoded.corpus.size, is_kept)
         return self.cutter.split(encoded, SplitTokens(encoded.corpus, spans), "train", self.cache)
 
@@ -90,19 +88,23 @@ def open_stream(
     check_first: Callable[[Encoded], None] | None,
 ) -> OpenSource:
     """`held_out` has the splits with files of their own. `check_first` is given the first group."""
-    options, pieces, held_out = context.options, StreamPieces(inputs), dict(held_out)
-    training, limit = np.arange(len(pieces.sizes)), options.cache_bytes
+    options, pieces, limit = context.options, StreamPieces(inputs), context.options.cache_bytes
     val_fraction = 0.0 if "val" in held_out else float(options.val_fraction)
-    total_bytes = int(pieces.sizes.sum())
-    if val_fraction:
-        held = _held_out_pieces(source := PieceEncoder(pieces, encoder, context.cache), val_fraction)
-        held_out["val"], training = _as_collection(held, source), np.delete(training, list(held))
-        total_bytes -= sum(entry.manifest["covered"] for entry in held.values())
-        limit = None if limit is None else limit - sum(entry.manifest["bytes"] for entry in held.values())
+    source, conventions = PieceEncoder(pieces, encoder, context.cache), context.conventions
+    if conventions.stream_validation == "pieces" and conventions.hold_out_pieces is not None:
+        share = conventions.hold_out_pieces(source, rule, val_fraction, list(held_out.values()))
+    else:
+        share = held_share(source, rule, val_fraction)
+    training, total_bytes = np.delete(np.arange(len(pieces.sizes)), list(share.pieces)), int(pieces.sizes.sum())
+    evaluated = {split: (encoded, spans_of([0], [encoded.corpus.size])) for split, encoded in held_out.items()}
+    if (sample := share.sample) is not None:
+        is_held_out = share.leaves_out(rule.plain_hashes(sample))
+        evaluated["val"] = sample, spans_of_chosen(sample.index["starts"], sample.corpus.size, is_held_out)
+        total_bytes -= sample.total("covered") if share.pieces else 0
+        limit = None if limit is None else limit - sample.total("bytes")
     group_bytes = _checked_group_bytes(pieces, group_size, limit)
     cache = BoundedCache(context.cache, limit or max(_DEFAULT_LIMIT, 8 * group_bytes))
-    hashes = np.unique(np.concatenate([np.empty(0, np.uint64), *map(rule.plain_hashes, held_out.values())]))
-    each_group = _Training(cutter, cache, rule, hashes, limit, check_first)
+    each_group = _Training(cutter, cache, rule, share, limit, check_first)
     key = order_key(options.seed, "stream") if options.shuffle else None
     order = PieceOrder(training, pieces.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
     groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), total_bytes, each_group.rows, each_group.check)
@@ -113,39 +115,12 @@ def open_stream(
     splits: dict[Split, OpenSplit] = {
         "train": OpenSplit(rows, listed, SplitTokens(listed.corpus, spans_of([0], [0])), groups=groups)
     }
-    for split, encoded in sorted(held_out.items(), reverse=True):
-        splits[split] = cutter.split(
-            encoded, SplitTokens(encoded.corpus, spans_of([0], [encoded.corpus.size])), split, cache
-        )
+    for split, (encoded, spans) in sorted(evaluated.items(), reverse=True):
+        splits[split] = cutter.split(encoded, SplitTokens(encoded.corpus, spans), split, cache)
     identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
     etags = Evidence.of_etags(files)
-    return OpenSource(splits, identity | cutter.identity, {"etags": etags} if etags.contents else {})
-
-
-def _held_out_pieces(source: PieceEncoder, fraction: float) -> dict[int, Entry]:
-    """A few pieces that have text, whatever the seed. A Parquet piece may turn out empty, or far larger than listed."""
-    sizes, held = source.pieces.sizes, {}
-    total, covered = int(sizes.sum()), 0
-    for number in permute(np.arange(len(sizes)), len(sizes), order_key("held-out pieces")).tolist():
-        if sizes[number] <= _LARGEST_TO_SPARE * total:
-            (entry,) = source.entries([number])
-            if entry.count("tokens") > 1 and entry.manifest["covered"] <= _LARGEST_TO_SPARE * total:
-                held[number], covered = entry, covered + entry.manifest["covered"]
-        if len(held) == _MOST_HELD_OUT or covered >= fraction * total:
-            break
-    if not held:
-        raise ConfigError(
-            f"The stream ({source.pieces.job(0)[0].input.name}) has too few pieces with text to hold one out for "
-            "validation. Give it a val_path, set val_fraction=0, or leave out stream."
-        )
-    return held
-
-
-def _as_collection(held: Mapping[int, Entry], source: PieceEncoder) -> Encoded:
-    encoded = Encoded(list(map(source.pieces.job, held)), list(held.values()), source.encoder, source.cache)
-    # Ranks compare these, and a local file has another stamp on each node.
-    encoded.contents = [(name, content_key(encoded.checksum, i)) for i, (name, _) in enumerate(encoded.contents)]
-    return encoded
+    evidence = {"etags": etags} if etags.contents else {}
+    return OpenSource(splits, identity | cutter.identity, evidence, is_split_by_keys=rule.goes_by_keys)
 
 
 def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:

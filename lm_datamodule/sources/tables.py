@@ -30,6 +30,8 @@ _FEW_SPELLINGS = 10
 class TableSource(TextFileSource):
     """A source that can also read the rows of tables and data sets."""
 
+    has_split_keys = True
+
     dataset: Any = field(default=None, hash=False)
     """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
     subset: str | None = None

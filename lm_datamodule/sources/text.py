@@ -19,7 +19,6 @@ from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import announce_data_set
 from lm_datamodule.sources.files import encode_splits
-from lm_datamodule.sources.leaks import refuse_copies
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.streamed import open_stream
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
@@ -96,14 +95,14 @@ class Text(TableSource):
 
             return context.cache.derive("split", [train.key, rule, fractions, split], compute, keep=train.is_large)
 
-        if train.documents < _FEW_DOCUMENTS and self.split_by is None:
+        if is_by_tail := train.documents < _FEW_DOCUMENTS and self.split_by is None:
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
         identity = self._encoding_identity(context) | {"checksum": train.checksum}
-        return self._with_notes(
-            self._cutter(context).open(encoded, spans, fractions, context.cache, identity), selection
-        )
+        opened = self._cutter(context).open(encoded, spans, fractions, context.cache, identity)
+        is_split_by_keys = train.documents == 1 or (rule.goes_by_keys and not is_by_tail)
+        return self._with_notes(dataclasses.replace(opened, is_split_by_keys=is_split_by_keys), selection)
 
     # These two may load the tokenizer. Until they are called, it can load while the files are being read.
 
@@ -122,7 +121,6 @@ class Text(TableSource):
         if not any(input.size for input in inputs):
             raise DataError(f"The train data ({inputs[0].name}) is empty. Check path.")
         with self._hashed_inputs(files, selection, context, encoder) as found:
-            refuse_copies([input.file for input in inputs], found)
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
         cutter, identity = self._cutter(context), self._encoding_identity(context)

@@ -40,12 +40,13 @@ def test_one_question_has_one_split_in_every_source_whatever_else_its_record_hol
             "answer": f"A{n}",
             "id": str(n),
             "messages": chat(question(n), f"B{n}", "More?", "No", system=f"Rule {n}"),
-            "chosen": chat(question(n), "Yes"),
-            "rejected": chat(question(n), "No"),
         }
         for n in range(150)
     )
     path, expected = jsonl("a.jsonl", records), {n for n in range(150) if is_held_out(question(n))}
+    pairs = jsonl(
+        "b.jsonl", ({"chosen": chat(question(n), "A"), "rejected": chat(question(n), "B")} for n in range(150))
+    )
     for source in (
         QA(path),
         QA(path, template="{id}. {question} "),
@@ -53,7 +54,7 @@ def test_one_question_has_one_split_in_every_source_whatever_else_its_record_hol
         Text(path, template="{id}: {question} {answer}"),
         Chat(path, chat_template=PLAIN_CHAT),
         Chat(path, chat_template=PLAIN_CHAT, prompt="question", completion="answer"),
-        Pairs(path, chat_template=PLAIN_CHAT),
+        Pairs(pairs, chat_template=PLAIN_CHAT),
         Pairs(path, prompt="question", chosen="answer", rejected="id"),
     ):
         assert numbers(source, "val") == expected and numbers(source, "train") == set(range(150)) - expected, source

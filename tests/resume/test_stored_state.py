@@ -56,7 +56,8 @@ def modules():
     options = {"seq_len": 16, "batch_size": 2, "seed": 7, "val_fraction": 0.1, "tokenizer": byte_tokenizer()}
     capped = Mix({name: sources[name] for name in ("text", "shards")}, temperature=3, max_passes={"text": 1.5})
     plan = {"phases": [{"after_tokens": 900, "seq_len": 4}], "skip": [{"step": 5, "steps": 3}]}
-    made = {name: LMDataModule(source, **options) for name, source in sources.items()}
+    # The Mix reads one file as Text and as QA, so each trains on the tenth that the other holds out.
+    made = {name: LMDataModule(source, **options, allow_overlap=name == "mix") for name, source in sources.items()}
     return made | {"plan": LMDataModule(capped, **options, **plan)}
 
 
@@ -74,7 +75,7 @@ def merging(**changed):
         "mix": Mix({"text": Text("rows.jsonl"), "qa": packed}, weights={"text": 1, "qa": 1}, phases=phases),
     }
     options = {"seq_len": 16, "batch_size": 2, "seed": 7, "val_fraction": 0.1, "tokenizer": tokenizer} | changed
-    return {name: LMDataModule(source, **options) for name, source in sources.items()}
+    return {name: LMDataModule(source, **options, allow_overlap=name == "mix") for name, source in sources.items()}
 
 
 def following(data):

@@ -174,31 +174,6 @@ def test_a_stream_goes_on_in_a_mix_and_keeps_its_place_while_it_is_out():
     assert [int(row.text[1:6]) for row in data.trace(7)] == expected[28:32]
 
 
-def test_validation_is_whole_pieces_whatever_the_seed_and_their_duplicates_never_train():
-    corpus(files=6)
-    for number in range(6):  # each file also has a document of every other
-        with open(f"data/{number}.jsonl", "a") as file:
-            file.writelines(
-                json.dumps({"text": texts(100 * other, 1)[0]}) + "\n" for other in range(6) if other != number
-            )
-    one, other = (streamed(source={"pack": True}, val_fraction=0.01, seed=seed, batch_size=5) for seed in (0, 1))
-    held = set(numbers(one.val_dataloader()))
-    assert plain(one.val_dataloader()) == plain(other.val_dataloader()) and len(held) == 105
-    assert set(numbers(take(one, 300))) == set(range(600)) - held
-
-
-def test_a_copy_of_val_path_among_the_files_never_trains():
-    held = write("held.jsonl", Path(corpus(files=3), "1.jsonl").read_bytes())
-    with pytest.raises(ConfigError, match="held.jsonl is test data, but the same content trains as .*data/1.jsonl"):
-        streamed(source={"test_path": held})
-    jsonl(held, ({"text": text} for text in texts(100, 100)))
-    found = numbers(take(streamed(source={"pack": True, "val_path": held}), 150))
-    assert set(found) == {*range(100), *range(200, 300)}
-    sources = {"a": Text("data", stream=True), "b": Text(write("b.txt", "b" * 99), val_path="data/1.jsonl")}
-    with pytest.raises(ConfigError, match="Evaluation would see training data"):
-        module(Mix(sources, weights={"a": 1, "b": 1}))
-
-
 def test_a_bad_row_stops_the_run_at_its_line_and_the_checkpoint_goes_on_with_skip(small_pieces, caplog):
     lines = [json.dumps({"text": text}) for text in texts(0, 1200)]
     write("a.jsonl", "\n".join([*lines[:1100], "{broken", *lines[1100:]]))
@@ -247,10 +222,7 @@ def test_one_file_of_bad_rows_stops_neither_a_run_nor_a_resume(seed):
 def test_a_row_group_that_fills_its_file_counts_for_all_of_it(small_pieces):
     for number in range(5):
         pyarrow.parquet.write_table(pa.table({"text": texts(1000 * number, 1000)}), f"{number}.parquet")
-    data = streamed("*.parquet", {"pack": True}, val_fraction=0.07)
-    assert len(numbers(data.val_dataloader())) == 1000 and len(data.train_dataloader()) == pytest.approx(1000, rel=0.02)
-    with pytest.raises(ConfigError, match="too few pieces"):
-        streamed("0.parquet", val_fraction=0.01)
+    assert len(streamed("*.parquet", {"pack": True}).train_dataloader()) == pytest.approx(1250, rel=0.02)
 
 
 def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in():
@@ -278,7 +250,10 @@ def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in():
         (lambda: Mix({"a": Text("data", stream=True)}, temperature=2), "Give the Mix weights"),
         (lambda: Mix({"a": Text("data", stream=True)}, weights={"a": 1}, max_passes=2), "max_passes cannot apply"),
         (lambda: Text("data", shuffle_shards=2), "goes with stream=True"),
-        (lambda: streamed("data/0.jsonl", val_fraction=0.01), "too few pieces.*val_path, set val_fraction=0"),
+        (
+            lambda: streamed(write("a.txt", "One text"), val_fraction=0.01),
+            "too few documents.*val_path, set val_fraction=0",
+        ),
         (lambda: streamed(cache_limit=2000), "A piece of .*jsonl has 3,.* bytes, and cache_limit leaves 2,000"),
         (lambda: streamed(cache_limit=8000), "Set shuffle_shards=1, or raise"),
         (lambda: streamed().export("out"), "no end to export"),

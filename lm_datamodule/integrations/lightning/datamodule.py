@@ -55,6 +55,7 @@ class LMDataModule(LightningDataModule):
         eval_tokens: int | None = Options.eval_tokens,
         val_fraction: float = Options.val_fraction,
         test_fraction: float = Options.test_fraction,
+        allow_overlap: bool = Options.allow_overlap,
         shuffle: bool = Options.shuffle,
         seed: int = Options.seed,
         num_workers: int = Options.num_workers,

@@ -1,0 +1,82 @@
+"""A stream's validation: the documents of a bounded sample that fall in the hash share which training leaves out."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.cache.entry import Entry
+from lm_datamodule.encoding.documents import DocumentEncoder
+from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.jobs import encode_job
+from lm_datamodule.encoding.piece_encoder import PieceEncoder
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.stream_sample import sample_jobs
+from lm_datamodule.sources.held_out import is_among
+from lm_datamodule.sources.split_rule import SplitRule
+
+_REMOTE_THREADS, _LOCAL_THREADS = 16, min(4, os.cpu_count() or 1)
+_LARGEST_TO_SPARE = 0.3  # of the sample's tokens
+
+
+@dataclass(frozen=True)
+class HeldShare:
+    """What a stream validates on, and which documents it therefore does not train on."""
+
+    sample: Encoded | None = None
+    """Those of its documents that `leaves_out` gives are the validation split."""
+    below: int = 0
+    """Training leaves out every hash below this, and those in `dropped_hashes`."""
+    dropped_hashes: Array = field(default_factory=lambda: np.empty(0, np.uint64))
+    pieces: Sequence[int] = ()
+    """Training leaves these out whole."""
+
+    def leaves_out(self, hashes: Array) -> Array:
+        return (hashes < np.uint64(self.below)) | is_among(hashes, self.dropped_hashes)
+
+
+def held_share(source: PieceEncoder, rule: SplitRule, fraction: float) -> HeldShare:
+    """Where the share has no target in the sample, the document that is nearest to it is held out too."""
+    if not fraction:
+        return HeldShare()
+    assert isinstance(source.encoder, DocumentEncoder)
+    below = int(fraction * 2**64)
+    if (sample := _read_sample(source, dataclasses.replace(source.encoder, hashes_below=below))).corpus.size > 1:
+        return HeldShare(sample, below)
+    if rule.split_by is None and (sample := _read_sample(source, source.encoder)).documents:
+        hashes, lengths = sample.index["hashes"], np.diff(sample.index["starts"], append=sample.corpus.size)
+        distinct, owners = np.unique(hashes, return_inverse=True)
+        tokens = np.bincount(owners, lengths)
+        if len(spare := distinct[(tokens > 1) & (tokens <= _LARGEST_TO_SPARE * sample.corpus.size)]):
+            return HeldShare(sample, below, spare[:1])
+    sample.findings.refuse_mostly_bad(len(sample.parts), sample.documents)
+    reason = f'values of "{rule.split_by}"' if rule.split_by else "documents"
+    if filtered := sample.findings.counts["filtered"]:
+        reason += f" (filters left out {filtered:,} rows)"
+    raise ConfigError(
+        f"The stream ({source.pieces.inputs[0].name}) has too few {reason} to hold one out for validation. "
+        "Give it a val_path, set val_fraction=0, or leave out stream."
+    )
+
+
+def sample_of(jobs: Sequence[list[Part]], entries: Sequence[Entry], source: PieceEncoder) -> Encoded:
+    encoded = Encoded(jobs, entries, source.encoder, source.cache)
+    # Ranks compare these, and a local file has another stamp on each node.
+    checksum, names = encoded.checksum, dict(encoded.contents)
+    encoded.contents = [(name, content_key(checksum, number)) for number, name in enumerate(names)]
+    return encoded
+
+
+def _read_sample(source: PieceEncoder, encoder: DocumentEncoder) -> Encoded:
+    jobs = sample_jobs(source.pieces.inputs)
+    pool = ThreadPoolExecutor(_REMOTE_THREADS if source.pieces.inputs[0].file.remote else _LOCAL_THREADS)
+    try:
+        return sample_of(jobs, list(pool.map(lambda job: encode_job(job, encoder, source.cache), jobs)), source)
+    finally:
+        pool.shutdown(cancel_futures=True)
