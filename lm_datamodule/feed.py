@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_datamodule import config
-from lm_datamodule.base.errors import ConfigError, ResumeError, brief, suggest
-from lm_datamodule.corpus.splits import SPLITS, Split
+from lm_datamodule.base.errors import ConfigError, ResumeError
 from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.options import Options
 from lm_datamodule.order.batching import START, Cursor
@@ -23,7 +22,9 @@ from lm_datamodule.resume.state import current_state, is_of_a_mix, vocabulary_in
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.checks import check_room
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.eval_sets import with_eval_sets
 from lm_datamodule.sources.open_data import OpenData
+from lm_datamodule.sources.source import Source
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 if TYPE_CHECKING:  # the loaders import torch, which only the commands that train should wait for
@@ -44,9 +45,10 @@ class Feed:
     """A source and its options, opened on first use. The DataModule, `TransformersTrainer` and the commands use one."""
 
     def __init__(self, source: Any, **options: Any) -> None:
-        self.options = Options(**options)
+        self.options = Options(**options | {"eval_sets": config.as_mapping(options.get("eval_sets"), resolve=True)})
         self.source = source_from(config.as_mapping(source, resolve=True) if isinstance(source, Mapping) else source)
         self.source.check_options(self.options)
+        self.options = with_eval_sets(self.options, self.source)
         self.context = OpenContext.of(self.source, self.options)
         self.batch_size = self.options.batch_size
         self._data: OpenData | None = None
@@ -89,9 +91,18 @@ class Feed:
         return self.context.vocabulary
 
     @property
+    def eval_sets(self) -> Mapping[str, Source]:
+        return self.options.eval_sets or {}
+
+    @property
     def needs_isolation_check(self) -> bool:
         """Whether batches leave it to a transformers model to keep their documents apart."""
-        return self.options.batch_format == "hf" and self.context.keeps_documents_apart
+        is_apart = any(source.keeps_documents_apart(self.options) for source in (self.source, *self.eval_sets.values()))
+        return self.options.batch_format == "hf" and is_apart
+
+    @property
+    def largest_batch_size(self) -> int:
+        return max(self.batch_size, self.options.eval_batch_size(self.batch_size))
 
     def prepare(self, ray_address: str | None = None) -> OpenData:
         """Encode what the cache lacks: here, or on the Ray cluster at that address."""
@@ -121,20 +132,17 @@ class Feed:
         self._loaders.add(loader := TrainLoader(self.data, self.batch_size))
         return loader
 
-    def eval_loader(self, split: Split, predicting: bool = False) -> "EvalLoader":
+    def eval_loader(self, name: str, predicting: bool = False) -> "EvalLoader":
+        """`name` is that of a split or of an evaluation set."""
         from lm_datamodule.loading.loader import EvalLoader
 
-        self._check_has(split)
-        self._loaders.add(loader := EvalLoader(self.eval_data, split, self.batch_size, predicting))
+        self._loaders.add(loader := EvalLoader(self.eval_data, name, self.batch_size, predicting))
         return loader
 
-    def prompt_loader(self, split: Split) -> "PromptLoader":
+    def prompt_loader(self, name: str) -> "PromptLoader":
         from lm_datamodule.loading.prompts import PromptLoader
 
-        if split not in SPLITS:
-            raise ConfigError(f"There is no split called {brief(split)}. {suggest(split, SPLITS)}")
-        self._check_has(split)
-        return PromptLoader(self.eval_data, split, self.batch_size)
+        return PromptLoader(*self.eval_data.split_called(name), self.batch_size)
 
     def close_loaders(self, training_too: bool = True) -> None:
         """End their worker processes."""
@@ -227,12 +235,6 @@ class Feed:
             raise ResumeError(
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
             )
-
-    def _check_has(self, split: Split) -> None:
-        if not self.data.has(split):
-            fix = f"Give the source a {split}_path, or with a data set a {split}_split."
-            fix += "" if split == "test" and self.source.is_streamed else f" Or set {split}_fraction above 0."
-            raise ConfigError(f"There is no {split} split. {fix}")
 
     def _restore(self, state: Mapping[str, Any]) -> None:
         run = restored_run(state, self._data_to_train_on(state), self.may_restart)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked, refuse_marker, storable
+from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.phases import ShapePhase, parse_phases, parse_skips
 from lm_datamodule.order.plan import Shape
 
@@ -40,6 +41,10 @@ class Options(Checked):
     """The same for evaluation. The overlap is context only."""
     eval_tokens: int | None = None
     """Evaluate about this many targets of each source, in whole rows. None means all."""
+    eval_seq_len: int | None = None
+    """The length of evaluation's rows. None means `seq_len`."""
+    eval_sets: Mapping[str, Any] | None = None
+    """Sources that never train, by name. Each is evaluated whole, beside the run's own validation."""
     val_fraction: float = 0.01
     """Held out of each source that names no validation split."""
     test_fraction: float = 0.0
@@ -67,21 +72,29 @@ class Options(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         refuse_marker(self.tokenizer, "The tokenizer", "tokenizer")
-        self._at_least(1, "seq_len", "batch_size", "max_tokens", "stride", "eval_stride", "eval_tokens")
+        self._at_least(1, "seq_len", "batch_size", "max_tokens", "stride", "eval_stride", "eval_tokens", "eval_seq_len")
         self._at_least(0, "val_fraction", "test_fraction", "num_workers")
         if self.val_fraction + self.test_fraction >= 1:
             raise ConfigError(
                 f"val_fraction={self.val_fraction} and test_fraction={self.test_fraction} leave nothing to train on. "
                 "They are fractions: together they must be below 1."
             )
-        if (self.eval_stride or 0) > self.seq_len:
-            raise ConfigError(f"eval_stride={self.eval_stride} would skip targets. Make it {self.seq_len} or less.")
+        if (self.eval_stride or 0) > (length := self.seq_len_of("val")):
+            raise ConfigError(f"eval_stride={self.eval_stride} would skip targets. Make it {length} or less.")
         if self.cache_bytes is not None and self.cache_bytes < 1:
             raise ConfigError(f"cache_limit={self.cache_limit!r} leaves no room. Raise it, or leave it out.")
         _ = self.shapes, self.skips  # which checks them
 
     def as_hparams(self) -> dict[str, Any]:
-        return {option: storable(value) for option, value in vars(self).items()}
+        sets = self.eval_sets and {name: source.as_hparams() for name, source in self.eval_sets.items()}
+        return {option: storable(value) for option, value in vars(self).items()} | {"eval_sets": sets}
+
+    def seq_len_of(self, split: Split) -> int:
+        return self.seq_len if split == "train" else self.eval_seq_len or self.seq_len
+
+    def eval_batch_size(self, batch_size: int) -> int:
+        """The rows of evaluation that hold as many tokens as a training batch of this size, and at least one."""
+        return max(1, batch_size * self.seq_len // self.seq_len_of("val"))
 
     @property
     def shapes(self) -> list[Shape]:

@@ -86,7 +86,7 @@ class GPT(LightningModule):
         self.log("loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: dict[str, Any]) -> None:
+    def validation_step(self, batch: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> None:
         self.metrics.update(self(batch), batch)
 
     def on_validation_epoch_end(self) -> None:

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     data = LMDataModule(**config["data"])
     if data.options.batch_format != "dict":
         raise ConfigError('The built-in GPT takes "dict" batches. Add data.batch_format=dict.')
-    if data.source.is_paired:
+    if any(source.is_paired for source in (data.source, *data.feed.eval_sets.values())):
         raise ConfigError("The built-in GPT has no loss for pairs. To train on them, start from examples/dpo.py.")
     checkpoint = config["ckpt_path"]
     if checkpoint is not None:
@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
     seed_everything(data.options.seed % 2**32, verbose=False)
-    model = GPT(data.vocab_size, data.seq_len, data.metrics(), **config["model"])
+    positions = max(data.seq_len, data.options.seq_len_of("val"))
+    model = GPT(data.vocab_size, positions, data.metrics(), **config["model"])
     if config["trainer"].get("callbacks") or not isinstance(config["trainer"].get("logger"), bool | None):
         raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
     if config["trainer"].get("max_steps", -1) is None:
@@ -61,6 +62,8 @@ def run(arguments: argparse.Namespace) -> None:
         print()
         for key, value in after.items():
             measure, _, source = key.removeprefix("val_").partition("/")
+            if (name := key.removeprefix("val_").rpartition("/")[0]) in data.feed.eval_sets:
+                measure, source = key.rpartition("/")[2], name
             if measure in _LABELS:
                 label = _LABELS[measure] + (f" of {source}" if source else "")
                 print(printable(f"{label}: {value:.3f}") + (f" (before training: {before[key]:.3f})" if before else ""))
@@ -69,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _validate(trainer: Trainer, model: GPT, data: LMDataModule) -> Mapping[str, float]:
     """Empty where there is no validation."""
-    results = [] if isinstance(data.val_dataloader(), list) else trainer.validate(model, data, verbose=False)
+    results = trainer.validate(model, data, verbose=False) if data.val_names else []
     return results[0] if results else {}
 
 
@@ -77,7 +80,8 @@ def _sample(model: GPT, data: LMDataModule) -> str:
     """Goes on from the start of a row: from its question, or from its first few tokens."""
     data.feed.start_over()  # the run may have come to its end
     data.setup("fit", rank=0, world_size=1)
-    batch: dict[str, Any] = next(iter(data.val_dataloader() or data.train_dataloader()))
+    loaders = data.val_dataloader() or data.train_dataloader()
+    batch: dict[str, Any] = next(iter(loaders[0] if isinstance(loaders, list) else loaders))
     data.teardown()
     first_target = int(torch.nonzero(batch["targets"][0] != IGNORE)[0])
     prompt = batch["input_ids"][0, : first_target + 1 if first_target else _PROMPT_TOKENS].tolist()

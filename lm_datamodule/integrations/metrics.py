@@ -23,15 +23,18 @@ class LossMetrics(Metric):
 
     full_state_update = False
     totals: torch.Tensor
-    """[sources, totals]. "text_loss" leaves out the special tokens, which have no bytes."""
+    """[sources and then evaluation sets, totals]. "text_loss" leaves out the special tokens, which have no bytes."""
 
-    def __init__(self, mix_names: Sequence[str], token_bytes: Ints | None, prefix: str = "") -> None:
+    def __init__(
+        self, mix_names: Sequence[str], set_names: Sequence[str], token_bytes: Ints | None, prefix: str
+    ) -> None:
         """`mix_names` is empty where batches do not say which source a row is of."""
         super().__init__()
-        self._mix_names, self._prefix = list(mix_names), prefix
+        self._mix_names, self._set_names, self._prefix = list(mix_names), list(set_names), prefix
+        self._first_set = len(mix_names) or 1
         # No buffer, which DDP would broadcast at every step.
         self._token_bytes = None if token_bytes is None else torch.tensor(token_bytes)
-        self.add_state("totals", torch.zeros(len(mix_names) or 1, len(_TOTALS), dtype=torch.int64), "sum")
+        self.add_state("totals", torch.zeros(self._first_set + len(set_names), len(_TOTALS), dtype=torch.int64), "sum")
 
     def update(self, losses: torch.Tensor, batch: Any) -> None:
         """`losses` are [B, T], in nats. Those where the batch has no target are passed over."""
@@ -53,17 +56,27 @@ class LossMetrics(Metric):
         by_row = torch.stack(
             [x.sum(1) for x in (units, is_target, units * (sizes > 0), sizes, is_target & ~is_finite)], 1
         )
-        sources = batch["source_ids"] if self._mix_names else by_row.new_zeros(len(by_row))
+        if not is_tuple and "eval_set" in batch:
+            sources = by_row.new_full([len(by_row)], self._first_set + self._set_names.index(batch["eval_set"]))
+        else:
+            sources = batch["source_ids"] if self._mix_names else by_row.new_zeros(len(by_row))
         self.totals = self.totals.to(targets.device).index_add(0, sources, by_row)
 
     def compute(self) -> dict[str, torch.Tensor]:
-        """A source that has had no target is left out."""
-        found = self._means(self.totals.sum(0))
-        found["perplexity"] = found["loss"].exp()
-        for name, totals in zip(self._mix_names, self.totals):
-            if totals[_TOTALS.index("targets")]:
+        """A source or an evaluation set that has had no target is left out."""
+        of_sources, of_sets = self.totals[: self._first_set], self.totals[self._first_set :]
+        found = self._figures(of_sources.sum(0)) if of_sources.any() or not of_sets.any() else {}
+        for name, totals in zip(self._mix_names, of_sources):
+            if totals.any():
                 found |= {f"{key}/{name}": value for key, value in self._means(totals).items()}
+        for name, totals in zip(self._set_names, of_sets):
+            if totals.any():
+                found |= {f"{name}/{key}": value for key, value in self._figures(totals).items()}
         return {self._prefix + key: value for key, value in found.items()}
+
+    def _figures(self, totals: torch.Tensor) -> dict[str, torch.Tensor]:
+        means = self._means(totals)
+        return means | {"perplexity": means["loss"].exp()}
 
     def _means(self, totals: torch.Tensor) -> dict[str, torch.Tensor]:
         loss, targets, text_loss, size, not_finite = totals.tolist()

@@ -6,13 +6,12 @@ The overrides whose names start with "_" are of private methods. The resume test
 import copy
 import json
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from lm_datamodule.base.errors import ConfigError, import_extra
-from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.loading.placement import Placement
@@ -26,6 +25,7 @@ import_extra("accelerate", "transformers")
 transformers = import_extra("transformers", "transformers")
 
 _DEFAULT_BATCH_SIZE = transformers.TrainingArguments.per_device_train_batch_size
+_ALL_VALIDATION = "the validation split and the evaluation sets"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class _Batches:
     dataset: range
     """The Trainer reports its length as the number of examples."""
     begin: Callable[[], Iterator[Any]]
+    eval_set: str | None = None
+    """The name that its figures have, where it is evaluated together with others."""
+    others: Sequence["_Batches"] = ()
 
     def __len__(self) -> int:
         return self.length
@@ -54,13 +57,15 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self.feed: Feed = data.feed
         args = copy.copy(args) or transformers.TrainingArguments()
         _refuse_what_cannot_work(self.feed, args, options)
-        if self.feed.source.is_paired and type(self).compute_loss is transformers.Trainer.compute_loss:
+        has_pairs = any(source.is_paired for source in (self.feed.source, *self.feed.eval_sets.values()))
+        if has_pairs and type(self).compute_loss is transformers.Trainer.compute_loss:
             raise ConfigError(
                 "A language model's own loss would also train on the rejected sides of Pairs. Subclass "
                 "TransformersTrainer, and write a compute_loss with pair_sums, as in examples/dpo.py."
             )
-        args.per_device_train_batch_size = args.per_device_eval_batch_size = self.feed.batch_size
-        super().__init__(model, args, eval_dataset="val", **options)
+        args.per_device_train_batch_size = self.feed.batch_size
+        args.per_device_eval_batch_size = self.feed.options.eval_batch_size(self.feed.batch_size)
+        super().__init__(model, args, eval_dataset=_ALL_VALIDATION, **options)
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ConfigError("TransformersTrainer does not divide rows. Turn off context and sequence parallelism.")
         self.callback_handler.callbacks.insert(0, _EpochLabel(self))
@@ -174,11 +179,22 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     # Evaluation
 
-    def get_eval_dataloader(self, eval_dataset: Split | None = None) -> _Batches:
-        """`evaluate()` reads the validation split, and `evaluate("test")` the test split."""
-        if not isinstance(split := eval_dataset or "val", str) or split not in ("val", "test"):
-            raise ConfigError('TransformersTrainer evaluates the splits of its data. Pass "val", "test" or nothing.')
-        loader, placement = self.feed.eval_loader(split), self.placement
+    def get_eval_dataloader(self, eval_dataset: str | None = None) -> _Batches:
+        """`evaluate()` reads the validation split and each evaluation set. `evaluate(name)` reads one, or "test"."""
+        sets, name = self.feed.eval_sets, eval_dataset or _ALL_VALIDATION
+        if not isinstance(name, str) or name not in (_ALL_VALIDATION, "val", "test", *sets):
+            raise ConfigError(
+                'TransformersTrainer evaluates the splits of its data. Pass "val", "test", the name of one of '
+                "eval_sets, or nothing."
+            )
+        if name != _ALL_VALIDATION:
+            return self._eval_batches(name)
+        names = self.feed.data.val_names or ["val"]  # which then says that it is missing
+        first, *others = (replace(self._eval_batches(name), eval_set=name if name in sets else None) for name in names)
+        return replace(first, others=others)
+
+    def _eval_batches(self, name: str) -> _Batches:
+        loader, placement = self.feed.eval_loader(name), self.placement
         return _Batches(loader.plan(placement.ranks).length, range(loader.count), lambda: loader.batches(placement))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
@@ -189,13 +205,16 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return super().get_test_dataloader(test_dataset)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, metric_key_prefix: str = "eval", **options: Any) -> Any:
-        """The Trainer's own loss is a mean of each batch's mean."""
-        self._eval_totals = (0.0, 0.0)
-        output = super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
-        if isinstance(dataloader, _Batches):
+        """The Trainer's own loss is a mean of each batch's mean. A set's figures are named as in "eval_wiki_loss"."""
+        if not isinstance(dataloader, _Batches):
+            return super().evaluation_loop(dataloader, *arguments, metric_key_prefix=metric_key_prefix, **options)
+        outputs = []
+        for batches in (dataloader, *dataloader.others):
+            self._eval_totals, prefix = (0.0, 0.0), "_".join(filter(None, [metric_key_prefix, batches.eval_set]))
+            outputs.append(super().evaluation_loop(batches, *arguments, metric_key_prefix=prefix, **options))
             loss, targets = map(sum, zip(*_gather(self._eval_totals)))
-            output.metrics[f"{metric_key_prefix}_loss"] = loss / targets
-        return output
+            outputs[0].metrics.update(outputs[-1].metrics | {f"{prefix}_loss": loss / targets})
+        return outputs[0]
 
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         self._check_model()
@@ -207,7 +226,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def _check_model(self) -> None:
         if self.feed.needs_isolation_check and not self._is_model_checked:
-            check_isolation(self.model, self.feed.batch_size)
+            check_isolation(self.model, self.feed.largest_batch_size)
             self._is_model_checked = True
 
 
@@ -231,7 +250,11 @@ def _refuse_what_cannot_work(feed: Feed, args: Any, options: dict[str, Any]) -> 
     if feed.options.batch_format != "hf":
         raise ConfigError('TransformersTrainer takes "hf" batches. Give the LMDataModule batch_format="hf".')
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
-        if getattr(args, name) not in (_DEFAULT_BATCH_SIZE, feed.batch_size):
+        if getattr(args, name) not in (
+            _DEFAULT_BATCH_SIZE,
+            feed.batch_size,
+            feed.options.eval_batch_size(feed.batch_size),
+        ):
             raise ConfigError(
                 f"{name}={getattr(args, name)}, but the LMDataModule has batch_size={feed.batch_size}. "
                 "Set it there, and leave it out here."

@@ -35,6 +35,7 @@ class BatchSpec:
     trim: bool
     pin: bool
     paired: bool = False
+    eval_set: str | None = None
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
@@ -86,6 +87,8 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
             columns["attention_mask"] = tensors(~padding())
     if pairs is not None:
         columns |= {"side_ids": tensors(pairs.side_ids), "num_pairs": pairs.pair_counts}
+    if spec.eval_set is not None:
+        columns["eval_set"] = repeat(spec.eval_set)
     optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": row_ids}
     columns |= {key: tensors(array) for key, array in optional.items() if array is not None}
     return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values())))

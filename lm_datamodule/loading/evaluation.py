@@ -11,7 +11,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.corpus.splits import Split
+from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.loading.blocks import BlockRequest, block_sizes
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.rows.block import Rows
@@ -32,17 +32,18 @@ class EvalPlan:
     """Batch j, counted over all ranks, is number `j // ranks` of rank `j % ranks`. Each rank has `length` batches."""
 
     def __init__(
-        self, split: Split, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool, are_pairs: bool
+        self, name: str, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool, are_pairs: bool
     ) -> None:
         if not order.count:
+            fix = f" or {name}_fraction, or set it to 0 and name no {name}_path" if name in SPLITS else ""
             raise DataError(
-                f"The {split} split has no targets: it is a single token, or all its examples were dropped. "
-                f"Raise seq_len or {split}_fraction, or set it to 0 and name no {split}_path."
+                f"{_subject(name)} has no targets: it is a single token, or all its examples were dropped. "
+                f"Raise seq_len{fix}."
             )
         self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
         self._divides_rows = not (predicting or are_pairs)
         self.length = -(-order.count // (batch_size * ranks))
-        self._shared = _share_last_rows(split, order, rows, self.length * ranks if self._divides_rows else 0)
+        self._shared = _share_last_rows(name, order, rows, self.length * ranks if self._divides_rows else 0)
 
     def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
         """Those of one rank, after its first `done` batches."""
@@ -69,14 +70,18 @@ class EvalPlan:
         return batches
 
 
-def _share_last_rows(split: Split, order: EvalOrder, rows: Rows, batches: int) -> _BatchPlaces:
+def _subject(name: str) -> str:
+    return f"The {name} split" if name in SPLITS else f'The evaluation set "{name}"'
+
+
+def _share_last_rows(name: str, order: EvalOrder, rows: Rows, batches: int) -> _BatchPlaces:
     """The last batches, where there are fewer rows than batches. Several of them divide one row's targets."""
     position, lacking = order.count, batches - order.count
     shared: list[tuple[int, int, int]] = []
     while lacking > 0:
         if not position:
             raise DataError(
-                f"The {split} split has {len(shared)} targets, too few for {batches} batches on all ranks. "
+                f"{_subject(name)} has {len(shared)} targets, too few for {batches} batches on all ranks. "
                 "Hold out more, or evaluate on fewer devices."
             )
         position -= 1

@@ -29,12 +29,14 @@ _LARGE_BATCH_TOKENS = 1 << 14
 class Loader:
     """What the loaders of training and evaluation share. Its workers stay from one loop to the next."""
 
-    def __init__(self, data: OpenData, rows: Mapping[int, Rows], batch_size: int, is_streamed: bool = False) -> None:
+    def __init__(self, data: OpenData, split: Split, rows: Mapping[int, Rows], batch_size: int) -> None:
         """`rows` go by the number of parts that each is divided into."""
-        self.batch_size = batch_size
+        self.batch_size, self._row_tokens = batch_size, data.row_tokens_in(split)
+        is_streamed = split == "train" and data.source.is_streamed
+        self._eval_set: str | None = None
         self.data, self._rows = data, rows
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
-        self._prefers_thread = batch_size * data.options.seq_len >= _LARGE_BATCH_TOKENS and not data.has_masks
+        self._prefers_thread = batch_size * self._row_tokens >= _LARGE_BATCH_TOKENS and not data.has_masks
         # A stream is bound by encoding, so workers would gain nothing. The thread does the waiting for it.
         self._prefers_thread |= is_streamed
         self._worker_count = 0 if is_streamed else data.options.num_workers
@@ -67,7 +69,7 @@ class Loader:
                 tokens *= 2
             if len(self.data.members) > 1:  # each is gathered on its own, and its calls should stay long
                 tokens *= 2
-        return max(1, tokens * parts // (batch_size * self.data.row_tokens))
+        return max(1, tokens * parts // (batch_size * self._row_tokens))
 
     def _hand_out(
         self, requests: Iterator[BlockRequest], size: int, placement: Placement, counter: BatchCounter
@@ -84,9 +86,8 @@ class Loader:
     def _spec(self, placement: Placement) -> BatchSpec:
         options = self.data.options
         pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
-        return BatchSpec(
-            options.batch_format, self.data.source.is_padded, options.trim_padding, pin, self.data.source.is_paired
-        )
+        is_padded, is_paired = self.data.context.is_padded, self.data.source.is_paired
+        return BatchSpec(options.batch_format, is_padded, options.trim_padding, pin, is_paired, self._eval_set)
 
     def _batches_by_block(
         self, requests: Iterator[BlockRequest], size: int, spec: BatchSpec
@@ -113,7 +114,7 @@ class TrainLoader(Loader):
 
     def __init__(self, data: OpenData, batch_size: int) -> None:
         rows = {shape.parts: data.divided_rows(shape.parts) for shape in data.options.shapes}
-        super().__init__(data, rows, batch_size, data.source.is_streamed)
+        super().__init__(data, "train", rows, batch_size)
 
     def batches(
         self, stretches: Sequence[Stretch], placement: Placement, counter: BatchCounter
@@ -130,24 +131,19 @@ class TrainLoader(Loader):
 
 
 class EvalLoader(Loader):
-    """Hands out one rank's batches of a held-out split."""
+    """Hands out one rank's batches of a held-out split or of an evaluation set."""
 
-    def __init__(self, data: OpenData, split: Split, batch_size: int, predicting: bool) -> None:
-        super().__init__(data, {1: data.rows(split)}, batch_size)
-        self._split, self._predicting = split, predicting
+    def __init__(self, run_data: OpenData, name: str, batch_size: int, predicting: bool) -> None:
+        """`batch_size` is that of training."""
+        data, split = run_data.split_called(name)
+        super().__init__(data, split, {1: data.rows(split)}, data.options.eval_batch_size(batch_size))
+        self._name, self._predicting, self._eval_set = name, predicting, None if data is run_data else name
         self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
         self.count = self.order.count
 
     def plan(self, ranks: int) -> EvalPlan:
-        return EvalPlan(
-            self._split,
-            self.order,
-            self._rows[1],
-            self.batch_size,
-            ranks,
-            self._predicting,
-            self.data.source.is_paired,
-        )
+        are_pairs = self.data.source.is_paired
+        return EvalPlan(self._name, self.order, self._rows[1], self.batch_size, ranks, self._predicting, are_pairs)
 
     def batches(self, placement: Placement) -> Iterator[Any]:
         plan, done = self.plan(placement.ranks), 0

@@ -42,6 +42,7 @@ def select_files(
     read_folder: Callable[[Listing], Folder],
     take_whole: Callable[[list[File]], list[File]],
     expects_exclusions: bool,
+    is_eval_set: bool,
 ) -> Selection:
     """A folder or glob goes through `read_folder`, or if it is in a list, through `take_whole`."""
     selection, excluded = Selection(), []
@@ -52,7 +53,7 @@ def select_files(
         if not any(listing.files for listing in listings):
             raise DataError(f"exclude leaves no file of {listings[0].label}. Narrow it.")
         if isinstance(given, str) and listings[0].folder is not None:
-            _add_folder(selection, split, listings[0], read_folder)
+            _add_folder(selection, split, listings[0], read_folder, is_eval_set)
         else:
             whole = (take_whole(listing.files) if listing.folder else listing.files for listing in listings)
             selection.files[split] = [file for files in whole for file in files]
@@ -66,13 +67,15 @@ def select_files(
     return selection
 
 
-def _add_folder(selection: Selection, split: Split, listing: Listing, read_folder: Callable[[Listing], Folder]) -> None:
+def _add_folder(
+    selection: Selection, split: Split, listing: Listing, read_folder: Callable[[Listing], Folder], is_eval_set: bool
+) -> None:
     folder = read_folder(listing)
     for reason, files in folder.left_out.items():
         selection.note(f"left out as {reason}", [file.name for file in files])
     if folder.is_text:
         selection.as_text.update(file.name for file in folder.splits["train"])
-    if split != "train":
+    if split != "train" or is_eval_set:
         if len(folder.splits) > 1 and any(
             named_split(listing.below(f.name)) == "train" for f in folder.splits["train"]
         ):

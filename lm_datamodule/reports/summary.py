@@ -1,8 +1,10 @@
 """The sizes and shares of each source and split."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -38,7 +40,8 @@ class SplitSummary:
     """One line of the summary: one split of one source."""
 
     source: str
-    split: Split
+    split: Split | Literal["eval"]
+    """An evaluation set has "eval"."""
     files: int
     """The files that the split is drawn from. A held-out fraction shares them with training."""
     documents: int | None
@@ -145,6 +148,11 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
         for (name, split), usage in usages.items()
     ]
     notes = {name: list(member.notes) for name, member in data.members.items()}
+    for name, set_data in data.eval_sets.items():
+        ((backend, member),) = set_data.members.items()
+        line = _split_summary(set_data, backend, "train", member.train.rows.usage(), None)
+        splits.append(dataclasses.replace(line, source=name, split="eval"))
+        notes[name] = [*notes.get(name, ()), *member.notes]
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
             read = Note(groups.pieces_read, "piece", "of the stream read so far: its sizes are estimates")
@@ -159,7 +167,7 @@ def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes
     whole = data.members[name].splits[split]
     sample = whole.sample
     rows, index = sample.rows.count, sample.collection.index
-    scale, positions = whole.pass_rows / rows if whole.groups else 1, max(1, rows * data.row_tokens)
+    scale, positions = whole.pass_rows / rows if whole.groups else 1, max(1, rows * data.row_tokens_in(split))
     documents = chats = None
     if index is not None:
         documents = round(int(sample.tokens.documents(index["starts"])[1].sum()) * scale)

@@ -16,16 +16,18 @@ def check_agreement(
     options, identities = data.options, identify(data)
     evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
     held_out = {
-        name: [
+        f"{set_name}/{name}": [
             [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]
             for split, opened in member.splits.items()
         ]
-        for name, member in data.members.items()
+        for set_name, each in {"": data, **data.eval_sets}.items()
+        for name, member in each.members.items()
     }
+    evaluation = [held_out, list(data.eval_sets), options.eval_stride, options.eval_tokens, options.eval_seq_len]
     facts: dict[str, Any] = {
         "the training data or its options": list(identities.values()),
         "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
-        "the evaluation data or its options": [held_out, options.eval_stride, options.eval_tokens],
+        "the evaluation data or its options": evaluation,
         "the Mix's weights, caps, phases or epoch_rows": [
             data.source.with_members({name: {} for name in data.members})
         ],

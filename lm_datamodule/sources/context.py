@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
+from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.definition import define
 from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
@@ -58,6 +59,8 @@ class OpenContext:
     options: Options
     _shared: _Shared
     conventions: Conventions = field(default_factory=Conventions)
+    is_eval_set: bool = False
+    """The source is one of `eval_sets`, so what it calls its training split is evaluated."""
     hashed_sizes: list[int] = field(default_factory=list)
     """The bytes that `may_hash` has allowed."""
 
@@ -67,7 +70,16 @@ class OpenContext:
 
     @property
     def keeps_documents_apart(self) -> bool:
-        return self.source.keeps_documents_apart(self.options)
+        """An evaluation set's batches have the keys of the run's, so that one model takes both."""
+        return any(source.keeps_documents_apart(self.options) for source in (self.source, self._shared.source))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.source.is_padded or self._shared.source.is_padded
+
+    def use_of(self, split: Split) -> Split:
+        """What a split of this source is used for."""
+        return "val" if self.is_eval_set else split
 
     @property
     def vocabulary(self) -> Vocabulary:

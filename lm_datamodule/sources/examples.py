@@ -17,6 +17,7 @@ from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_documents, spans_of_chosen
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.rows.example_plan import ExamplePlan
 from lm_datamodule.rows.example_planner import plan_examples
@@ -61,22 +62,22 @@ class ExampleSource(TableSource):
     ) -> OpenSource:
         fractions = self._fractions(context, encoded)
         splits = {}
-        for split in SPLITS:
+        for split in (split for split in SPLITS if split in fractions.splits or split in encoded):
+            seq_len = context.options.seq_len_of(context.use_of(split))
+            fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
             if split in fractions.splits:
-                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, trains_on_all)
-            elif split in encoded:  # with nothing held out, all its documents are in the "train" part of its own files
-                splits[split] = self._open_split(
-                    encoded[split], SplitFractions(), "train", context, pad_id, trains_on_all
-                )
-        self._warn_of_flaws(splits, context.options.seq_len)
+                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, fitting)
+            else:  # with nothing held out, all its documents are in the "train" part of its own files
+                splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, pad_id, fitting)
+        self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
         train = splits["train"]
-        fitting = {
+        fitted = {
             "pack": self.pack,
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
         }
         common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
-        identity = {**identity, **fitting, **common, **fractions.identity}
-        return OpenSource(splits, identity, is_split_by_keys=self._split_rule(context).goes_by_keys)
+        identity = {**identity, **fitted, **common, **fractions.identity}
+        return OpenSource(splits, identity, may_overlap_itself=not self._split_rule(context).goes_by_keys)
 
     def _read_again(self, opened: OpenSplit, columns: Columns) -> Iterator[Table]:
         """The rows of a split, as its files have them."""
@@ -86,7 +87,7 @@ class ExampleSource(TableSource):
         firsts = documents[index["opens_row"][documents]] if "opens_row" in index else documents
         return opened.collection.tables(columns, firsts)
 
-    def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], seq_len: int) -> None:
+    def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], options: Options) -> None:
         """Each warning starts with the first file of the splits that it is about."""
 
         def files(concerned: list[OpenSplit]) -> str:
@@ -97,8 +98,10 @@ class ExampleSource(TableSource):
                 f"{split}: {s.truncated:,} truncated, {s.dropped - s.unanswered:,} dropped"
                 for split, s in splits.items()
             )
+            lengths = f"seq_len={options.seq_len}"
+            lengths += f" or eval_seq_len={options.eval_seq_len}" if options.eval_seq_len else ""
             warnings.warn(
-                f"{files(unfit)}: some examples do not fit seq_len={seq_len} ({counts}). A larger seq_len keeps more.",
+                f"{files(unfit)}: some examples do not fit {lengths} ({counts}). A larger seq_len keeps more.",
                 stacklevel=2,
             )
         if unanswered := [opened for opened in splits.values() if opened.unanswered]:
@@ -121,11 +124,9 @@ class ExampleSource(TableSource):
         split: Split,
         context: OpenContext,
         pad_id: int,
-        trains_on_all: bool,
+        fitting: Fitting,
     ) -> OpenSplit:
-        seq_len, size = context.options.seq_len, encoded.corpus.size
-        fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
-        rule = self._split_rule(context)
+        seq_len, size, rule = fitting.seq_len, encoded.corpus.size, self._split_rule(context)
 
         def compute() -> Iterator[Arrays]:
             index = encoded.index
@@ -139,10 +140,10 @@ class ExampleSource(TableSource):
         if self.overlong == "error" and plan.first_overlong:
             document, length = plan.first_overlong
             what = "pair" if self.is_paired and self.pack else "example"
+            option = "seq_len" if seq_len == context.options.seq_len else "eval_seq_len"
             raise DataError(
-                f"{encoded.place(document)}: this {what} has {length:,} tokens, "
-                f"and seq_len={seq_len} takes "
-                f'{seq_len + 1:,}. Raise seq_len, or set overlong to "cut" or "drop".'
+                f"{encoded.place(document)}: this {what} has {length:,} tokens, and {option}={seq_len} takes "
+                f'{seq_len + 1:,}. Raise {option}, or set overlong to "cut" or "drop".'
             )
         tokens = SplitTokens(
             encoded.corpus,

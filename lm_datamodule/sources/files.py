@@ -117,7 +117,10 @@ class FileSource(SingleSource):
 
         remote.forget_commits()
         folder = partial(read_folder, wanted=wanted, are_binary=are_binary)
-        return select_files(self._paths(), listing, folder, take_whole, bool(self.exclude))
+        paths = self._paths()
+        if context.is_eval_set:  # a data set may bring a validation split that nobody has named
+            paths = {"train": paths["train"]} if paths else {}
+        return select_files(paths, listing, folder, take_whole, bool(self.exclude), context.is_eval_set)
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         """With the account of what was left out, held out or changed."""

@@ -1,11 +1,12 @@
 """A split that is evaluated, and the search for its records among the documents of another collection.
 
-A document has *marks*: hashes of its split key, of its `split_by` value and of all its contents. Two documents overlap
-if they share a mark, or are the same record of the same file.
+A document has *marks*: hashes of its split key, of its `split_by` value, of all its contents and of its line of JSONL.
+Two documents overlap if they share a mark, or are the same record of the same file.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,15 @@ from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.split_rule import common_keys
 
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)  # so that a file's number and a line's cannot add up to those of another
+_MOST_ROWS = 1 << 40  # a record's id above this is the hash of its line of JSONL, and no row number
+
+
+class Mark(NamedTuple):
+    """One kind of mark of some documents."""
+
+    hashes: Array
+    counts: Array
+    """Whether each is evidence of overlap."""
 
 
 @dataclass(frozen=True)
@@ -54,16 +64,17 @@ class HeldOut:
         return stops - starts, np.maximum(starts, first) - starts, np.minimum(stops, last) - starts
 
 
-def marks_of(encoded: Encoded, documents: Ints | slice, by_keys: bool = True) -> list[tuple[Array, Array]]:
-    """Each kind of mark of these documents: the hashes, and which of them count. Short or common keys do not."""
-    keys = encoded.keys
-    flags = keys["key_flags"][documents]
-    marks = [(keys["contents"][documents], flags & SHORT_TEXT == 0)]
-    if by_keys:
-        hashes = encoded.index["hashes"][documents]
-        marks.append((hashes, (flags & SHORT_KEY == 0) & ~is_among(hashes, common_keys(encoded))))
-    if by_keys and "split_by" in keys:
-        marks.append((keys["split_by"][documents], flags & SHORT_SPLIT_BY == 0))
+def marks_of(encoded: Encoded, documents: Ints | slice) -> dict[str, Mark]:
+    """Those of these documents, by kind. Short keys, common keys and short texts do not count."""
+    keys, hashes = encoded.keys, encoded.index["hashes"][documents]
+    flags, record_ids = keys["key_flags"][documents], keys["record_ids"][documents]
+    marks = {
+        "key": Mark(hashes, (flags & SHORT_KEY == 0) & ~is_among(hashes, common_keys(encoded))),
+        "contents": Mark(keys["contents"][documents], flags & SHORT_TEXT == 0),
+        "line": Mark(record_ids, (flags & SHORT_TEXT == 0) & (record_ids > _MOST_ROWS)),
+    }
+    if "split_by" in keys:
+        marks["split_by"] = Mark(keys["split_by"][documents], flags & SHORT_SPLIT_BY == 0)
     return marks
 
 

@@ -5,9 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.base.hashing import order_key
-from lm_datamodule.corpus.splits import Split
+from lm_datamodule.corpus.splits import SPLITS, Split
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
@@ -16,6 +17,7 @@ from lm_datamodule.rows.grouped import divided
 from lm_datamodule.rows.masked import MaskedRows
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
+from lm_datamodule.sources.eval_sets import naming, set_contexts
 from lm_datamodule.sources.held_out import HeldOut
 from lm_datamodule.sources.leaks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.opened import OpenSplit
@@ -44,8 +46,13 @@ class OpenData:
         self.conventions = dict(conventions)
         if len(self.source.members) > 1:  # otherwise the tokenizer loads later, while the files are being read
             _ = self.vocabulary  # this refuses members that do not share one, before anything is encoded
+        contexts, self.eval_sets = set_contexts(context), dict[str, OpenData]()
         with rare_collections():
             self.members = {name: member.open(self.context_of(name)) for name, member in self.source.members.items()}
+        for name, set_context in contexts.items():
+            with naming(name):
+                members = set_context.source.members.items()
+                self.eval_sets[name] = OpenData(set_context, {key: m.conventions(set_context) for key, m in members})
         self.held_out: list[HeldOut] = []
         """The evaluated splits whose documents are masked in training."""
         self._overlaps: dict[str, Overlap] = {}
@@ -60,6 +67,11 @@ class OpenData:
                 description = self.source.about(name, f"{{}} is {split} data")
                 is_share = bool(member.identity.get(f"{split}_fraction"))
                 yield _Evaluated(member.splits[split], self.source.members[name], description, name, is_share)
+        for name, data in self.eval_sets.items():
+            ((backend, source),) = data.source.members.items()
+            yield _Evaluated(
+                data.members[backend].train, source, f'{{}} is in the evaluation set "{name}"', None, False
+            )
 
     def _keep_out_of_training(self) -> None:
         named_files = []
@@ -80,7 +92,7 @@ class OpenData:
     def _mask(self, name: str) -> str | None:
         """Mask what a member has in common with the held-out splits, and say how much that is."""
         member = self.members[name]
-        splits = [held for held in self.held_out if not (member.is_split_by_keys and held.is_share_of(name))]
+        splits = [held for held in self.held_out if member.may_overlap_itself or not held.is_share_of(name)]
         if not splits:
             return None
         self._overlaps[name] = overlap = Overlap(self.source, name, splits, self.context.cache)
@@ -122,12 +134,32 @@ class OpenData:
     @property
     def has_masks(self) -> bool:
         """Whether rows can hold padding, masked targets or several documents that are kept apart."""
-        return self.context.keeps_documents_apart or self.source.is_padded or self._is_masked
+        return self.context.keeps_documents_apart or self.context.is_padded or self._is_masked
 
     @property
     def row_tokens(self) -> int:
         """The positions that a row takes in a batch."""
-        return self.options.seq_len * self.source.lines_per_row
+        return self.row_tokens_in("train")
+
+    def row_tokens_in(self, split: Split) -> int:
+        return self.options.seq_len_of(self.context.use_of(split)) * self.source.lines_per_row
+
+    @property
+    def val_names(self) -> list[str]:
+        """What validation reads: the run's own split, if it has one, and then each evaluation set."""
+        return ["val"] * self.has("val") + list(self.eval_sets)
+
+    def split_called(self, name: str) -> tuple["OpenData", Split]:
+        """What holds the rows of a split or of an evaluation set, and which split they are there."""
+        if name in self.eval_sets:
+            return self.eval_sets[name], "train"
+        if (split := next((split for split in SPLITS if split == name), None)) is None:
+            raise ConfigError(f"There is no split called {brief(name)}. {suggest(name, [*SPLITS, *self.eval_sets])}")
+        if not self.has(split):
+            fix = f"Give the source a {split}_path, or with a data set a {split}_split."
+            fix += "" if split == "test" and self.source.is_streamed else f" Or set {split}_fraction above 0."
+            raise ConfigError(f"There is no {split} split. {fix}")
+        return self, split
 
     def divided_rows(self, parts: int) -> Rows:
         """The training rows, each as so many shorter ones. Only windows can be divided: other members have none."""

@@ -70,8 +70,8 @@ class OpenSource:
     idle_options: Sequence[str] = ()
     """Those in `identity` that do nothing to these files. State version 1 may hold any value for them."""
     notes: Sequence[Note] = ()
-    is_split_by_keys: bool = False
-    """Its validation and test fractions share no split key with its training split, so need not be searched for one."""
+    may_overlap_itself: bool = False
+    """A split key may be both in a fraction that it holds out and in its training split."""
 
     @property
     def train(self) -> OpenSplit:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import ConfigError, counted
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
@@ -17,7 +17,7 @@ from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.same_files import fingerprint, same_files
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.masked import MaskableRows, MaskedRows
-from lm_datamodule.sources.held_out import HeldOut, is_among, marks_of, same_records
+from lm_datamodule.sources.held_out import HeldOut, Mark, is_among, marks_of, same_records
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.source import Source
 
@@ -113,19 +113,18 @@ class Overlap:
         found.append((documents, *encoded.extents(documents)))
         return dict(zip(("documents", "starts", "stops"), map(np.concatenate, zip(*found))))
 
-    def _matching(
-        self, encoded: Encoded, marks: list[tuple[Array, Array]], held_out: list[tuple[HeldOut, Ints]]
-    ) -> Ints:
+    def _matching(self, encoded: Encoded, marks: dict[str, Mark], held_out: list[tuple[HeldOut, Ints]]) -> Ints:
         """The documents of `encoded` that overlap with these. `marks` are those of all its documents."""
         is_found, held_marks = np.zeros(encoded.documents, bool), [np.empty(0, np.uint64)]
         for held, documents in (pair for pair in held_out if len(pair[1])):
-            # With split_by, the user has said which of the source's own records belong together.
-            by_keys = not (held.is_share_of(self.member) and "split_by" in encoded.keys)
-            held_marks += [hashes[counts] for hashes, counts in marks_of(held.encoded, documents, by_keys)]
-            if not held.is_share_of(self.member):
+            kinds = marks_of(held.encoded, documents)
+            if held.is_share_of(self.member):  # with split_by, the user has said which of its records belong together
+                kinds = {kind: kinds[kind] for kind in (["contents"] if "split_by" in kinds else ["contents", "key"])}
+            else:
                 is_found |= same_records(encoded, held.encoded, documents)
+            held_marks += [hashes[counts] for hashes, counts in kinds.values()]
         ascending = np.sort(np.concatenate(held_marks))
-        for hashes, counts in marks:
+        for hashes, counts in marks.values():
             is_found |= counts & is_among(hashes, ascending)
         return np.flatnonzero(is_found)
 

@@ -99,7 +99,7 @@ class Shards(FileSource):
         )
         opened = cutter.open(collections, spans, fractions, context.cache, identity)
         splits = {
-            split: dataclasses.replace(found, locality=self._locality(split, found, options))
+            split: dataclasses.replace(found, locality=self._locality(context.use_of(split), found, options))
             for split, found in opened.splits.items()
         }
         train = collections["train"]
@@ -109,7 +109,7 @@ class Shards(FileSource):
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
         rows, corpus = opened.rows.count, opened.tokens.corpus
         if split != "train":  # the same for local shards, so that moving the files changes no result
-            run = max(_EVAL_RUN_ROWS, _EVAL_RUN_TOKENS // (options.eval_stride or options.seq_len))
+            run = max(_EVAL_RUN_ROWS, _EVAL_RUN_TOKENS // (options.eval_stride or options.seq_len_of(split)))
             return Locality(np.append(np.arange(0, rows, run), rows), _EVAL_RUNS) if rows > run * _EVAL_RUNS else None
         group = self.shuffle_shards if options.shuffle else int(corpus.remote.any())
         if not group or not rows:
@@ -147,7 +147,7 @@ class Shards(FileSource):
                 FileInput(file, digest, "text", self.encoding, RowRules()) for file, digest in zip(files, digests)
             ]
             return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
-        may_hash = context.may_hash if split == "train" else lambda size: False
+        may_hash = context.may_hash if context.use_of(split) == "train" else lambda size: False
         shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies, may_hash)
         if not shards.corpus.size:
             raise DataError(f"The {split} data ({files[0].name}) is empty. Check {PATH_OPTIONS[split]}.")

@@ -120,7 +120,7 @@ def open_stream(
     identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
     etags = Evidence.of_etags(files)
     evidence = {"etags": etags} if etags.contents else {}
-    return OpenSource(splits, identity | cutter.identity, evidence, is_split_by_keys=rule.goes_by_keys)
+    return OpenSource(splits, identity | cutter.identity, evidence, may_overlap_itself=not rule.goes_by_keys)
 
 
 def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:

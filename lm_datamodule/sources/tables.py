@@ -105,7 +105,7 @@ class TableSource(TextFileSource):
                 dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
                 names = chosen_splits(dataset.label, dataset.names, self.split, self.val_split, self.test_split)
                 for split, name in names.items():
-                    if split not in inputs:
+                    if split not in inputs and (split == "train" or not context.is_eval_set):
                         inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]
             encoded = encode_splits(inputs, encoder, context)
         if self.allowed_special is None:

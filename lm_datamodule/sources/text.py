@@ -101,8 +101,10 @@ class Text(TableSource):
             spans = {split: hashed(split) for split in fractions.splits}
         identity = self._encoding_identity(context) | {"checksum": train.checksum}
         opened = self._cutter(context).open(encoded, spans, fractions, context.cache, identity)
-        is_split_by_keys = train.documents == 1 or (rule.goes_by_keys and not is_by_tail)
-        return self._with_notes(dataclasses.replace(opened, is_split_by_keys=is_split_by_keys), selection)
+        is_split_by_keys = rule.goes_by_keys and not is_by_tail
+        return self._with_notes(
+            dataclasses.replace(opened, may_overlap_itself=train.documents > 1 and not is_split_by_keys), selection
+        )
 
     # These two may load the tokenizer. Until they are called, it can load while the files are being read.
 

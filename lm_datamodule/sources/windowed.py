@@ -50,6 +50,7 @@ class RowCutter:
     options: Options
     keeps_documents_apart: bool
     pad_id: int
+    is_eval_set: bool
     packs: bool = False
     delimiters: Boundaries | None = None
     keeps_shards_apart: bool = False
@@ -57,7 +58,7 @@ class RowCutter:
 
     @classmethod
     def of(cls, context: OpenContext, pad_id: int | None, **more: Any) -> Self:
-        return cls(context.options, context.keeps_documents_apart, pad_id or 0, **more)
+        return cls(context.options, context.keeps_documents_apart, pad_id or 0, context.is_eval_set, **more)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -83,6 +84,7 @@ class RowCutter:
         return OpenSource(splits, {**identity, **self.identity, **fractions.identity})
 
     def split(self, collection: Collection, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:
+        split = "val" if self.is_eval_set else split
         if not self.packs:
             return OpenSplit(self._windows(collection, tokens, split), collection, tokens)
         if collection.index is None:
@@ -90,7 +92,7 @@ class RowCutter:
                 f"pack=True needs an index of the documents, such as Megatron's .idx, and {collection.contents[0][0]} "
                 "has none. Use isolate_documents with eos_id or bos_id."
             )
-        corpus, seq_len = collection.corpus, self.options.seq_len
+        corpus, seq_len = collection.corpus, self.options.seq_len_of(split)
         edges = corpus.edges if self.keeps_shards_apart else np.array([0, corpus.size])
         cuts = xxhash.xxh3_128_hexdigest(np.concatenate([tokens.spans["starts"], tokens.spans["edges"], edges]).data)
         compute = functools.partial(plan_rows, tokens, collection.index["starts"], seq_len, edges)
@@ -108,6 +110,6 @@ class RowCutter:
                     "the delimiter follows each document (nanoGPT), or bos_id if it comes first (llm.c)."
                 )
             boundaries = self.delimiters or Boundaries(collection.index)
-        stride = (options.stride if split == "train" else options.eval_stride) or options.seq_len
-        evaluating = split != "train"
-        return Windows(tokens, options.seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)
+        seq_len, evaluating = options.seq_len_of(split), split != "train"
+        stride = (options.eval_stride if evaluating else options.stride) or seq_len
+        return Windows(tokens, seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)

@@ -22,6 +22,7 @@ SOURCES = {
     "chat": Chat("a.jsonl", chat_template=TEMPLATE),
     "isolated": Text("a.jsonl"),
     "mix": Mix({"text": Text("a.jsonl"), "qa": QA("a.jsonl", pack=True)}, epoch_rows=36),
+    "masked": Mix({"text": Text("a.jsonl"), "qa": QA("a.jsonl")}, epoch_rows=36),
 }
 
 
@@ -39,6 +40,8 @@ def files():
 
 def data_of(name, batch_size, format="dict"):
     options = {"seq_len": 16, "tokenizer": byte_tokenizer(), "val_fraction": 0, "isolate_documents": name == "isolated"}
+    if name == "masked":
+        options["eval_sets"] = {"first": QA("a.jsonl", max_documents=4)}
     return LMDataModule(SOURCES[name], batch_size=batch_size, batch_format=format, **options)
 
 
@@ -98,7 +101,11 @@ def test_a_trainer_gets_the_weights_of_one_large_batch(ranks):
         expected, has_short_step = large_batches(name, 6, accumulate)
         assert np.abs(found - expected).max() < 2e-6, (name, format, accumulate)
         short |= {name} if has_short_step else set()
-    assert short == SOURCES.keys() - {"mix"}
+    assert short == SOURCES.keys() - {"mix", "masked"}
+
+
+def test_both_sources_of_the_masked_mix_have_masks():
+    assert str(data_of("masked", 6).summary()).count("4 documents masked in training") == 2
 
 
 @pytest.mark.parametrize("format", ["dict", "hf"])

@@ -161,6 +161,20 @@ def test_a_run_goes_on_with_the_same_batches_also_through_a_second_resume(name):
     assert validation_of(data) == validation_of(again) == case["validation"]
 
 
+def test_what_an_old_run_both_evaluated_and_trained_on_is_masked_from_now_on():
+    case, data, allowed = (
+        stored("sampled replies"),
+        made("sampled replies"),
+        made("sampled replies", allow_overlap=True),
+    )
+    allowed.load_state_dict(case["state"])
+    assert hashed(take(allowed, AFTER)) == case["following"]
+    data.load_state_dict(case["state"])
+    with pytest.warns(UserWarning, match="are masked"), pytest.warns(UserWarning, match="may have trained on"):
+        found = hashed(take(data, AFTER))
+    assert found != case["following"] and [pair[:6] for pair in found] == [pair[:6] for pair in case["following"]]
+
+
 def test_loaders_that_were_made_before_the_state_was_loaded_follow_it():
     case, data = stored("chat"), made("chat")
     training, validation, prompts = data.train_dataloader(), data.val_dataloader(), data.prompt_dataloader()

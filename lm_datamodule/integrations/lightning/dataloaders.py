@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from lm_datamodule.base.errors import ResumeError
-from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.loading.loader import EvalLoader
@@ -73,7 +72,7 @@ class _HeldOutLoader(Generic[L]):
     """Holds a loader of the feed's, and makes it anew once a loaded state has given the feed other splits."""
 
     def __init__(self, feed: Feed, tracker: Tracker, make: Callable[[], L]) -> None:
-        self._feed, self._tracker, self._data, self.batch_size = feed, tracker, feed.eval_data, feed.batch_size
+        self._feed, self._tracker, self._data = feed, tracker, feed.eval_data
         self._make: Callable[[], L] = make
         self._latest: L = make()
 
@@ -82,6 +81,10 @@ class _HeldOutLoader(Generic[L]):
         if self._data is not self._feed.eval_data:
             self._data, self._latest = self._feed.eval_data, self._make()
         return self._latest
+
+    @property
+    def batch_size(self) -> int:
+        return self._loader.batch_size
 
     @property
     def dataset(self) -> range:
@@ -93,10 +96,10 @@ class _HeldOutLoader(Generic[L]):
 
 
 class EvalDataLoader(_HeldOutLoader[EvalLoader]):
-    """Each loop over it gives this rank's part of a held-out split."""
+    """Each loop over it gives this rank's part of a held-out split or of an evaluation set."""
 
-    def __init__(self, feed: Feed, tracker: Tracker, split: Split, predicting: bool = False) -> None:
-        super().__init__(feed, tracker, partial(feed.eval_loader, split, predicting))
+    def __init__(self, feed: Feed, tracker: Tracker, name: str, predicting: bool = False) -> None:
+        super().__init__(feed, tracker, partial(feed.eval_loader, name, predicting))
 
     def __len__(self) -> int:
         return self._loader.plan(self._tracker.placement().ranks).length
@@ -108,8 +111,8 @@ class EvalDataLoader(_HeldOutLoader[EvalLoader]):
 class PromptDataLoader(_HeldOutLoader[PromptLoader]):
     """Each loop over it gives this rank's part of a split's prompts."""
 
-    def __init__(self, feed: Feed, tracker: Tracker, split: Split) -> None:
-        super().__init__(feed, tracker, partial(feed.prompt_loader, split))
+    def __init__(self, feed: Feed, tracker: Tracker, name: str) -> None:
+        super().__init__(feed, tracker, partial(feed.prompt_loader, name))
 
     def __len__(self) -> int:
         return len(self._loader.ranges(self._tracker.placement()))

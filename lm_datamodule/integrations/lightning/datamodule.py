@@ -12,7 +12,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, DataError
-from lm_datamodule.corpus.splits import Split
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.isolation import check_isolation
 from lm_datamodule.integrations.lightning import internals
@@ -53,6 +52,8 @@ class LMDataModule(LightningDataModule):
         stride: int | None = Options.stride,
         eval_stride: int | None = Options.eval_stride,
         eval_tokens: int | None = Options.eval_tokens,
+        eval_seq_len: int | None = Options.eval_seq_len,
+        eval_sets: dict[str, dict[str, Any] | Source] | None = None,
         val_fraction: float = Options.val_fraction,
         test_fraction: float = Options.test_fraction,
         allow_overlap: bool = Options.allow_overlap,
@@ -149,6 +150,11 @@ class LMDataModule(LightningDataModule):
         return list(self.source.members)
 
     @property
+    def val_names(self) -> list[str]:
+        """What `val_dataloader()` reads, in order: "val" if the source has that split, and then each of `eval_sets`."""
+        return self.feed.data.val_names
+
+    @property
     def epoch(self) -> int:
         """The epoch that the next training batch belongs to. At the end of `max_tokens`, the one after."""
         self._tracker.update_run()
@@ -182,14 +188,17 @@ class LMDataModule(LightningDataModule):
         """
         return self.feed.prompt(question, source)
 
-    def prompt_dataloader(self, split: Split = "val") -> PromptDataLoader:
-        """For `model.generate`: left-padded `input_ids` and `attention_mask`, and the answers as `references`."""
+    def prompt_dataloader(self, split: str = "val") -> PromptDataLoader:
+        """For `model.generate`: left-padded `input_ids` and `attention_mask`, and the answers as `references`.
+
+        `split` may also be the name of an evaluation set.
+        """
         return PromptDataLoader(self.feed, self._tracker, split)
 
     def metrics(self, prefix: str = "") -> LossMetrics:
-        """A torchmetrics Metric of loss, perplexity and bits per byte, and of each source's in a Mix."""
+        """A torchmetrics Metric of loss, perplexity and bits per byte: in all, by source and by evaluation set."""
         names = [] if self.feed.options.batch_format == "tuple" else self.source.names_in_batches
-        return LossMetrics(names, self.feed.vocabulary.token_bytes(), prefix)
+        return LossMetrics(names, list(self.feed.eval_sets), self.feed.vocabulary.token_bytes(), prefix)
 
     def summary(self, ranks: int | None = None) -> Summary:
         """The sizes of each source and split, and what a whole run takes from them. Print it for a table."""
@@ -226,7 +235,7 @@ class LMDataModule(LightningDataModule):
         if any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__):
             raise ConfigError(_OTHER_LIGHTNING)
         self._tracker.attach(trainer)
-        if trainer is not None and not self.source.may_validate(self.feed.options.val_fraction):
+        if trainer is not None and not (self.feed.eval_sets or self.source.may_validate(self.options.val_fraction)):
             self._skip_validation(trainer, is_set_up=False)
 
     def prepare_data(self, ray_address: str | None = None) -> None:
@@ -267,8 +276,10 @@ class LMDataModule(LightningDataModule):
     def train_dataloader(self) -> TrainDataLoader:
         return TrainDataLoader(self.feed, self._tracker)
 
-    def val_dataloader(self) -> EvalDataLoader | list[Any]:
-        """With no validation split there is nothing to iterate, and `fit` skips validation."""
+    def val_dataloader(self) -> EvalDataLoader | list[EvalDataLoader]:
+        """With `eval_sets`, a list in the order of `val_names`. With nothing to validate on, an empty list."""
+        if self.feed.eval_sets:
+            return [EvalDataLoader(self.feed, self._tracker, name) for name in self.val_names]
         trainer = self._tracker.running
         if not self.feed.data.has("val") and (trainer is None or trainer.state.fn != TrainerFn.VALIDATING):
             return []
@@ -310,7 +321,7 @@ class LMDataModule(LightningDataModule):
         if stage == "fit":
             self._tracker.start_fit(trainer)
             internals.after_hook(trainer, "on_train_start", functools.partial(self._start_training, trainer))
-            if not self.feed.data.has("val"):
+            if not self.val_names:
                 self._skip_validation(trainer, is_set_up=True)
 
     def _start_training(self, trainer: Trainer) -> None:
@@ -321,7 +332,8 @@ class LMDataModule(LightningDataModule):
         """Once in each run of a Trainer, before its first step of any kind."""
         if self.feed.needs_isolation_check and not self._is_model_checked:
             self._is_model_checked = True
-            internals.call_like_a_step(trainer, lambda: check_isolation(trainer.lightning_module, self.batch_size))
+            model, batch_size = trainer.lightning_module, self.feed.largest_batch_size
+            internals.call_like_a_step(trainer, lambda: check_isolation(model, batch_size))
 
     def _skip_validation(self, trainer: Trainer, is_set_up: bool) -> None:
         if type(self).val_dataloader is LMDataModule.val_dataloader:
