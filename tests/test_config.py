@@ -157,7 +157,7 @@ def test_hparams_are_plain_and_hold_no_credentials():
         (lambda: LMDataModule(Text("a"), cache_limit="lots"), "not a size"),
         (lambda: Text(), "either path"),
         (lambda: Text("a", dataset="b"), "not both"),
-        (lambda: Text("a", val_split="b"), "goes with dataset"),
+        (lambda: Text("a", revision="b"), "goes with dataset"),
         (lambda: Text("a", fraction=0), "fraction must be above 0"),
         (lambda: Text("a", encoding="utf-9"), "not a text encoding"),
         (lambda: Shards("a", encoding="utf-9"), "not a text encoding"),

@@ -22,9 +22,8 @@ def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]] | 
     try:
         builder = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset)
     except Exception as error:
-        raise DataError(
-            f"dataset={folder!r} cannot be loaded: {error} Check subset, or read its files with path={folder!r}."
-        ) from None
+        fix = f"Check subset, or read its files with path={folder + '/**/*'!r}."
+        raise DataError(f"dataset={folder!r} cannot be loaded: {error} {fix}") from None
     if builder.name not in BINARY_TABLES and "ClassLabel" in str(builder.info.features):
         return None
     return {str(split): list(found) for split, found in builder.config.data_files.items()}

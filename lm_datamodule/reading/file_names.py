@@ -12,7 +12,8 @@ TABLE_FORMATS |= {".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet", ".arro
 _USUAL = {*TABLE_FORMATS, ".txt", ".md"}
 BINARY_TABLES = ("parquet", "arrow")
 TOKEN_EXTENSIONS = (".bin", ".npy", ".ds", ".txt")
-NOT_TEXT = (".7z", ".bin", ".doc", ".docx", ".npy", ".pdf", ".rtf", ".tar", ".tgz", ".xls", ".xlsx", ".zip")
+ARCHIVES = (".7z", ".rar", ".tar", ".tgz", ".zip")
+NOT_TEXT = (*ARCHIVES, ".bin", ".doc", ".docx", ".npy", ".pdf", ".rtf", ".xls", ".xlsx")
 _CARDS = re.compile(
     r"""( (?P<prose>readme|licen[cs]e|copying|notice|citation|changelog|authors|datasheet|(dataset|data)_card
                 |contributing|code_of_conduct|requirements)

@@ -12,10 +12,10 @@ from typing import Literal
 
 import orjson
 
-from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.file_names import (
+    ARCHIVES,
     BINARY,
     BINARY_TABLES,
     CODE,
@@ -26,8 +26,9 @@ from lm_datamodule.reading.file_names import (
     extensions,
     is_card,
 )
+from lm_datamodule.reading.folder_errors import mostly_archives, several_splits, tables_among_text
 from lm_datamodule.reading.paths import Listing
-from lm_datamodule.reading.split_names import named_split, split_of_folder, splits_by_name
+from lm_datamodule.reading.split_names import named_split, splits_by_name
 
 Wanted = Literal["text", "plain text", "tables", "tokens", "any"]
 """What a source reads. "text" is plain text and tables. "plain text" and "any" are for a given `format`."""
@@ -35,8 +36,9 @@ AreBinary = Callable[[list[File]], list[bool]]
 
 _TEXT = ("text", "plain text")
 _DATA_SHARE = 0.75  # of a folder's bytes. With more, it is a data set that has a script or some notes beside it
+_TABLE_SHARE = 0.1  # with more, the tables in a folder of text may be what the user is after
 _STALE = "left over from an earlier save"
-_SETTINGS = re.compile(r"(package|lock|config|manifest|tokenizer|vocab)[^/]*\.json$")
+_SETTINGS = re.compile(r"(package|lock|config|manifest|settings|tokenizer|vocab)[^/]*\.json$")
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Folder:
     """By the reason."""
     is_text: bool = False
     """Every file is a plain text document, whatever its extension."""
+    doubts: dict[File, Split] = field(default_factory=dict)
+    """The files whose names may or may not mean this split. The user has to say."""
 
 
 @dataclass(slots=True)
@@ -69,15 +73,18 @@ def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Fold
     for file in listing.files:
         name, extension = listing.below(file.name), extensions(file.name)[0]
         entries.append(_Entry(file, name, extension, is_card(name, extension)))
+    _refuse_archives(listing, entries)
     folder = Folder(is_text=wanted in _TEXT and _is_folder_of_text(entries, wanted, are_binary))
     if folder.is_text:
         texts = _without_binary(entries, are_binary)
         _refuse_split_layout(listing, [entry for entry in texts if not entry.is_card])
+        if wanted == "text":
+            _refuse_tables(listing, texts)
         for entry in texts or entries:  # if none can be read, the reader says why
             entry.split = "train"
     else:
-        _divide_data(listing, entries, wanted, are_binary)
-        _account_for_the_rest(entries, wanted)
+        folder.doubts = _divide_data(entries, wanted, are_binary)
+        _account_for_the_rest(listing, entries, wanted)
     for entry in entries:
         if entry.split:
             folder.splits.setdefault(entry.split, []).append(entry.file)
@@ -127,21 +134,20 @@ def _outweigh(data: list[_Entry], strangers: list[_Entry]) -> bool:
     return size > _DATA_SHARE * sum(entry.file.size for entry in [*data, *strangers])
 
 
-def _divide_data(listing: Listing, entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> None:
-    """Give each file of data its split."""
+def _divide_data(entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> dict[File, Split]:
+    """Give each file of data its split, and return those that are in doubt."""
     others = [entry for entry in entries if not entry.is_card]
     data = [entry for entry in others if _is_data(entry.extension, wanted)]
     data = _without_stale_shards(data or others or entries, entries)  # if none can be read, the reader says why
     are_plain = [wanted in _TEXT and entry.extension == ".txt" for entry in data]
-    splits = splits_by_name([entry.name for entry in data], are_plain)
+    splits, doubts = splits_by_name([entry.name for entry in data], are_plain)
     for entry, split in zip(data, splits):
         entry.split = split or "train"
-    if not all(are_plain):
-        _warn_of_doubts(listing, entries)
-    elif not any(splits):  # a README among plain texts is one more of them
+    if all(are_plain) and not any(splits):  # a README among plain texts is one more of them
         prose = [entry for entry in entries if entry.is_card and entry.extension in PROSE]
         for entry in _without_binary(prose, are_binary):
             entry.split = "train"
+    return {data[number].file: split for number, split in doubts.items()}
 
 
 def _without_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_Entry]:
@@ -160,7 +166,7 @@ def _without_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_En
     return [entry for entry in data if entry.left_out_as != _STALE]
 
 
-def _account_for_the_rest(entries: list[_Entry], wanted: Wanted) -> None:
+def _account_for_the_rest(listing: Listing, entries: list[_Entry], wanted: Wanted) -> None:
     """Give a reason for each file that has no split. The index of a token file needs none."""
     kind, strangers = "token files" if wanted == "tokens" else "tables", []
     for entry in entries:
@@ -184,20 +190,10 @@ def _account_for_the_rest(entries: list[_Entry], wanted: Wanted) -> None:
             f"{fix}. To silence this, use exclude.",
             stacklevel=2,
         )
-
-
-def _warn_of_doubts(listing: Listing, entries: list[_Entry]) -> None:
     if any(entry.is_card and "_delta_log/" in entry.name for entry in entries):
         warnings.warn(
             f"{listing.label} is a Delta table. Every file in it is read, so vacuum it first if rows were ever "
             "changed or deleted.",
-            stacklevel=2,
-        )
-    inside = {split_of_folder(entry.name): entry.name for entry in entries if entry.split == "train"}
-    if None in inside and (name := inside.get("test") or inside.get("val")) and "train" not in inside:
-        warnings.warn(
-            f"{listing.label}: {name} trains, since nothing beside it is named for training. "
-            "To hold it out, name it as test_path or val_path.",
             stacklevel=2,
         )
 
@@ -218,17 +214,17 @@ def _refuse_split_layout(listing: Listing, texts: list[_Entry]) -> None:
         raise several_splits(listing, splits)
 
 
-def several_splits(listing: Listing, splits: dict[Split, list[File]]) -> ConfigError:
-    def paths(split: Split) -> str | list[str]:
-        names = [file.name for file in splits[split]]
-        prefix = os.path.commonprefix(names).rstrip("0123456789")
-        if len(names) == 1:
-            return names[0]
-        return prefix + "*" if sum(file.name.startswith(prefix) for file in listing.files) == len(names) else names
+def _refuse_tables(listing: Listing, texts: list[_Entry]) -> None:
+    tables = [entry.file for entry in texts if entry.extension in TABLE_FORMATS and not _is_settings(entry)]
+    if sum(file.size for file in tables) > _TABLE_SHARE * sum(entry.file.size for entry in texts):
+        raise tables_among_text(listing, max(tables, key=lambda file: file.size))
 
-    options: dict[Split, str] = {"train": "path", "val": "val_path", "test": "test_path"}
-    fix = ", ".join(f"{option}={paths(split)!r}" for split, option in options.items() if split in splits)
-    return ConfigError(
-        f"{listing.label} holds files of several splits, which would all be used as one. Write {fix}. "
-        "To use them all, put the path in a list."
-    )
+
+def _refuse_archives(listing: Listing, entries: list[_Entry]) -> None:
+    archives = [entry.file for entry in entries if entry.extension in ARCHIVES]
+    if archives and 2 * sum(file.size for file in archives) > sum(e.file.size for e in entries if not e.is_card):
+        raise mostly_archives(listing, max(archives, key=lambda file: file.size))
+
+
+def _is_settings(entry: _Entry) -> bool:
+    return entry.is_card or _SETTINGS.search(entry.name) is not None

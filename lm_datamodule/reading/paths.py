@@ -18,14 +18,16 @@ from lm_datamodule.reading.patterns import IsExcluded, glob_matcher, without_bra
 from lm_datamodule.reading.web_folders import web_files
 
 _NUMBER = re.compile(r"([0-9]+)")
+_CARD = "README.md"
 
 
 @dataclass
 class Listing:
     """What one path gives."""
 
-    label: str
-    """The option and its value, for messages."""
+    option: str
+    path: str
+    """Without credentials."""
     folder: str | None = None
     """How the name of each file starts. None if the path is a single file."""
     files: list[File] = field(default_factory=list)
@@ -33,6 +35,12 @@ class Listing:
     """Files, and whole folders."""
     unreadable: list[str] = field(default_factory=list)
     """The message about each."""
+    card: File | None = None
+    """The README at its top, where the path is a folder and no glob. `exclude` does not hide it."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.option}={self.path!r}"
 
     def below(self, name: str) -> str:
         return name.removeprefix(self.folder or os.getcwd()).replace(os.sep, "/").lstrip("/")
@@ -45,7 +53,7 @@ def list_files(
 
     With `skips`, what cannot be read in a local folder is left out.
     """
-    listing = Listing(f"{option}={urls.redact(path)!r}")
+    listing = Listing(option, urls.redact(path))
 
     def is_kept(name: str, is_folder: bool = False) -> bool:
         if is_excluded is None:
@@ -58,6 +66,8 @@ def list_files(
     if urls.is_url(path) and not path.startswith("file://"):
         listing.folder, found = _remote(path, options)
         files = [file for file in found if is_kept(file.name)]
+        if listing.folder == listing.path.rstrip("/"):
+            listing.card = next((file for file in found if file.name == f"{listing.folder}/{_CARD}"), None)
     else:
         path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
         listing.folder, matches = _local(path)
@@ -66,6 +76,8 @@ def list_files(
         if listing.folder is not None and not path.startswith(in_cache := cache + os.sep):
             names = [name for name in names if not name.startswith(in_cache)]
         files = _local_files(dict.fromkeys(names), listing, skips)
+        if os.path.isfile(card := os.path.join(path, _CARD)):
+            listing.card = storage.local_file(card)
     listing.files = _in_natural_order(files)
     if not files and not listing.excluded:
         raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")

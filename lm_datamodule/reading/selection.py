@@ -4,18 +4,21 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.dataset import chosen_splits
 from lm_datamodule.reading.file_names import Format
-from lm_datamodule.reading.folders import Folder, several_splits
+from lm_datamodule.reading.folder_errors import card_may_be_passed_over, several_splits, unclear_splits
+from lm_datamodule.reading.folder_splits import FolderSplits, folder_splits
+from lm_datamodule.reading.folders import Folder
 from lm_datamodule.reading.paths import Listing
-from lm_datamodule.reading.split_names import named_split
+from lm_datamodule.reading.split_names import PATH_OPTIONS, named_split
 from lm_datamodule.reading.tally import Note
 
-PATH_OPTIONS: dict[Split, str] = {"train": "path", "val": "val_path", "test": "test_path"}
-_SPLIT_NAMES = {"val": "validation", "test": "testing"}
+_PURPOSES = {"val": "validation", "test": "testing"}
 
 
 @dataclass
@@ -30,10 +33,22 @@ class Selection:
     notes: list[Note] = field(default_factory=list)
     is_whole: bool = True
     """Whether `path` is read just as it would be in a list."""
+    is_divided: bool = False
+    """Whether a card or the names in a folder keep some of its data out of training."""
 
     def note(self, what: str, names: Sequence[str], unit: str = "file") -> None:
         if names:
             self.notes.append(Note(len(names), unit, what, list(names)))
+
+
+class SplitChoice(NamedTuple):
+    """The options that choose among the subsets and splits of the folder that `path` names."""
+
+    subset: str | None = None
+    split: str = "train"
+    val_split: str | None = None
+    test_split: str | None = None
+    is_eval_set: bool = False
 
 
 def select_files(
@@ -42,7 +57,7 @@ def select_files(
     read_folder: Callable[[Listing], Folder],
     take_whole: Callable[[list[File]], list[File]],
     expects_exclusions: bool,
-    is_eval_set: bool,
+    choice: SplitChoice,
 ) -> Selection:
     """A folder or glob goes through `read_folder`, or if it is in a list, through `take_whole`."""
     selection, excluded = Selection(), []
@@ -53,7 +68,13 @@ def select_files(
         if not any(listing.files for listing in listings):
             raise DataError(f"exclude leaves no file of {listings[0].label}. Narrow it.")
         if isinstance(given, str) and listings[0].folder is not None:
-            _add_folder(selection, split, listings[0], read_folder, is_eval_set)
+            own_choice = choice if split == "train" else SplitChoice(is_eval_set=True)
+            _add_folder(selection, split, folder_splits(listings[0], own_choice.subset, read_folder), own_choice)
+        elif split == "train" and choice != SplitChoice(is_eval_set=choice.is_eval_set):
+            raise ConfigError(
+                "subset, split, val_split and test_split go with dataset, or with a path that is one folder. "
+                "For files, use path, val_path and test_path."
+            )
         else:
             whole = (take_whole(listing.files) if listing.folder else listing.files for listing in listings)
             selection.files[split] = [file for files in whole for file in files]
@@ -67,33 +88,51 @@ def select_files(
     return selection
 
 
-def _add_folder(
-    selection: Selection, split: Split, listing: Listing, read_folder: Callable[[Listing], Folder], is_eval_set: bool
-) -> None:
-    folder = read_folder(listing)
+def _add_folder(selection: Selection, split: Split, found: FolderSplits, choice: SplitChoice) -> None:
+    listing, folder = found.listing, found.folder
     for reason, files in folder.left_out.items():
         selection.note(f"left out as {reason}", [file.name for file in files])
+    selection.note("left out, since the card does not list them", [file.name for file in found.unlisted])
     if folder.is_text:
         selection.as_text.update(file.name for file in folder.splits["train"])
-    if split != "train" or is_eval_set:
-        if len(folder.splits) > 1 and any(
-            named_split(listing.below(f.name)) == "train" for f in folder.splits["train"]
-        ):
-            raise several_splits(listing, folder.splits)
-        kept = {file.name for files in folder.splits.values() for file in files}
-        selection.files[split] = [file for file in listing.files if file.name in kept]
+    if choice.is_eval_set and choice.split == "train":
+        selection.files[split] = _all_files(found)
         return
     taken = {_real(file) for files in selection.files.values() for file in files}
-    for own, files in folder.splits.items():
+    if any(_real(file) not in taken for file in folder.doubts):
+        raise unclear_splits(listing, folder)
+    has_test = "test" in found.files and "test" not in (choice.split, choice.val_split)
+    test = choice.test_split or ("test" if has_test else None)
+    with card_may_be_passed_over(listing):
+        names = chosen_splits(listing.label, list(found.files), choice.split, choice.val_split, test)
+    uses = {name: use for use, name in names.items() if use == "train" or not choice.is_eval_set}
+    for name, files in found.files.items():
         free = [file for file in files if _real(file) not in taken] if taken else files
-        if own == "train":
-            selection.files[own] = free or files  # with none free, the error says that the splits share a file
-        elif own in selection.files:
-            selection.note(f"left out, since {PATH_OPTIONS[own]} is set", [file.name for file in free])
+        if (use := uses.get(name)) == "train":
+            selection.files[use] = free or files  # with none free, the error says that the splits share a file
+        elif use is None or use in selection.files:
+            reason = f'no option names the split "{name}"' if use is None else f"{PATH_OPTIONS[use]} is set"
+            selection.note(f"left out, since {reason}", [file.name for file in free])
         elif any(file.size for file in free):
-            selection.files[own] = free
-            selection.note(f"held out for {_SPLIT_NAMES[own]} by name", [file.name for file in free])
-    selection.is_whole = not folder.is_text and len(selection.files["train"]) == len(listing.files)
+            selection.files[use] = free
+            way = "by the card" if found.has_card else "by name"
+            selection.note(f"held out for {_PURPOSES[use]} {way}", [file.name for file in free])
+    selection.is_divided = found.has_card or len(found.files) > 1
+    selection.is_whole = not (folder.is_text or found.unlisted) and len(selection.files["train"]) == len(listing.files)
+
+
+def _all_files(found: FolderSplits) -> list[File]:
+    """For a folder that is evaluated whole."""
+    listing, training = found.listing, found.files.get("train", [])
+    if len(found.files) > 1 and found.has_card:
+        raise ConfigError(
+            f"{listing.label} holds files of several splits ({', '.join(found.files)}), which would all be used as "
+            "one. Name the files of one with a glob or, in an evaluation set, set split."
+        )
+    if len(found.files) > 1 and any(named_split(listing.below(file.name)) == "train" for file in training):
+        raise several_splits(listing, found.folder.splits)
+    kept = {file for files in found.files.values() for file in files}
+    return [file for file in listing.files if file in kept]
 
 
 def _refuse_shared_files(splits: Mapping[Split, Sequence[File]]) -> None:

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 from lm_datamodule.corpus.splits import Split
 
+PATH_OPTIONS: dict[Split, str] = {"train": "path", "val": "val_path", "test": "test_path"}
+SPLIT_NAMES: dict[Split, str] = {"train": "train", "val": "validation", "test": "test"}
+"""As data sets call them."""
+
 _WORDS: dict[str, Split] = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _WORDS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), "val")
 _WORDS |= {word + "set": split for word, split in _WORDS.items()}
@@ -12,14 +16,22 @@ _MAY_HOLD_ONE = re.compile("train|test|val|dev")
 _WORD = re.compile("[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
-def splits_by_name(names: Sequence[str], are_plain_text: Sequence[bool]) -> list[Split | None]:
-    """For each file of a data folder. None where its name says nothing, and so it trains."""
-    splits = list(map(named_split, names))
-    if "train" not in splits:  # then only a table or a shard that is called nothing else is held out
-        own_names = (name.rpartition("/")[2] for name in names)
-        found = zip(splits, own_names, are_plain_text)
-        splits = [_whole_word(name) if split and not is_plain else None for split, name, is_plain in found]
-    return splits if None in splits or "train" in splits else [None] * len(names)
+def splits_by_name(names: Sequence[str], are_plain_text: Sequence[bool]) -> tuple[list[Split | None], dict[int, Split]]:
+    """The split of each file of a data folder, or None where its name says nothing. And those that are in doubt.
+
+    The name of a plain text may be a title, as in "The Turing Test.txt", so it takes more to hold one out.
+    """
+    splits, doubts = list(map(named_split, names)), dict[int, Split]()
+    training = {_without_split_words(name) for name, split in zip(names, splits) if split == "train"}
+    for number, (name, split, is_plain) in enumerate(zip(names, splits, are_plain_text)):
+        if split in (None, "train") or split == _split_of_folder(name) or _without_split_words(name) in training:
+            continue
+        is_called_just_so = _whole_word(name.rpartition("/")[2]) is not None
+        if split and is_plain and (training or is_called_just_so) and len(names) > 1:
+            doubts[number] = split
+        if not training and (is_plain or not is_called_just_so):
+            splits[number] = None
+    return splits if None in splits or training else [None] * len(names), doubts
 
 
 def named_split(name: str) -> Split | None:
@@ -34,10 +46,14 @@ def named_split(name: str) -> Split | None:
     return next(filter(None, whole), None) or next(filter(None, (_WORDS.get(word.lower()) for word in words)), None)
 
 
-def split_of_folder(name: str) -> Split | None:
-    """That of the nearest subfolder that is called just a split word."""
-    steps = name.split("/")[:-1] if _MAY_HOLD_ONE.search(name.lower()) else []
-    return next(filter(None, map(_whole_word, reversed(steps))), None)
+def _split_of_folder(name: str) -> Split | None:
+    """That of the nearest subfolder that is called just a split word. A folder has no extension, as in "dev.to"."""
+    return next(filter(None, (_whole_word(f"{step}.x") for step in reversed(name.split("/")[:-1]))), None)
+
+
+def _without_split_words(name: str) -> str:
+    """The letters that are left."""
+    return re.sub(r"[\W\d_]", "", _WORD.sub(lambda word: "" if word[0].lower() in _WORDS else word[0], name))
 
 
 def _whole_word(step: str) -> Split | None:

@@ -14,8 +14,8 @@ from lm_datamodule.base.errors import ConfigError, suggest
 from lm_datamodule.base.urls import StorageOptions, public_options
 from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import SPLITS
-from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import LLMC_FORMATS, LLMC_HEADER_BYTES
+from lm_datamodule.reading.split_names import PATH_OPTIONS
 from lm_datamodule.reports.export_folder import ExportFolder
 from lm_datamodule.rows.masked import MaskedRows
 from lm_datamodule.sources.open_data import OpenData

@@ -83,6 +83,14 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         old, member = saved.get(new["name"], new), data.members[name]
         correction = _correction(old, new, member)
         is_corrected = correction is not None
+        if not common and _is_folder_corrected(old, new, member):
+            counts = f"{old['files']['count']:,} training files became {new['files']['count']:,}"
+            found.corrected[name] = (
+                "Since the checkpoint was made, a folder's card and its subfolders have come to decide its splits. So "
+                f"{data.source.about(name, f'{counts}, and a new pass starts')}. To go on as before, give the files "
+                "that trained as a list in path."
+            )
+            continue
         problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
         if problems and old["version"] == 1 and member.whole_path:
             problems = list(_changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
@@ -133,6 +141,16 @@ def _correction(old: Identity, new: Identity, member: OpenSource) -> str | None:
         return member.correction
     is_date_unknown = old["version"] < 3 and new["conventions"]["today"] is not None
     return "the date that the chat template prints has changed" if is_date_unknown else None
+
+
+def _is_folder_corrected(old: Identity, new: Identity, member: OpenSource) -> bool:
+    """Whether the same options now train on fewer files of a folder, since its splits are read otherwise."""
+    if old["version"] != 2 or not member.is_divided or old["files"]["count"] <= new["files"]["count"]:
+        return False
+    then, now = (set(identity["files"]["first"].split()) for identity in (old, new))
+    following = {key: new.get(key) for key in ("files", "evidence", "val_fraction", "test_fraction")}
+    are_related = now < then or old["files"]["count"] > _LISTED_FILES
+    return are_related and not any(_changed_inputs(old | following, new, member))
 
 
 def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -10,7 +11,7 @@ from os import PathLike
 from typing import Annotated, Any
 
 from lm_datamodule.base import remote, urls
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError, counted, printable
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.validation import storable
 from lm_datamodule.cache.memo import Mapper
@@ -22,7 +23,9 @@ from lm_datamodule.reading.folders import Wanted, read_folder
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.paths import Listing, list_files
 from lm_datamodule.reading.patterns import excluding
-from lm_datamodule.reading.selection import PATH_OPTIONS, Selection, select_files
+from lm_datamodule.reading.selection import Selection, SplitChoice, select_files
+from lm_datamodule.reading.split_names import PATH_OPTIONS
+from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.single import SingleSource
@@ -100,6 +103,9 @@ class FileSource(SingleSource):
     def _paths(self) -> dict[Split, Any]:
         return {split: paths for split, option in PATH_OPTIONS.items() if (paths := getattr(self, option)) is not None}
 
+    def _split_choice(self) -> SplitChoice:
+        return SplitChoice()
+
     def _select(
         self, context: OpenContext, wanted: Wanted, take_whole: Callable[[list[File]], list[File]], skips: bool = False
     ) -> Selection:
@@ -117,14 +123,15 @@ class FileSource(SingleSource):
 
         remote.forget_commits()
         folder = partial(read_folder, wanted=wanted, are_binary=are_binary)
-        paths = self._paths()
+        paths, choice = self._paths(), self._split_choice()._replace(is_eval_set=context.is_eval_set)
         if context.is_eval_set:  # a data set may bring a validation split that nobody has named
             paths = {"train": paths["train"]} if paths else {}
-        return select_files(paths, listing, folder, take_whole, bool(self.exclude), context.is_eval_set)
+        return select_files(paths, listing, folder, take_whole, bool(self.exclude), choice)
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         """With the account of what was left out, held out or changed."""
         notes, identity = list(selection.notes), opened.identity
+        _log_in_one_line(selection.notes)
         for split, found in opened.splits.items():
             is_own = split == "train" or found.collection is not opened.train.collection
             if is_own and isinstance(found.collection, Encoded):
@@ -134,12 +141,22 @@ class FileSource(SingleSource):
         if isinstance(train, Encoded) and (train.findings.bad_files or train.findings.bad_rows):
             identity = identity | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
-        return dataclasses.replace(opened, notes=notes, identity=identity, whole_path=whole)
+        return dataclasses.replace(
+            opened, notes=notes, identity=identity, whole_path=whole, is_divided=selection.is_divided
+        )
 
     def _fractions(self, context: OpenContext, own_splits: Mapping[Split, Any]) -> SplitFractions:
         val = 0.0 if "val" in own_splits else context.options.val_fraction
         test = 0.0 if "test" in own_splits else context.options.test_fraction
         return SplitFractions(float(val), float(test), float(self.fraction), self.max_documents)
+
+
+def _log_in_one_line(notes: Sequence[Note]) -> None:
+    """It is a warning unless every file that is left out is plainly no data, or is one that the user excluded."""
+    if notes:
+        is_plain = all(note.what.endswith(("cards and markers", "binary", "by exclude")) for note in notes)
+        line = "; ".join(f"{counted(note.count, note.unit)} {note.what} ({note.examples[0]})" for note in notes)
+        logging.getLogger("lm_datamodule").log(logging.INFO if is_plain else logging.WARNING, "%s.", printable(line))
 
 
 def encode_splits(

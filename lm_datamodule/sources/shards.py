@@ -18,9 +18,9 @@ from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.file_names import extensions
 from lm_datamodule.reading.picker import RowRules
-from lm_datamodule.reading.selection import PATH_OPTIONS
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
+from lm_datamodule.reading.split_names import PATH_OPTIONS
 from lm_datamodule.rows.documents import PackedDocuments
 from lm_datamodule.rows.windows import Boundaries
 from lm_datamodule.sources.context import OpenContext

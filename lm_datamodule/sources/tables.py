@@ -16,7 +16,7 @@ from lm_datamodule.reading.dataset_folders import downloaded_files, is_a_downloa
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.picker import RowRules
-from lm_datamodule.reading.selection import Selection
+from lm_datamodule.reading.selection import Selection, SplitChoice
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.opened import OpenSource
@@ -65,9 +65,8 @@ class TableSource(TextFileSource):
         refuse_marker(self.dataset, "The source's dataset", "source")
         if (self.path is None) == (self.dataset is None):
             raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
-        named = list(self._changed("subset", "revision", "val_split", "test_split", "split"))
-        if self.dataset is None and named:
-            raise ConfigError(f"{named[0]} goes with dataset. For files, use path, val_path and test_path.")
+        if self.dataset is None and self.revision is not None:
+            raise ConfigError("revision goes with dataset. In a URL of the Hub, write it after the name and an @.")
         splits = [name for name in (self.split, self.val_split, self.test_split) if name is not None]
         if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
             raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
@@ -84,6 +83,11 @@ class TableSource(TextFileSource):
         if opened.correction is None and isinstance(train, Encoded) and train.findings.counts["decoded"]:
             opened = dataclasses.replace(opened, correction="Json and ClassLabel columns have come to be decoded")
         return super()._with_notes(opened, selection)
+
+    def _split_choice(self) -> SplitChoice:
+        """With `dataset`, these options have already chosen the paths."""
+        choice = SplitChoice(self.subset, self.split, self.val_split, self.test_split)
+        return choice if self.dataset is None else SplitChoice()
 
     def _paths(self) -> dict[Split, Any]:
         if not is_a_download(self.dataset) or (files := downloaded_files(self.dataset, self.subset)) is None:

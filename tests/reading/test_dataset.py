@@ -125,9 +125,13 @@ def test_a_download_from_the_hub_is_read_as_its_card_says(monkeypatch):
         write(f"hub/{name}.csv", f"text\n{name}\nNA\n")
     source = Text(dataset="hub", subset="de")
     assert [text_of(source, split) for split in ("train", "val")] == ["de/train|NA|", "de/validation|NA|"]
-    with pytest.raises(DataError, match="Check subset, or read its files with path='hub'"):
+    with pytest.raises(DataError, match=r"Check subset, or read its files with path='hub/\*\*/\*'"):
         module(Text(dataset="hub"))
-    assert text_of(Text("hub")) == "de/train|NA|en/train|NA|"
+    assert [text_of(Text("hub", subset="de"), split) for split in ("train", "val")] == [
+        "de/train|NA|",
+        "de/validation|NA|",
+    ]
+    assert text_of(Text("hub/**/*")) == "de/train|NA|en/train|NA|"
     with pytest.raises(ConfigError, match="Write path='hub/en/train.csv'"):
         module(Text(dataset="hub/en/train.csv"))
 

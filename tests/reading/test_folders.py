@@ -1,6 +1,7 @@
 import json
 import os
 import py_compile
+import re
 import sysconfig
 from pathlib import Path
 
@@ -39,9 +40,12 @@ def splits(source):
         ("train.txt", "", "test.txt", "README.md LICENSE"),
         ("data.jsonl", "", "test.jsonl", "README.txt LICENSE-2.0.txt"),
         ("a.jsonl", "dev-00000-of-00001.parquet", "test_2.json", "dataset_info.json logo.png"),
-        ("a.jsonl dev_to_posts.jsonl my_test_notes.txt test.txt", "", "", ""),
-        ("extra.txt x_train_0.txt", "my_eval_set.txt", "testData.txt", ""),
-        ("train/a.txt train/dev_tips.txt", "valid/a.txt", "test/training_tips.txt train_set/test.txt", ""),
+        ("a.jsonl dev.to/a.jsonl dev_to_posts.jsonl my_test_notes.txt", "", "", ""),
+        ("extra.txt x_train_0.txt", "x.eval.txt", "xTest12.txt", ""),
+        ("extra.jsonl x_train_0.jsonl", "my_eval_set.jsonl", "testData.jsonl", ""),
+        ("train/a.txt train/dev_tips.txt", "valid/a.txt", "test/training_tips.txt", ""),
+        ("corpus/a.jsonl", "dev/a.txt", "test/a.jsonl", ""),
+        ("test.txt", "", "", ""),
         ("test.jsonl val.jsonl", "", "", ""),
         ("part-00000.json part-00001.json", "", "", "_SUCCESS _temporary/0/part-00002.json"),
         ("authors.jsonl license.jsonl", "", "", "CITATION.cff"),
@@ -62,8 +66,8 @@ def test_a_folder_means_what_its_names_say(train, val, test, left_out):
 
 
 def test_names_above_the_folder_say_nothing():
-    folder("train/a.txt", "train/test.txt")
-    assert splits(Text("data/train")) == {"train": "train/a.txt train/test.txt"}
+    folder("train/a.txt", "train/my_test.txt")
+    assert splits(Text("data/train")) == {"train": "train/a.txt train/my_test.txt"}
 
 
 def test_the_other_paths_win_and_a_list_is_taken_as_it_is():
@@ -150,9 +154,110 @@ def test_tables_of_splits_beside_larger_code_do_not_train_as_text():
         assert text_of(Text(folder("train.parquet"), exclude="*.csv")) == "train.parquet|"
 
 
-def test_a_subfolder_that_trains_in_spite_of_its_name_is_pointed_out():
-    with pytest.warns(UserWarning, match="test/a.jsonl trains"):
-        assert set(splits(Text(folder("corpus/a.jsonl", "test/a.jsonl")))) == {"train"}
+def advised(error):
+    """The source that each "write ..." of an error's message gives."""
+    return [eval(f"Text({options})") for options in re.findall(r"write (path=.*?)\.(?: To |$)", str(error))]
+
+
+@pytest.mark.parametrize(
+    ("train", "doubtful", "split"),
+    [
+        (["corpus.txt"], "valid.txt", "val"),
+        (["Emma.txt", "The Great Train Robbery.txt"], "The Turing Test.txt", "test"),
+        (["a.jsonl", "b.jsonl"], "test.txt", "test"),
+    ],
+)
+def test_a_text_that_may_be_held_out_is_refused_with_the_way_to_write_each_meaning(train, doubtful, split):
+    with pytest.raises(ConfigError, match=f"not certain whether a name such as {doubtful} means a split") as caught:
+        module(Text(folder(*train, doubtful, "cover [1].png")))
+    training, holding_out = map(splits, advised(caught.value))
+    assert training == {"train": " ".join([*train, doubtful])}
+    assert holding_out == {"train": " ".join(train), split: doubtful}
+
+
+def test_tables_beside_a_log_and_a_script_are_refused_with_both_ways_on():
+    jsonl("data/rows.jsonl", [{"text": "row"}] * 5)
+    write("data/run.log", "step\n" * 40)
+    with pytest.raises(ConfigError, match='over a tenth of it is tables.*format="text"') as caught:
+        module(Text(folder("make.py")))
+    assert [text_of(source) for source in advised(caught.value)] == ["row|" * 5]
+    assert text_of(Text("data", format="text")).startswith('make.py|{"text": "row"}')
+
+
+def test_a_folder_that_is_mostly_archives_is_refused():
+    write("data/shard-0000.tar.gz", b"\0" * 999)
+    with pytest.raises(DataError, match=r"mostly archives.*exclude='\*.tar.gz'"):
+        module(Text(folder("README.md", "make.sh")))
+    assert text_of(Text("data", exclude="*.tar.gz")) == "README.md|make.sh|"
+
+
+def test_what_is_held_out_or_left_out_is_logged_in_one_line(caplog):
+    module(Text(folder("README.md", "a.jsonl", "test.jsonl")))
+    (line,) = caplog.messages
+    assert re.fullmatch(
+        r"1 file left out as cards .*README.md\); 1 file held out for testing by name .*test.jsonl\).", line
+    )
+
+
+CARD = """---
+configs:
+- config_name: all
+  default: true
+  data_files:
+  - {split: train, path: [data/**, none/*]}
+  - {split: dev, path: checks/*}
+  - {split: test, path: holdout/*}
+  - {split: extra, path: more.jsonl}
+- config_name: small
+  data_files: small/*
+- config_name: not_downloaded
+  data_files: large/*
+---
+"""
+
+
+def download():
+    write("data/README.md", CARD)
+    folder("data/README.md", "data/a.jsonl", "data/test.jsonl", "checks/b.jsonl", "holdout/c.jsonl", "more.jsonl")
+    return folder("small/train.jsonl", "make.py")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_card_decides_the_splits_and_subsets_of_a_folder():
+    whole = {"train": "data/a.jsonl data/test.jsonl", "val": "checks/b.jsonl", "test": "holdout/c.jsonl"}
+    assert splits(Text(download())) == splits(Text("data", exclude="README.md", subset="all")) == whole
+    assert splits(Text("data", subset="small")) == {"train": "small/train.jsonl"}
+    assert splits(Text("data", split="extra", val_split="test")) == {"train": "more.jsonl", "val": "holdout/c.jsonl"}
+    assert '1 file left out, since no option names the split "extra"' in str(module(Text("data")).summary())
+    data = module(Text("data"), eval_sets={"extra": Text("data", split="extra")})
+    assert data.summary().splits[-1].tokens == len("more.jsonl|")
+
+
+def test_a_remote_folder_has_a_card_too(s3):
+    s3.upload(*(path for path in Path(download()).rglob("*") if path.is_file()))
+    assert splits(Text(s3.url("data"), storage_options=s3.options)) == splits(Text("data"))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"subset": "not_downloaded"}, 'no subset "not_downloaded". Choose from: all, small'),
+        ({"split": "tarin"}, 'no split "tarin". Did you mean "train". To go by the names of the files alone'),
+        ({"path": "data/small", "subset": "small"}, "has no card"),
+        ({"path": "data/more.jsonl", "split": "extra"}, "go with dataset, or with a path that is one folder"),
+        ({"path": "data/more.jsonl", "val_path": "data"}, r"several splits \(train, dev, test, extra\)"),
+    ],
+)
+def test_what_a_card_does_not_have_is_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        module(Text(**{"path": download()} | options))
+
+
+@pytest.mark.parametrize("card", [CARD, "---\nA rule: above: the title\n---\n"])
+def test_a_card_that_matches_no_file_is_passed_over(card):
+    write("data/README.md", card)
+    assert splits(Text(folder("a.jsonl", "test.jsonl"))) == {"train": "a.jsonl", "test": "test.jsonl"}
+    assert splits(Text("data", split="test")) == {"train": "test.jsonl"}
 
 
 def test_the_folders_of_a_partitioned_export_are_columns():

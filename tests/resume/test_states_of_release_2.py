@@ -17,8 +17,9 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from lm_datamodule import QA, Chars, Chat, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
+from lm_datamodule import QA, Chars, Chat, ConfigError, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
 from lm_datamodule.base.hashing import content_key
+from tests.reading.test_folders import advised
 from tests.support import PLAIN_CHAT, SMOL, byte_tokenizer, jsonl, llmc, rows, spelt, write
 from tests.training import Recorder, fit, trainer
 
@@ -175,6 +176,23 @@ def test_what_an_old_run_both_evaluated_and_trained_on_is_masked_from_now_on():
     assert found != case["following"] and [pair[:6] for pair in found] == [pair[:6] for pair in case["following"]]
 
 
+@pytest.mark.parametrize(("name", "path"), [("card", ["hub/*/*"]), ("subfolder", ["nested"])])
+def test_a_folder_whose_splits_are_now_others_starts_a_new_pass_or_goes_on_in_a_list(name, path):
+    (data := made(name)).load_state_dict(stored(name)["state"])
+    with pytest.warns(UserWarning, match="2 training files became 1, and a new pass starts"):
+        assert hashed(take(data, 5)) == hashed(take(made(name), 5))
+    (data := made(name, Text(path))).load_state_dict(stored(name)["state"])
+    assert hashed(take(data, AFTER)) == stored(name)["following"]
+
+
+@pytest.mark.parametrize(("name", "meaning"), [("valid.txt", 0), ("library", 1)])
+def test_a_folder_that_is_now_refused_goes_on_as_the_error_advises(name, meaning):
+    with pytest.raises(ConfigError, match="not certain") as caught:
+        made(name).prepare_data()
+    (data := made(name, advised(caught.value)[meaning])).load_state_dict(stored(name)["state"])
+    assert hashed(take(data, AFTER)) == stored(name)["following"]
+
+
 def test_loaders_that_were_made_before_the_state_was_loaded_follow_it():
     case, data = stored("chat"), made("chat")
     training, validation, prompts = data.train_dataloader(), data.val_dataloader(), data.prompt_dataloader()
@@ -200,7 +218,7 @@ def test_a_source_that_is_added_gets_the_new_conventions_and_the_old_one_keeps_i
     case, qa = stored("chat"), QA("held.jsonl", template="{title} {question} ")
     source = Mix({"qa": qa, "chat": kinds()["chat"][0]}, weights={"qa": 0, "chat": 1})
     (data := made("chat", source)).load_state_dict(case["state"])
-    assert hashed(take(data, 3)) == case["following"][:3]
+    assert [pair[:6] for pair in hashed(take(data, 9))] == [pair[:6] for pair in case["following"][:9]]
     found = {identity["name"]: identity["conventions"]["split_keys"] for identity in data.state_dict()["sources"]}
     assert found == {"chat": "rendered", "qa": "bare"}
 

@@ -1,0 +1,89 @@
+"""The refusals of a folder that could mean several things. Each gives the options that say which is meant."""
+
+import contextlib
+import glob
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.storage import File
+from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.file_names import extensions
+from lm_datamodule.reading.paths import Listing
+from lm_datamodule.reading.split_names import PATH_OPTIONS
+
+if TYPE_CHECKING:
+    from lm_datamodule.reading.folders import Folder
+
+
+def several_splits(listing: Listing, splits: Mapping[Split, Sequence[File]]) -> ConfigError:
+    return ConfigError(
+        f"{listing.label} holds files of several splits, which would all be used as one. "
+        f"Write {_as_options(listing, splits)}. To use them all, put the path in a list."
+    )
+
+
+def unclear_splits(listing: Listing, folder: "Folder") -> ConfigError:
+    def options(doubts: Mapping[File, Split]) -> dict[Split, list[File]]:
+        split_of = {file: split for split, files in folder.splits.items() for file in files} | dict(doubts)
+        found = {split: [file for file in listing.files if split_of.get(file) == split] for split in PATH_OPTIONS}
+        return {split: files for split, files in found.items() if files}
+
+    held = options(folder.doubts)
+    held.pop("train", None)
+    names = ", ".join(listing.below(file.name) for file in list(folder.doubts)[:3])
+    return ConfigError(
+        f"{listing.label}: it is not certain whether a name such as {names} means a split. To train on such files, "
+        f"write {_as_options(listing, options(dict.fromkeys(folder.doubts, 'train')))}. To hold them out, "
+        f"write {listing.label}, {_as_options(listing, held)}."
+    )
+
+
+@contextlib.contextmanager
+def card_may_be_passed_over(listing: Listing) -> Iterator[None]:
+    """Add that way out to an error about a subset or a split."""
+    try:
+        yield
+    except ConfigError as error:
+        if listing.card is None:
+            raise
+        raise ConfigError(
+            f"{error} To go by the names of the files alone, write path={listing.path + '/**/*'!r}."
+        ) from None
+
+
+def tables_among_text(listing: Listing, largest: File) -> ConfigError:
+    pattern = f"{listing.folder}/**/*{largest.name[-len(''.join(extensions(largest.name))) :]}"
+    return ConfigError(
+        f"{listing.label} would be read as plain text, though over a tenth of it is tables, such as {largest.name}. "
+        f'To read the rows of those, write {listing.option}={pattern!r}. To read every file as text, set format="text".'
+    )
+
+
+def mostly_archives(listing: Listing, largest: File) -> DataError:
+    pattern = "*" + largest.name[-len("".join(extensions(largest.name))) :]
+    return DataError(
+        f"{listing.label} is mostly archives, and {largest.name} is not text, a table or tokens. To train on what they "
+        f"hold, unpack them. To leave them out, set exclude={pattern!r}."
+    )
+
+
+def _as_options(listing: Listing, splits: Mapping[Split, Sequence[File]]) -> str:
+    """Options that name just these files. A list is taken as it is, so no name in it is judged again."""
+    if list(splits) == ["train"] and len(listing.files) < 2 * len(splits["train"]):
+        kept = set(splits["train"])
+        others = ["/" + glob.escape(listing.below(file.name)) for file in listing.files if file not in kept]
+        return f"path={[listing.path]!r}" + (f", exclude={others!r}" if others else "")
+    return ", ".join(
+        f"{PATH_OPTIONS[split]}={_paths(listing, splits[split])!r}" for split in PATH_OPTIONS if split in splits
+    )
+
+
+def _paths(listing: Listing, files: Sequence[File]) -> str | list[str]:
+    names = [file.name for file in files]
+    if len(names) == 1:
+        return names[0]
+    prefix = os.path.commonprefix(names).rstrip("0123456789")
+    is_enough = sum(file.name.startswith(prefix) for file in listing.files) == len(names)
+    return [prefix + "*"] if is_enough and not glob.has_magic(listing.below(prefix)) else names
