@@ -45,7 +45,8 @@ def folder_splits(listing: Listing, subset: str | None, read_folder: Callable[[L
     path, folder = (f"{start}/{chosen.folder}".rstrip("/") for start in (listing.path.rstrip("/"), listing.folder))
     files = [listing.files[number] for number in sorted(numbers)]
     found = _by_names(dataclasses.replace(listing, path=path, folder=folder, files=files), read_folder)
-    found.has_card, found.unlisted = True, [file for number, file in enumerate(listing.files) if number not in numbers]
+    others = (file for number, file in enumerate(listing.files) if number not in numbers)
+    found.has_card, found.unlisted = True, [file for file in others if file != listing.card]
     if chosen.patterns:
         data = {file for files in found.files.values() for file in files}
         by_split = {

@@ -227,4 +227,6 @@ def _refuse_archives(listing: Listing, entries: list[_Entry]) -> None:
 
 
 def _is_settings(entry: _Entry) -> bool:
-    return entry.is_card or _SETTINGS.search(entry.name) is not None
+    """JSON that lies deep in a repository is a schema or a fixture."""
+    is_deep_json = entry.extension == ".json" and entry.name.count("/") >= 3
+    return entry.is_card or is_deep_json or _SETTINGS.search(entry.name) is not None

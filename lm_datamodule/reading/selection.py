@@ -118,7 +118,7 @@ def _add_folder(selection: Selection, split: Split, found: FolderSplits, choice:
             way = "by the card" if found.has_card else "by name"
             selection.note(f"held out for {_PURPOSES[use]} {way}", [file.name for file in free])
     selection.is_divided = found.has_card or len(found.files) > 1
-    selection.is_whole = not (folder.is_text or found.unlisted) and len(selection.files["train"]) == len(listing.files)
+    selection.is_whole = not (folder.is_text or found.has_card) and len(selection.files["train"]) == len(listing.files)
 
 
 def _all_files(found: FolderSplits) -> list[File]:
