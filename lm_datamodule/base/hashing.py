@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from lm_datamodule.base.arrays import Array
 
 HASHED_CHARS = 1 << 16
+SPREAD = np.uint64(0x9E3779B97F4A7C15)
+"""Two numbers make one hash as `first * SPREAD + second`."""
 
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
 _CHUNK = 1 << 14

@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter
-from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, joined_fields, key_arrays, longest_fields, taken
+from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns, Table
@@ -50,14 +50,14 @@ class _Texts:
     eos: list[bool] = field(default_factory=list)
     record_ids: list[int] = field(default_factory=list)
     split_by: list[str] = field(default_factory=list)
-    fields: list[tuple[str, ...]] = field(default_factory=list)
-    """With a template: each text's fields. `unmarked` is then filled too."""
+    fields: list[list[str]] = field(default_factory=list)
+    """A list for each field of the template, if there is one. `unmarked` is then filled too."""
     unmarked: list[str] = field(default_factory=list)
     continued: bool = False
     marked: bool = False
     size: int = 0
 
-    def add(self, read: _Read, origin: int, has_template: bool) -> None:
+    def add(self, read: _Read, origin: int) -> None:
         texts, table = read.texts, read.table
         self.continued |= read.continued
         self.marked |= read.unmarked is not None
@@ -68,16 +68,16 @@ class _Texts:
         self.record_ids += [0] if table is None else table.record_ids
         if table is not None and table.split_by is not None:
             self.split_by += table.split_by
-        if has_template:
-            self.fields += zip(texts) if table is None else zip(*table.values)
+        if self.fields:  # a plain text beside the tables stands in the first field
+            values = [texts] if table is None else table.values
+            for number, column in enumerate(self.fields):
+                column += values[number] if number < len(values) else [""] * len(texts)
             self.unmarked += read.unmarked or texts
         self.size += sum(map(len, texts)) + 16 * len(texts)
 
     def keys(self) -> dict[str, Array]:
-        keys = longest_fields(self.fields) or self.texts
-        contents = joined_fields(self.fields) if self.fields else None
-        flags = SHORT_KEY | SHORT_TEXT
-        return key_arrays(keys, contents, self.record_ids, self.split_by or None, self.unmarked or None, flags)
+        fields, flags = self.fields or [self.texts], SHORT_KEY | SHORT_TEXT
+        return key_arrays(fields, [], self.record_ids, self.split_by or None, self.unmarked or None, flags)
 
 
 @dataclass(frozen=True)
@@ -133,13 +133,14 @@ class DocumentEncoder(TextEncoder):
 
     def _batches(self, job: Sequence[Part]) -> Iterator[_Texts]:
         """Small files share a batch, so that every core has work."""
-        batch = _Texts()
+        field_count = len(self.columns.fields)
+        batch = _Texts(fields=[[] for _ in range(field_count)])
         for origin, part in enumerate(job):
             for read in self._read(part):
                 if batch.texts and (read.continued or batch.size >= _BATCH_CHARS):
                     yield batch
-                    batch = _Texts()
-                batch.add(read, origin, has_template=self.template is not None)
+                    batch = _Texts(fields=[[] for _ in range(field_count)])
+                batch.add(read, origin)
         if batch.texts:
             yield batch
 
@@ -157,8 +158,9 @@ class DocumentEncoder(TextEncoder):
         spellings = self.tokenizer.spellings(self.allowed)
         for table in part.tables(Columns(["text"]) if is_plain else self.columns):
             if self.hashes_below is not None:
-                keys = table.split_by or (longest_fields(zip(*table.values)) if template else table.values[0])
-                table = table.take(np.flatnonzero(text_hashes(keys) < np.uint64(self.hashes_below)).tolist())
+                keys = key_arrays(table.values, [], table.record_ids, table.split_by)
+                is_kept = keys.get("split_by", keys["hashes"]) < np.uint64(self.hashes_below)
+                table = table.take(np.flatnonzero(is_kept).tolist())
             lines, values = table.lines, table.values
             spellings.tally(values, part.tally)
             if template is None or marked is None:

@@ -11,11 +11,12 @@ Checkpoints imply all but `key_flags` and `record_ids`.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array
-from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
+from lm_datamodule.base.hashing import HASHED_CHARS, SPREAD, byte_hashes, text_hashes
 
 KEY_ARRAYS = ("key_flags", "contents", "record_ids", "split_by", "rendered")
 """Those that most runs never read. `hashes` is in the index of a collection."""
@@ -29,22 +30,21 @@ _CONTENT_CHARS = 8 * HASHED_CHARS  # a long plain text is encoded in pieces, and
 
 
 def key_arrays(
-    keys: Sequence[str],
-    contents: Iterable[str] | None,
+    key_fields: Sequence[Sequence[str]],
+    other_fields: Sequence[Sequence[str]],
     record_ids: Sequence[int],
     split_by: Sequence[str] | None,
     rendered: Iterable[str] | None = None,
     flags_if_short: int = SHORT_KEY,
 ) -> dict[str, Array]:
-    """Each argument has a value for each record. `contents` is None where the key is all that is read."""
-    hashes, lengths = text_hashes(keys), _lengths(keys)
-    if contents is None and lengths.max(initial=0) > HASHED_CHARS:
-        contents = keys
-    arrays = {
-        "hashes": hashes,
-        "key_flags": (lengths < SHORT_CHARS) * np.uint8(flags_if_short),
-        "contents": hashes if contents is None else text_hashes(contents, _CONTENT_CHARS),
-    }
+    """Each field has a text for each record. A record's split key is the longest of its key fields."""
+    fields = [_Hashed.of(texts) for texts in (*key_fields, *other_fields)]
+    hashes, lengths, contents = fields[0]
+    for field in fields[1 : len(key_fields)]:
+        hashes, lengths = np.where(field.lengths > lengths, field.heads, hashes), np.maximum(lengths, field.lengths)
+    for field in fields[1:]:
+        contents = contents * SPREAD + field.wholes
+    arrays = {"hashes": hashes, "key_flags": (lengths < SHORT_CHARS) * np.uint8(flags_if_short), "contents": contents}
     if rendered is not None:
         arrays["rendered"] = text_hashes(rendered)
     return with_record_keys(arrays, record_ids, split_by)
@@ -58,22 +58,31 @@ def with_record_keys(
     arrays = arrays | {"record_ids": np.where(ids == 0, arrays["hashes"], ids)}
     if split_by is None:
         return arrays
-    flags = arrays["key_flags"] | (_lengths(split_by) < SHORT_CHARS) * np.uint8(SHORT_SPLIT_BY)
-    return arrays | {"split_by": text_hashes(split_by), "key_flags": flags}
-
-
-def longest_fields(rows: Iterable[Sequence[str]]) -> list[str]:
-    """The split key of each row of a template's fields."""
-    return [max(fields, key=len) for fields in rows]
-
-
-def joined_fields(rows: Iterable[Sequence[str]]) -> Iterable[str]:
-    return map("\0".join, rows)
+    hashes, lengths, _ = _Hashed.of(split_by)
+    flags = arrays["key_flags"] | (lengths < SHORT_CHARS) * np.uint8(SHORT_SPLIT_BY)
+    return arrays | {"split_by": hashes, "key_flags": flags}
 
 
 def taken(arrays: dict[str, Array], numbers: Array | Sequence[int]) -> dict[str, Array]:
     return {name: array[numbers] for name, array in arrays.items()}
 
 
-def _lengths(texts: Sequence[str]) -> Array:
-    return np.fromiter(map(len, texts), np.int64, len(texts))
+class _Hashed(NamedTuple):
+    """The texts of one field."""
+
+    heads: Array
+    """The hash of each as a split key."""
+    lengths: Array
+    wholes: Array
+    """The hash of each as a part of the contents. It differs only for a very long text."""
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> "_Hashed":
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        if not len(long := np.flatnonzero(lengths > HASHED_CHARS)):
+            hashes = np.fromiter(byte_hashes(map(str.encode, texts)), np.uint64, len(texts))
+            return cls(hashes, lengths, hashes)
+        heads = text_hashes(texts)
+        wholes = heads.copy()
+        wholes[long] = text_hashes((texts[number] for number in long.tolist()), _CONTENT_CHARS)
+        return cls(heads, lengths, wholes)

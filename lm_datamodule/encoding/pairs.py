@@ -14,7 +14,7 @@ from lm_datamodule.encoding.chats.pair_rows import TextPair, is_text, is_two_tex
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
-from lm_datamodule.encoding.keys import joined_fields, key_arrays, taken
+from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Table
@@ -89,8 +89,8 @@ class PairEncoder(TextEncoder):
             part.tally.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         table, of_pair = table.take(kept), np.arange(len(pairs)).repeat(2)
-        contents = joined_fields(zip(prompts, sides[::2], sides[1::2]))
-        keys = taken(key_arrays(prompts, contents, table.record_ids, table.split_by, rendered=prompts), of_pair)
+        by_pair = key_arrays([prompts], [sides[::2], sides[1::2]], table.record_ids, table.split_by)
+        keys = taken(by_pair | {"rendered": by_pair["hashes"]}, of_pair)
         out.add_examples(examples, np.repeat(table.lines, 2), origin, keys, are_empty, [True, False] * len(pairs))
 
     def _two_texts(self, sides: list[str]) -> EncodedExamples:

@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
-from lm_datamodule.encoding.keys import joined_fields, key_arrays, longest_fields
+from lm_datamodule.encoding.keys import key_arrays
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
@@ -74,12 +74,12 @@ class QAEncoder(TextEncoder):
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         with prefetch(self._read(job), lambda item: item[1].size) as tables:
-            for origin, table in tables:
+            for origin, table, keys in tables:
                 *fields, answers = table.values
                 are_empty = list(map(operator.not_, answers))
-                out.add_examples(self.examples(fields, answers), table.lines, origin, _keys(table), are_empty)
+                out.add_examples(self.examples(fields, answers), table.lines, origin, keys, are_empty)
 
-    def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table]]:
+    def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table, dict[str, Array]]]:
         spellings = self.tokenizer.spellings(self.allowed)
         for origin, part in enumerate(job):
             for table in part.tables(self.columns):
@@ -88,7 +88,7 @@ class QAEncoder(TextEncoder):
                     filled = [i for i, row in enumerate(zip(*table.values)) if any(row)]
                     part.tally.counts["empty"] += len(table.lines) - len(filled)
                     table = table.take(filled)
-                yield origin, table
+                yield origin, table, _keys(table)
 
     def examples(self, fields: Sequence[list[str]], answers: list[str]) -> EncodedExamples:
         """`fields` has a list for each column of the prompt."""
@@ -104,7 +104,8 @@ class QAEncoder(TextEncoder):
         else:
             ids, edges = encode(list(map(operator.add, prompts, answers)), marked=marked)
             # A trailing space is the model's to write: most tokenizers join it to the word that follows.
-            heads = [prompt.removesuffix(" ") for prompt in prompts]
+            ends_in_newline = self.template is None and self.sep_token is None
+            heads = prompts if ends_in_newline else [prompt.removesuffix(" ") for prompt in prompts]
             past = tokenizer.tokens_past(tokenizer.lengths_of(heads, marked, self.allowed), ids, edges[:-1])
             loss_starts = np.minimum(past, edges[1:]) - edges[:-1]
         tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
@@ -123,11 +124,9 @@ class QAEncoder(TextEncoder):
 
 
 def _keys(table: Table) -> dict[str, Array]:
-    fields, contents = table.values[:-1], joined_fields(zip(*table.values))
-    if len(fields) == 1:
-        return key_arrays(fields[0], contents, table.record_ids, table.split_by)
-    keys, rendered = longest_fields(zip(*fields)), joined_fields(zip(*fields))
-    return key_arrays(keys, contents, table.record_ids, table.split_by, rendered)
+    *fields, answers = table.values
+    rendered = map("\0".join, zip(*fields)) if len(fields) > 1 else None
+    return key_arrays(fields, [answers], table.record_ids, table.split_by, rendered)
 
 
 def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:

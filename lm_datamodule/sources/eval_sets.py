@@ -18,8 +18,10 @@ _SPLITTING = ("val_path", "test_path", "val_split", "test_split", "split_by")
 
 def with_eval_sets(options: Options, source: Source) -> Options:
     """The options with a checked source for each of `eval_sets`, which may have been a mapping."""
+    if options.eval_sets is None:
+        return options
     sets = {}
-    for name, given in (options.eval_sets or {}).items():
+    for name, given in options.eval_sets.items():
         with naming(name):
             sets[name] = _checked(name, source_from(given), source, options)
     return dataclasses.replace(options, eval_sets=sets or None)

@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints
-from lm_datamodule.base.hashing import byte_hashes, content_key
+from lm_datamodule.base.hashing import SPREAD, byte_hashes, content_key
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_SPLIT_BY, SHORT_TEXT
 from lm_datamodule.reading.same_files import division, same_files
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.split_rule import common_keys
 
-_SPREAD = np.uint64(0x9E3779B97F4A7C15)  # so that a file's number and a line's cannot add up to those of another
 _MOST_ROWS = 1 << 40  # a record's id above this is the hash of its line of JSONL, and no row number
 
 
@@ -90,11 +89,11 @@ def same_records(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
     if files.max() < 0:
         return found
     other_files = np.array(same_files(other_inputs, other_inputs), np.uint64)[owners]
-    held = np.sort(other.keys["record_ids"][documents] + other_files * _SPREAD)
+    held = np.sort(other.keys["record_ids"][documents] + other_files * SPREAD)
     is_divided_alike = [division(input) == division(other_inputs[file]) for input, file in zip(inputs, files)]
     parts = encoded.parts_of(np.arange(encoded.documents))
     shared = np.flatnonzero(files[parts] >= 0)
-    records = encoded.keys["record_ids"][shared] + files[parts[shared]].astype(np.uint64) * _SPREAD
+    records = encoded.keys["record_ids"][shared] + files[parts[shared]].astype(np.uint64) * SPREAD
     found[shared] = is_among(records, held) | ~np.array(is_divided_alike)[parts[shared]]
     return found
 

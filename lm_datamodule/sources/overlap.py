@@ -54,8 +54,7 @@ class Overlap:
         assert isinstance(encoded, Encoded)
         if not (self.splits and train.tokens.size):
             return Masked(train)
-        collections = [encoded, *(held.encoded for held in self.splits)]
-        keeps = not member.is_streamed and any(collection.is_large for collection in collections)
+        keeps = not member.is_streamed
         found = self.cache.derive("overlap", keeps and self._key(encoded), lambda: [self._ranges(encoded)], keeps)
         documents, starts, stops = found["documents"], found["starts"], found["stops"]
         if not len(training := np.flatnonzero(train.tokens.before(stops) > train.tokens.before(starts))):

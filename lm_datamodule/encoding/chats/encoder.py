@@ -109,7 +109,7 @@ class ChatEncoder(TextEncoder):
 
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered, count = Rendered(), len(table.lines)
-        keys, contents, earlier_keys, example_counts = [""] * count, [""] * count, [""] * count, [0] * count
+        keys, rests, earlier_keys, example_counts = [""] * count, [""] * count, [""] * count, [0] * count
         for number, (line, row) in enumerate(zip(table.lines, self.chat_columns.rows(table))):
             before = len(rendered.lines)
             try:
@@ -118,9 +118,11 @@ class ChatEncoder(TextEncoder):
             except BadChat as error:
                 rendered.bad_rows.append((line, str(error)))
             if examples := len(rendered.lines) - before:
-                keys[number], contents[number] = chats[0].split_key, "\0".join([chat.contents for chat in chats])
+                keys[number] = key = chats[0].split_key
+                # For a question and its answer, the key and the rest are then the fields that QA has.
+                rests[number] = "\0".join([chat.contents for chat in chats]).removeprefix(key + "\0")
                 example_counts[number] = examples
-        by_row = key_arrays(keys, contents, table.record_ids, table.split_by, earlier_keys)
+        by_row = key_arrays([keys], [rests], table.record_ids, table.split_by, earlier_keys)
         rendered.keys = taken(by_row, np.arange(count).repeat(example_counts))
         return rendered
 

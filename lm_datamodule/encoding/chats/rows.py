@@ -54,7 +54,7 @@ class Conversation(NamedTuple):
 
     @property
     def contents(self) -> str:
-        """All that it holds. For a question and its answer, that is what QA would hash."""
+        """All that it holds, as one text."""
         if are_plain(self.messages):
             texts = [message.content or "" for message in self.messages]
         else:
