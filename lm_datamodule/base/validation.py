@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import functools
 import math
 import numbers
 import os
@@ -81,7 +80,6 @@ def _label(cls: type) -> str:
     return "LMDataModule" if cls.__name__ == "Options" else cls.__name__
 
 
-@functools.cache
 def _annotations(cls: Any) -> dict[str, Any]:
     """Each field's type. Of `Annotated[Any, T]`, that is T."""
     return {field.name: getattr(field.type, "__metadata__", [field.type])[0] for field in dataclasses.fields(cls)}
