@@ -10,7 +10,7 @@
 Checkpoints imply all but `key_flags` and `record_ids`.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ def key_arrays(
     other_fields: Sequence[Sequence[str]],
     record_ids: Sequence[int],
     split_by: Sequence[str] | None,
-    rendered: Iterable[str] | None = None,
+    rendered: Sequence[str] | None = None,
     flags_if_short: int = SHORT_KEY,
 ) -> dict[str, Array]:
     """Each field has a text for each record. A record's split key is the longest of its key fields."""
@@ -46,7 +46,7 @@ def key_arrays(
         contents = contents * SPREAD + field.wholes
     arrays = {"hashes": hashes, "key_flags": (lengths < SHORT_CHARS) * np.uint8(flags_if_short), "contents": contents}
     if rendered is not None:
-        arrays["rendered"] = text_hashes(rendered)
+        arrays["rendered"] = _Hashed.of(rendered).heads
     return with_record_keys(arrays, record_ids, split_by)
 
 

@@ -125,7 +125,7 @@ class QAEncoder(TextEncoder):
 
 def _keys(table: Table) -> dict[str, Array]:
     *fields, answers = table.values
-    rendered = map("\0".join, zip(*fields)) if len(fields) > 1 else None
+    rendered = list(map("\0".join, zip(*fields))) if len(fields) > 1 else None
     return key_arrays(fields, [answers], table.record_ids, table.split_by, rendered)
 
 

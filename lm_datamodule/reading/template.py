@@ -39,4 +39,4 @@ class Template(NamedTuple):
     def fill(self, values: Sequence[Sequence[str]]) -> list[str]:
         """A text for each row. `values` has a list for each field."""
         form = "%s".join(literal.replace("%", "%%") for literal in self.literals)
-        return [form % row for row in zip(*values)]
+        return list(map(form.__mod__, zip(*values)))
