@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
-from lm_datamodule.rows.block import IGNORE, Block, lines_of
+from lm_datamodule.rows.block import IGNORE, Block
 
 
 class PairedBlock(NamedTuple):
@@ -21,22 +21,23 @@ class PairedBlock(NamedTuple):
 
 
 def paired(block: Block, rows: int, batch_size: int) -> PairedBlock:
-    """Sides are first numbered through the block, with or without targets, and then within each batch."""
     lines = len(block.tokens)
     if lines > rows:  # padded: in each batch, all the chosen sides come first
+        numbers, pair_counts = _numbered(block.target_counts() > 0, np.arange(0, lines + 1, 2 * batch_size))
         order = np.arange(lines).reshape(-1, batch_size, 2).transpose(0, 2, 1).ravel()
         block = Block(**{name: array[order] for name, array in vars(block).items() if array is not None})
-        sides, pairs_before_row = order[:, None].astype(np.int32), np.arange(rows + 1)
+        is_target, side_ids = block.writable_targets() != IGNORE, numbers[order, None]
     else:
-        assert block.document_ids is not None and block.lengths is not None
-        order, last_sides = np.arange(lines), block.document_ids[np.arange(lines), block.lengths - 1]
-        pairs_before_row = edges_of((last_sides.astype(np.int64) + 1) // 2)
-        sides = block.document_ids + 2 * pairs_before_row[:-1, None].astype(np.int32)
-    sides = np.where(block.writable_targets() != IGNORE, sides, -1)
-    has_target = np.zeros(2 * pairs_before_row[-1] + 1, bool)  # the last entry is for -1
-    has_target[sides] = True
-    counted_before = edges_of((has_target[:-1:2] | has_target[1::2]).astype(np.int64))
-    batch_edges = pairs_before_row[::batch_size]
-    numbers = counted_before[:-1] - counted_before[batch_edges[:-1]].repeat(np.diff(batch_edges))
-    side_ids = np.append(lines_of(numbers, 2), -1).astype(np.int32)[sides]
-    return PairedBlock(block, order * rows // lines, side_ids, np.diff(counted_before[batch_edges]).tolist())
+        assert block.position_ids is not None
+        is_target, starts = block.writable_targets() != IGNORE, np.flatnonzero(block.position_ids == 0)
+        batch_edges = starts.searchsorted(np.arange(0, lines + 1, batch_size) * is_target.shape[1])
+        numbers, pair_counts = _numbered(np.logical_or.reduceat(is_target.ravel(), starts), batch_edges)
+        order, side_ids = np.arange(lines), numbers.repeat(np.diff(starts, append=is_target.size)).reshape(lines, -1)
+    return PairedBlock(block, order * rows // lines, np.where(is_target, side_ids, -1), pair_counts)
+
+
+def _numbered(has_targets: Array, batch_edges: Ints) -> tuple[Array, list[int]]:
+    """Each side's number among those of its batch that have targets, and each batch's pairs."""
+    before = edges_of(has_targets.astype(np.int64))
+    numbers = before[:-1] - before[batch_edges[:-1]].repeat(np.diff(batch_edges))
+    return numbers.astype(np.int32), (np.diff(before[batch_edges]) // 2).tolist()
