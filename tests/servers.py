@@ -66,7 +66,8 @@ class S3:
 class Web:
     """Serves the current folder with Apache's index pages.
 
-    `faults` maps a path to what its next requests get: a status, "reset", or a function to call first.
+    `faults` maps a path to what its next requests get: a status, one with headers, "reset", "cut" for half of the
+    body, or a function to call first.
     """
 
     def __init__(self):
@@ -134,7 +135,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return
         if callable(fault):
             fault = fault()
-        status, body, headers = (fault, b"", {}) if isinstance(fault, int) else site.answer(path, url.query)
+        fault = (fault, {}) if isinstance(fault, int) else fault
+        status, body, headers = (fault[0], b"", fault[1]) if isinstance(fault, tuple) else site.answer(path, url.query)
         if site.has_stamps:
             headers["ETag"] = f'"{hashlib.sha1(body).hexdigest()}"'
         if status == 200 and site.gzips and "gzip" in self.headers.get("Accept-Encoding", ""):
@@ -152,6 +154,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "GET":
             site.sent += len(body)
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(body)
+                self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
 
     do_HEAD = do_GET

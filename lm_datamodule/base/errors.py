@@ -2,9 +2,12 @@
 
 import difflib
 import importlib
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+from lm_datamodule.base.urls import redact
 
 
 class ConfigError(ValueError):
@@ -38,6 +41,21 @@ def brief(value: object) -> str:
     """A value as it is quoted in a message."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def quoted_option(value: object) -> str:
+    """As `brief`, for the value of an option that is wrong, and so may hold credentials in any place."""
+
+    def public(part: object, is_in_mapping: bool) -> object:
+        if isinstance(part, Mapping):
+            return {public(key, False): public(item, True) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [public(item, is_in_mapping) for item in part]
+        if isinstance(part, str):
+            return "..." if is_in_mapping else re.sub(r"\w+://\S+", lambda url: redact(url[0]), part)
+        return part if part is None or isinstance(part, int | float) else f"<{type(part).__name__}>"
+
+    return brief(public(value, False))
 
 
 def counted(number: int, noun: str) -> str:

@@ -11,7 +11,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
+
+from lm_datamodule.base.errors import DataError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -55,6 +58,11 @@ def forked_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[Itera
     gc.freeze()  # or each full collection, here and in every child, would go through all that has been imported
     try:
         yield results()
+    except BrokenProcessPool:
+        raise DataError(
+            "A process that was rendering rows was killed, most likely for lack of memory. What was finished is in the "
+            "cache, so start again with more memory or on fewer cores, or leave out rows of a huge size."
+        ) from None
     finally:
         if not was_frozen:
             gc.unfreeze()

@@ -3,13 +3,14 @@
 import contextlib
 import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote
 
+from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.fast_s3 import Bucket, bucket_of
 from lm_datamodule.base.retries import (
+    login_advice,
     may_pass,
     retried,
 )
@@ -81,7 +82,7 @@ def exists(url: str, options: StorageOptions) -> bool:
         try:
             return bool(filesystem.info(path))
         except OSError as error:  # fsspec's own exists() also says no to a passing fault
-            if may_pass(error):
+            if may_pass(error) or (url.startswith("hf://") and login_advice(error)):
                 raise
             return False
 
@@ -91,7 +92,7 @@ def exists(url: str, options: StorageOptions) -> bool:
 def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`map` for calls that wait for a server."""
     first = list(map(function, items[:1]))  # alone, so that the others share its connection and what it finds out
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+    with Threads(_REQUESTS_AT_ONCE) as pool:
         return first + list(pool.map(function, items[1:]))
 
 

@@ -31,9 +31,9 @@ class Unreachable(DataError):
 
 
 def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient: bool = True, verb: str = "read") -> T:
-    seconds = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
-    seconds = seconds if patient else min(seconds, _LISTING_SECONDS)
-    deadline, pause = time.monotonic() + seconds, 0.0
+    """Without `patient` it soon gives up, as the URL may be wrong, unless the server says when to come back."""
+    longest = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
+    seconds, start, pause = longest if patient else min(longest, _LISTING_SECONDS), time.monotonic(), 0.0
     while True:
         try:
             return attempt()
@@ -41,27 +41,58 @@ def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient
             raise
         except Exception as error:
             problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
-            kind = Unreachable if may_pass(error) else DataError
-            if kind is DataError or is_exiting.is_set() or time.monotonic() + pause > deadline:
-                break
-        if not pause:
-            _log.warning("%s Trying again for up to %g seconds.", printable(problem), seconds)
-        time.sleep(pause := min(2 * pause or 0.1, 5.0))
+            kind, asked = Unreachable if may_pass(error) else DataError, _asked_pause(error)
+            fix = login_advice(error) if url.startswith("hf://") else None
+        if asked is not None:  # the window of the Hub's quota is as long as the default patience
+            seconds = longest + _LISTING_SECONDS if longest else 0
+        is_first, pause = not pause, max(asked or 0, min(2 * pause or 0.1, 5.0))
+        if kind is DataError or time.monotonic() + pause > start + seconds:
+            break
+        if is_first or asked:
+            when = f"in {pause:g} seconds, as the server asks" if asked else f"for up to {seconds:g} seconds"
+            _log.warning("%s Trying again %s.", printable(problem), when)
+        if is_exiting.wait(pause):
+            break
     # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
-    fix = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
-    raise kind(f"{problem} {fix}")
+    usual = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
+    raise kind(f"{problem} {fix or usual}")
 
 
 def may_pass(error: BaseException) -> bool:
     """Only a network fault or a busy server may. Libraries wrap those in other errors, so this looks at the causes."""
+    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
+    if "HttpProcessingError" in kinds:  # aiohttp gives a reply that is cut short or garbled a 400 of its own
+        return True
+    if (
+        "CredentialRetrievalError" in kinds
+    ):  # a container's service is asked over HTTP, and only the text has its status
+        return "container-role" in str(error) and not re.search(r"response \(?4(?!08|29)", str(error))
     if (status := status_of(error)) is not None:
         return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400
-    kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
     is_unreachable = any(
         isinstance(cause, socket.gaierror) or getattr(cause, "errno", None) in _NETWORK_ERRNOS
         for cause in _causes(error)
     )
     return (is_unreachable or bool(_NETWORK_FAULT.search(kinds))) and not _LASTING_FAULT.search(kinds)
+
+
+def login_advice(error: BaseException) -> str | None:
+    """For an error from the Hub, if it may be for want of access."""
+    is_refused = status_of(error) in (401, 403) or any("gated" in str(cause).lower() for cause in _causes(error))
+    advice = "If it is gated or private, accept its terms on the Hub, and log in with `hf auth login` or HF_TOKEN."
+    return f"Check the name. {advice}" if is_refused else None
+
+
+def _asked_pause(error: BaseException) -> float | None:
+    """The seconds that a busy server asks for: in Retry-After, or as the Hub does, in RateLimit."""
+    if status_of(error) not in (429, 503):
+        return None
+    for cause in _causes(error):
+        headers = getattr(getattr(cause, "response", None), "headers", None) or getattr(cause, "headers", None) or {}
+        found = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        if found := found or re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
+            return float(found[1])
+    return None
 
 
 def status_of(error: BaseException) -> int | None:

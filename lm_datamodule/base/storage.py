@@ -6,13 +6,10 @@ import functools
 import hashlib
 import io
 import itertools
-import mmap
 import os
 import sys
-import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from stat import S_ISREG
 from typing import IO, Any
@@ -20,6 +17,7 @@ from typing import IO, Any
 import xxhash
 
 from lm_datamodule.base import remote
+from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.urls import StorageOptions, is_url, redact
 
@@ -29,31 +27,30 @@ HAS_CHANGE_TIME = sys.platform != "win32"
 
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Last-Modified", "mtime", "created")
 _CHUNK_BYTES, _CHUNKS_AT_ONCE = 4 << 20, 4
-_WHOLE_FILES, _WHOLE_BYTES = 64, 4 << 30
+_WHOLE_FILES, _WHOLE_BYTES = 64, 1 << 30
 
 
 class _WholeBody:
-    """A temporary copy of an object whose server ignores ranges, so that each read does not download all of it again.
+    """All of an object whose server ignores ranges, so that each read does not download it again.
 
-    Only the latest few are kept, and none is pickled.
+    Only the latest few are kept, in memory, and none is pickled.
     """
 
     _latest: "deque[_WholeBody]" = deque()  # noqa: RUF012
 
     def __init__(self) -> None:
-        self.data: mmap.mmap | bytes = b""
+        self.data = b""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _WholeBody, ()
 
     def keep(self, data: bytes) -> None:
         latest = self._latest
-        while latest and (len(latest) >= _WHOLE_FILES or sum(len(body.data) for body in list(latest)) > _WHOLE_BYTES):
+        while len(latest) >= _WHOLE_FILES or (
+            latest and sum(len(body.data) for body in list(latest)) + len(data) > _WHOLE_BYTES
+        ):
             latest.popleft().data = b""
-        with tempfile.TemporaryFile() as file:
-            file.write(data)
-            file.flush()
-            self.data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.data = data
         latest.append(self)
 
 
@@ -129,7 +126,7 @@ class File:
     def chunks(self) -> Iterator[bytes]:
         """All of a remote object, in order, with a few requests under way at once."""
         starts = iter(range(0, self.size, _CHUNK_BYTES))
-        with ThreadPoolExecutor(_CHUNKS_AT_ONCE) as pool:
+        with Threads(_CHUNKS_AT_ONCE) as pool:
             asked = (pool.submit(self.read, start, start + _CHUNK_BYTES) for start in starts)
             waiting = deque(itertools.islice(asked, 1))  # alone, in case the server ignores ranges
             while waiting:

@@ -63,6 +63,11 @@ class BoundedCache(Cache):
     def _open_draft(self, draft: Path) -> IO[bytes]:
         return _Draft(draft, self)
 
+    def _claim_beside(self, draft: IO[bytes], size: int) -> None:
+        assert isinstance(draft, _Draft)
+        draft.beside = size
+        draft.write(b"")
+
     def _publish(self, draft: Path, path: Path) -> None:
         with self.lock_room():  # or a count of the files could miss it under both names
             super()._publish(draft, path)
@@ -104,10 +109,12 @@ class _Draft(io.BufferedWriter):
     def __init__(self, path: Path, cache: BoundedCache) -> None:
         super().__init__(io.FileIO(path, "wb"))
         self._cache, self._claimed = cache, 0
+        self.beside = 0
+        """The bytes of its temporary files, whose room it claims too."""
 
     def write(self, data: Any) -> int:
         if is_exiting.is_set():
             raise SystemExit  # which ends only the thread that encodes this piece
-        if (needed := self.tell() + memoryview(data).nbytes) > self._claimed:
+        if (needed := self.tell() + self.beside + memoryview(data).nbytes) > self._claimed:
             self._claimed = self._cache.claim(self, needed)
         return super().write(data)

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +14,7 @@ from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.memory import map_file
 
 Arrays = Mapping[str, Array]
+_SPOOLED_BYTES = 8 << 20  # of each array that stay in memory
 
 
 class Entry(Arrays):
@@ -61,7 +62,9 @@ class Entry(Arrays):
 class Writer:
     """Appends to named arrays in bounded memory. The first array goes straight to the file; the rest follow it."""
 
-    def __init__(self, file: IO[bytes], folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, file: IO[bytes], folder: Path, cleanup: ExitStack, claim: Callable[[int], None]) -> None:
+        """`claim` is told the bytes that wait in temporary files, before they are written."""
+        self._claim = claim
         self._file, self._folder, self._cleanup = file, folder, cleanup
         self._digest = xxhash.xxh3_128()
         self._arrays: dict[str, dict[str, Any]] = {}
@@ -71,11 +74,14 @@ class Writer:
         for name, array in arrays.items():
             if name not in self._arrays:
                 if self._arrays:
-                    spool = tempfile.SpooledTemporaryFile(8 << 20, dir=str(self._folder))  # noqa: SIM115
+                    spool = tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(self._folder))  # noqa: SIM115
                     self._waiting[name] = self._cleanup.enter_context(spool)
                 self._arrays[name] = {"dtype": array.dtype.str, "count": 0, "offset": 0}
             self._arrays[name]["count"] += len(array)
-            self._waiting.get(name, self).write(np.ascontiguousarray(array, self._arrays[name]["dtype"]).data)
+            array = np.ascontiguousarray(array, self._arrays[name]["dtype"])
+            if name in self._waiting and self._waiting[name].tell() + array.nbytes > _SPOOLED_BYTES:
+                self._claim(array.nbytes + sum(spool.tell() for spool in self._waiting.values()))
+            self._waiting.get(name, self).write(array.data)
 
     def write(self, data: Any) -> None:
         self._digest.update(data)
@@ -87,4 +93,5 @@ class Writer:
             self._arrays[name]["offset"] = self._file.tell()
             spool.seek(0)
             shutil.copyfileobj(spool, self, 1 << 20)
+            spool.close()
         return {"bytes": self._file.tell(), "checksum": self._digest.hexdigest(), "arrays": self._arrays}

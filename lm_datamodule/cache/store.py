@@ -2,16 +2,18 @@
 
 import collections
 import contextlib
+import functools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_dir
 
-from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import stat
 from lm_datamodule.cache.entry import Arrays, Entry, Writer
@@ -19,12 +21,27 @@ from lm_datamodule.cache.memo import DRAFT, Memo, read_json, write_json
 
 LAYOUT = 8
 """Part of every key. Raise it when an entry's bytes would change, so that old entries are rebuilt and not misread."""
+_SILENT_SECONDS = 2
 COPY = ".lm-datamodule.shard"
 """How the name of a remote shard's copy ends."""
 
 
 class CannotWrite(DataError):
     """The cache folder is read-only or full."""
+
+
+class _Lock(FileLock):
+    """A lock that says in the log when it has to be waited for."""
+
+    def __enter__(self) -> Self:
+        try:
+            self.acquire(timeout=_SILENT_SECONDS)
+        except Timeout:
+            logging.getLogger("lm_datamodule").warning(
+                "Waiting for another process to finish its work on the cache. It holds %s.", printable(self.lock_file)
+            )
+            self.acquire()
+        return self
 
 
 class Cache:
@@ -69,7 +86,7 @@ class Cache:
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(draft.unlink, missing_ok=True)
                 with self._open_draft(draft) as file:
-                    writer = Writer(file, path.parent, cleanup)
+                    writer = Writer(file, path.parent, cleanup, functools.partial(self._claim_beside, file))
                     manifest = write(writer) | writer.finish()
                     file.truncate()  # which also flushes it
                     os.fsync(file.fileno())
@@ -101,7 +118,7 @@ class Cache:
 
     def lock(self, name: str) -> FileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.root / "locks" / f"{name}.lock", poll_interval=0.005)
+        return _Lock(self.root / "locks" / f"{name}.lock", poll_interval=0.005)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -140,6 +157,9 @@ class Cache:
 
     def _open_draft(self, draft: Path) -> IO[bytes]:
         return draft.open("wb")
+
+    def _claim_beside(self, draft: IO[bytes], size: int) -> None:
+        """A cache with a limit has to make room for the temporary files of a draft."""
 
     def _publish(self, draft: Path, path: Path) -> None:
         os.replace(draft, path)

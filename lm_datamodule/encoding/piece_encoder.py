@@ -2,14 +2,13 @@
 
 import os
 import threading
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from filelock import Timeout
 
-from lm_datamodule.base.background import is_exiting, start_thread
+from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.bounded import TooLarge
 from lm_datamodule.cache.entry import Entry
@@ -32,21 +31,14 @@ class PieceEncoder:
     def __reduce__(self) -> tuple[Any, ...]:
         return PieceEncoder, (self.pieces, self.encoder, self.cache)
 
-    def start(self, numbers: Iterable[int]) -> list[Future[None]]:
+    def start(self, numbers: Sequence[int]) -> list[Future[None]]:
         """Have these pieces encoded, after those that were asked for before."""
         if self._process != os.getpid():  # threads do not survive a fork
             self._start_afresh()
-        futures = []
         with self._lock:
-            for number in numbers:
-                if number not in self._futures:
-                    self._futures[number] = Future()
-                    self._waiting.append((number, self._futures[number]))
-                    if self._threads < _THREADS:
-                        self._threads += 1
-                        start_thread(self._work)
-                futures.append(self._futures[number])
-        return futures
+            for number in (number for number in numbers if number not in self._futures):
+                self._futures[number] = self._threads.submit(self._encode_unless_taken, number)
+            return [self._futures[number] for number in numbers]
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
         """Waits for them. A fault that a thread met is raised here, and the next call tries that piece again."""
@@ -59,23 +51,12 @@ class PieceEncoder:
                 self._futures.pop(number, None)
 
     def _start_afresh(self) -> None:
-        self._lock, self._threads, self._process = threading.Lock(), 0, os.getpid()
+        self._lock, self._threads, self._process = threading.Lock(), Threads(_THREADS), os.getpid()
         self._futures: dict[int, Future[None]] = {}
-        self._waiting: deque[tuple[int, Future[None]]] = deque()
 
-    def _work(self) -> None:
-        while True:
-            with self._lock:
-                if not self._waiting or is_exiting.is_set():
-                    self._threads -= 1
-                    return
-                number, future = self._waiting.popleft()
-            try:
-                if not self._is_taken(number):
-                    self._entry(number)
-                future.set_result(None)
-            except BaseException as error:
-                future.set_exception(error)
+    def _encode_unless_taken(self, number: int) -> None:
+        if not self._is_taken(number):
+            self._entry(number)
 
     def _is_taken(self, number: int) -> bool:
         with self.cache.writing():

@@ -13,6 +13,7 @@ import xxhash
 from lm_datamodule.base import storage, urls
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
 from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.retries import login_advice
 from lm_datamodule.cache.memo import Memo
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
@@ -159,4 +160,5 @@ def _load(name: str, subset: str | None, revision: str | None) -> Any:
         )
     except Exception as error:
         problem = f"dataset={name!r} cannot be loaded: {error}".replace(name, urls.redact(name))
-    raise DataError(f"{problem} Check the name, subset and revision.")
+        fix = login_advice(error) or "Check the name, subset and revision."
+    raise DataError(f"{problem} {fix}")

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 import xxhash
 
+from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File, hash_file
 from lm_datamodule.base.urls import StorageOptions
@@ -42,6 +44,7 @@ class Downloads:
     ) -> None:
         self._context, self._as_input, self._encoder, self._suggests = context, as_input, encoder, suggests_streaming
         self._copies: dict[str, str] = {}
+        self._room, self._lock = context.options.cache_bytes or math.inf, threading.Lock()
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -69,16 +72,17 @@ class Downloads:
             _announce(files[0].name + others, size)
         with cache.writing():
             cache.downloads.mkdir(parents=True, exist_ok=True)
-            self._folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(dir=cache.downloads))
-        pool = ThreadPoolExecutor(2 if size > len(files) * SMALL_BYTES else 16)
-        self._cleanup.callback(pool.shutdown, cancel_futures=True)
+            self._folder = self._cleanup.enter_context(
+                tempfile.TemporaryDirectory(dir=cache.downloads, ignore_cleanup_errors=True)
+            )
+        pool = self._cleanup.enter_context(Threads(2 if size > len(files) * SMALL_BYTES else 16))
         with progress_bar(size) as bar:
             for file, result in zip(files, pool.map(function, files)):
                 bar.update(file.size if file.remote else 0)
                 yield result
 
     def _hash(self, file: File) -> str:
-        if not file.remote or 4 * file.size > shutil.disk_usage(self._folder).free:  # then it is read twice
+        if not file.remote or not self._take_room(file.size):  # then it is read twice
             return hash_file(file)
         digest = xxhash.xxh3_128()
         with self._context.cache.writing(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as copy:
@@ -91,7 +95,15 @@ class Downloads:
             for job in jobs_of([self._as_input(dataclasses.replace(file, download=copy.name), digest.hexdigest())]):
                 encode_job(job, self._encoder, self._context.cache)
             os.unlink(copy.name)
+            self._take_room(-file.size)
         return digest.hexdigest()
+
+    def _take_room(self, size: int) -> bool:
+        """Whether a copy of this size fits the disk and `cache_limit`. If so, it counts against the limit."""
+        with self._lock:
+            if fits := size <= self._room and 4 * size <= shutil.disk_usage(self._folder).free:
+                self._room -= size
+        return fits
 
 
 def announce_data_set(name: str, subset: str | None, revision: str | None, options: StorageOptions, memo: Memo) -> None:

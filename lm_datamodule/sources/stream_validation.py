@@ -3,12 +3,12 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.entry import Entry
@@ -75,8 +75,5 @@ def sample_of(jobs: Sequence[list[Part]], entries: Sequence[Entry], source: Piec
 
 def _read_sample(source: PieceEncoder, encoder: DocumentEncoder) -> Encoded:
     jobs = sample_jobs(source.pieces.inputs)
-    pool = ThreadPoolExecutor(_REMOTE_THREADS if source.pieces.inputs[0].file.remote else _LOCAL_THREADS)
-    try:
+    with Threads(_REMOTE_THREADS if source.pieces.inputs[0].file.remote else _LOCAL_THREADS) as pool:
         return sample_of(jobs, list(pool.map(lambda job: encode_job(job, encoder, source.cache), jobs)), source)
-    finally:
-        pool.shutdown(cancel_futures=True)

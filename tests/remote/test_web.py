@@ -1,7 +1,6 @@
 """Against a web server on loopback."""
 
 import os
-import time
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +9,7 @@ import pytest
 import torch
 
 from lm_datamodule import QA, DataError, Shards, Text
+from lm_datamodule.base.background import is_exiting
 from lm_datamodule.base.retries import may_pass
 from lm_datamodule.cache.store import Cache
 from tests.servers import SECRET
@@ -77,7 +77,7 @@ def test_only_a_network_fault_or_a_busy_server_is_tried_again(web, monkeypatch):
     passing += [caused(OSError(), with_(Exception(), response={"ResponseMetadata": {"HTTPStatusCode": 500}}))]
     lasting = [KeyError("size"), AttributeError(), OSError("Forbidden: b/o"), with_(Exception(), code=401)]
     assert all(map(may_pass, passing)) and not any(map(may_pass, lasting))
-    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waited"))
+    monkeypatch.setattr(is_exiting, "wait", lambda _: pytest.fail("it waited"))
     web.faults["/a.txt"] = [None, 403]
     with pytest.raises(DataError, match="403"):
         module(Text(f"{web.url}/{write('a.txt', 'some text')}"))
