@@ -24,7 +24,7 @@ from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
-from tests.support import PROSE, counting, llmc, module, rows, write
+from tests.support import PROSE, byte_tokenizer, counting, llmc, module, rows, write
 from tests.training import on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -126,11 +126,12 @@ def test_a_parquet_dictionary_is_spelt_out_a_little_at_a_time(column):
 
 def test_opening_data_does_not_hide_garbage_from_the_collector():
     """Full collections are so rare that a sweep over many modules would fill the memory with their tokenizers."""
-    data = module(Text(write("a.txt", "some text")))
+    module(Text(write("a.txt", "some text")))  # so that the next one makes too few objects to start a full collection
+    data, thresholds = LMDataModule(Text("a.txt"), tokenizer=byte_tokenizer()), gc.get_threshold()
     gc.collect()
     garbage = argparse.Namespace()
     garbage.cycle, alive = garbage, weakref.ref(garbage)
     del garbage
     data.prepare_data()
     gc.collect(1)
-    assert alive() is None
+    assert alive() is None and gc.get_threshold() == thresholds

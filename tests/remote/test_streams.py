@@ -193,6 +193,7 @@ def test_python_exits_cleanly_while_pieces_are_being_encoded():
 def test_python_waits_at_exit_for_a_thread_that_a_piece_starts_late():
     """It would abort if that thread came back from Arrow or obstore while it was shutting down."""
     script = "import time; from lm_datamodule.base.background import is_exiting, start_thread\n"
-    script += "def read(): time.sleep(0.3); print('done')\n"
-    script += "def encode(): is_exiting.wait(); time.sleep(0.1); start_thread(read)\nstart_thread(encode)"
+    script += "from lm_datamodule.base.prefetch import prefetch\n"
+    script += "def read(): time.sleep(0.3); print('done'); yield\n"
+    script += "def encode():\n  is_exiting.wait()\n  with prefetch(read()): time.sleep(0.1)\nstart_thread(encode)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60).stdout == "done\n"
