@@ -15,10 +15,11 @@ from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Layout
 from lm_datamodule.resume.conventions import conventions_for
 from lm_datamodule.resume.course import Course, plan_of
-from lm_datamodule.resume.identity import as_state_of_a_mix, vocabulary_change
+from lm_datamodule.resume.identity import vocabulary_change
+from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
 from lm_datamodule.resume.run import Run
-from lm_datamodule.resume.state import current_state, is_of_a_mix, vocabulary_in
+from lm_datamodule.resume.state import current_state, vocabulary_in
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.checks import check_room
 from lm_datamodule.sources.context import OpenContext
@@ -75,8 +76,10 @@ class Feed:
     def data_for(self, state: Mapping[str, Any] | None) -> OpenData:
         """The data as the run of this state has it, or as a new run would."""
         data = self._data
-        if state is not None and self.source.is_mix and not is_of_a_mix(state):
-            state = as_state_of_a_mix(state, data := data or self.data_for(None))
+        if state is not None and self.source.is_mix:  # it takes open data to know a source under a new name
+            if data is None and not self.source.members.keys() <= {stored["name"] for stored in state["sources"]}:
+                data = self.data_for(None)
+            state = state if data is None else with_todays_names(state, data)
         conventions = conventions_for(self.context, state)
         return data if data is not None and data.conventions == conventions else OpenData(self.context, conventions)
 
@@ -93,16 +96,6 @@ class Feed:
     @property
     def eval_sets(self) -> Mapping[str, Source]:
         return self.options.eval_sets or {}
-
-    @property
-    def needs_isolation_check(self) -> bool:
-        """Whether batches leave it to a transformers model to keep their documents apart."""
-        is_apart = any(source.keeps_documents_apart(self.options) for source in (self.source, *self.eval_sets.values()))
-        return self.options.batch_format == "hf" and is_apart
-
-    @property
-    def largest_batch_size(self) -> int:
-        return max(self.batch_size, self.options.eval_batch_size(self.batch_size))
 
     def prepare(self, ray_address: str | None = None) -> OpenData:
         """Encode what the cache lacks: here, or on the Ray cluster at that address."""

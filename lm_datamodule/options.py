@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any, Literal
 
-from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError, quoted_option
 from lm_datamodule.base.validation import Checked, refuse_marker, storable
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.phases import ShapePhase, parse_phases, parse_skips
@@ -121,5 +121,7 @@ class Options(Checked):
             return self.cache_limit
         found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) *(?:([KMGT])(I?))?B?", self.cache_limit.strip().upper())
         if found is None:
-            raise ConfigError(f'cache_limit={self.cache_limit!r} is not a size. Write it like "50GB" or "512MiB".')
+            raise ConfigError(
+                f'cache_limit={quoted_option(self.cache_limit)} is not a size. Write it like "50GB" or "512MiB".'
+            )
         return int(float(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))

@@ -1,5 +1,8 @@
+import copy
 import dataclasses
 import io
+import itertools
+import json
 import sys
 from pathlib import Path
 
@@ -10,7 +13,9 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 
-from lm_datamodule import QA, Chars, ConfigError, LMDataModule, Mix, Shards, Text
+from lm_datamodule import QA, Chars, Chat, ConfigError, LMDataModule, Mix, Shards, Text
+from lm_datamodule.options import Options
+from tests.servers import SECRET
 from tests.support import byte_tokenizer, counting, jsonl, text_of, write
 from tests.training import Recorder
 
@@ -171,3 +176,61 @@ def test_hparams_are_plain_and_hold_no_credentials():
 def test_a_mistake_fails_at_once_and_says_what_to_write(make, message):
     with pytest.raises(ConfigError, match=message):
         make()
+
+
+URL = f"s3://me:{SECRET}@bucket/a.jsonl?signature={SECRET}"
+WITH_SECRETS = [{"train": URL}, [[URL]], [{"backend": "text", "storage_options": {"secret": SECRET}}], {"key": SECRET}]
+
+
+@pytest.mark.parametrize("kind", [Text, Chat, Shards, Mix, LMDataModule])
+def test_a_value_of_the_wrong_type_is_quoted_without_its_secrets(kind):
+    usual = {Mix: {"sources": {"a": Text("a")}}, LMDataModule: {"source": Text("a")}}.get(kind, {"path": "a"})
+    names = [field.name for field in dataclasses.fields(Options if kind is LMDataModule else kind)]
+    refused = 0
+    for name, value in itertools.product(dict.fromkeys([*usual, *names]), [*WITH_SECRETS, URL]):
+        try:
+            kind(**usual | {name: value})
+        except ConfigError as error:
+            assert SECRET not in str(error), (name, value)
+            refused += 1
+    assert refused > 3 * len(names)
+
+
+def test_a_data_sets_url_is_stored_without_its_secrets():
+    assert SECRET not in str(LMDataModule(Text(dataset=URL)).hparams)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "data.source.weights.update(a=5)",
+        "data.source.weights['a'] = 5",
+        "data.source.sources.pop('a')",
+        "data.source.sources['a'].filters[0][2] = 5",
+        "data.source.phases.append({})",
+        "data.options.skip[0]['step'] = 5",
+        "data.options.eval_sets.clear()",
+        "data.max_tokens = 5",
+        "data.seq_len = 5",
+        "data.source = None",
+        "data.hparams.seed = 5",
+    ],
+)
+def test_an_edit_that_would_change_nothing_is_refused(edit):
+    weights, phases = {"a": 1}, [{"after_tokens": 9, "weights": {"a": 2}}]
+    source = Mix({"a": Text("a", filters=[["n", "<", 1]])}, weights=weights, phases=phases)
+    data = LMDataModule(source, skip=[{"step": 1, "steps": 1}], eval_sets={"b": Text("b")})
+    before, weights["a"] = json.dumps(data.hparams), 7
+    with pytest.raises(ConfigError, match="Make a new LMDataModule"):
+        exec(edit, {"data": copy.deepcopy(data)})
+    assert json.dumps(data.hparams) == before and data.source.weights == {"a": 1}
+
+
+def test_a_subclass_may_keep_attributes_with_the_names_of_options():
+    class Keeps(LMDataModule):
+        def __init__(self, seed):
+            super().__init__(Text("a"), seed=seed)
+            self.seed = seed
+            self.save_hyperparameters()
+
+    assert Keeps(3).seed == Keeps(3).hparams.seed == 3

@@ -10,7 +10,9 @@ import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
-from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.base.errors import ConfigError, quoted_option, suggest
+from lm_datamodule.base.frozen import frozen
+from lm_datamodule.base.urls import redact
 
 _MARKER = "<object: pass it again>"
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -20,7 +22,7 @@ def check_names(given: Iterable[Any], valid: Iterable[str], owner: str) -> None:
     names = list(valid)
     for name in given:
         if name not in names:
-            raise ConfigError(f'{owner} has no option "{name}". {suggest(name, names)}')
+            raise ConfigError(f'{owner} has no option "{redact(str(name))}". {suggest(name, names)}')
 
 
 def plain(value: Any) -> Any:
@@ -44,8 +46,8 @@ def plain(value: Any) -> Any:
 
 def storable(value: Any) -> Any:
     """A marker in place of an object, such as a tokenizer or a data set. A checkpoint holds only plain values."""
-    is_plain = value is None or type(value) in (bool, int, float, str, list, dict)
-    return value if is_plain else _MARKER
+    value = plain(value)
+    return value if value is None or type(value) in (bool, int, float, str, list, dict) else _MARKER
 
 
 def refuse_marker(value: Any, subject: str, argument: str) -> None:
@@ -67,7 +69,7 @@ class Checked:
                 value = int(value)  # a large count, written like 1e6
             if not _fits(value, annotation):
                 raise ConfigError(f"{_label(type(self))}: {_mismatch(name, value, annotation)}")
-            object.__setattr__(self, name, value)
+            object.__setattr__(self, name, frozen(value))
 
     def _at_least(self, least: int, *names: str) -> None:
         for name in names:
@@ -114,7 +116,7 @@ def _mismatch(name: str, value: Any, annotation: Any) -> str:
     choices = [choice for m in members if typing.get_origin(m) is Literal for choice in typing.get_args(m)]
     if choices:
         or_a_list = " Or give a list." if any(typing.get_origin(m) is Sequence for m in members) else ""
-        return f"{name} cannot be {brief(value)}. {suggest(value, choices)}{or_a_list}"
+        return f"{name} cannot be {quoted_option(value)}. {suggest(value, choices)}{or_a_list}"
     words = {**_WORDS, Sequence: "a list", Mapping: "a mapping", os.PathLike: "a path"}
     wanted = " or ".join(words.get(typing.get_origin(m) or m, "a source") for m in members)
     if name == "storage_options":  # the value may be a secret
@@ -122,4 +124,4 @@ def _mismatch(name: str, value: Any, annotation: Any) -> str:
     if typing.get_origin(members[0]) in (Mapping, Sequence) and (item := typing.get_args(members[0])[-1]) is not Any:
         wanted += f" of {_WORDS.get(item, 'mappings')} each"
     hint = f""" In an override, quote text twice: "{name}='[SEP]'".""" if str in members else ""
-    return f"{name} must be {wanted}, not {brief(value)}.{hint}"
+    return f"{name} must be {wanted}, not {quoted_option(value)}.{hint}"

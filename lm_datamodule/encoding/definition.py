@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 import xxhash
 
-from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.errors import ConfigError, quoted_option
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.retries import status_of
 from lm_datamodule.cache.entry import Writer
@@ -150,5 +150,5 @@ def _from_object(tokenizer: Any) -> Definition:
         return Definition(tokenizer.to_str().encode(), _settings({}, None))
     raise ConfigError(
         "tokenizer must be a name, a path, a tiktoken.Encoding, a tokenizers.Tokenizer or a fast transformers "
-        f"tokenizer, not {brief(tokenizer)}."
+        f"tokenizer, not {quoted_option(tokenizer)}."
     )

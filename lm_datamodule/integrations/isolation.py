@@ -1,10 +1,11 @@
-"""Whether a transformers model keeps the documents of a packed row apart."""
+"""Whether a transformers model is causal, and keeps the documents of a packed row apart."""
 
 import contextlib
 import inspect
 import math
-import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ import torch
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.feed import Feed
+from lm_datamodule.integrations.models import LanguageModel, language_models
 from lm_datamodule.loading.batches import BatchSpec, batches_of
 from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.rows.block import Block
@@ -25,32 +28,41 @@ _ADVICE = (
 
 
 def check_isolation(model: torch.nn.Module, batch_size: int = 1) -> None:
-    """Raise a ConfigError if packed or isolated "hf" batches would let documents see each other in `model`.
+    """Raise a ConfigError if `model` is not causal, or would let the documents of packed "hf" batches see each other.
 
     `model` is a transformers model or holds some, on the device and in the precision that it will train in. Each one
     runs on a few tokens, with no gradients. Some kernels keep documents apart only at a `batch_size` of 1.
     """
-    found = list(_language_models(model))
-    for inner in [inner for inner in found if inner.can_generate()] or found:
-        with _undisturbed(inner):
-            leaks = _leaks(inner, min(batch_size, 2))
-        if leaks:
-            raise ConfigError(
-                f"{type(inner).__name__} lets the documents of a packed row see each other, so it would learn from "
-                f"contexts that do not exist. {_ADVICE}"
-            )
+    _check(model, packed_rows=min(batch_size, 2), are_pairs=False)
 
 
-def _language_models(module: Any) -> Iterator[Any]:
-    """The outermost transformers models that take token ids and have no separate encoder."""
-    if "transformers.modeling_utils" not in sys.modules:
-        return
-    unwrapped = getattr(module, "_fsdp_wrapped_module", module)  # FSDP's wrapper must be the one that is called
-    if not isinstance(unwrapped, sys.modules["transformers.modeling_utils"].PreTrainedModel):
-        for child in module.children():
-            yield from _language_models(child)
-    elif module.main_input_name == "input_ids" and not getattr(module.config, "is_encoder_decoder", False):
-        yield module
+def check_model(model: torch.nn.Module, feed: Feed) -> None:
+    """What a Trainer checks before its first "hf" batch."""
+    sources, batch_size = [feed.source, *feed.eval_sets.values()], feed.batch_size
+    is_packed = any(source.keeps_documents_apart(feed.options) for source in sources)
+    rows = min(2, max(batch_size, feed.options.eval_batch_size(batch_size)))
+    _check(model, packed_rows=rows if is_packed else 0, are_pairs=feed.source.is_paired)
+
+
+def _check(module: torch.nn.Module, packed_rows: int, are_pairs: bool) -> None:
+    """Beside a model that generates, any other is taken for a helper, such as a reward model."""
+    found = list(language_models(module))
+    decoders = [model for model in found if not getattr(model.inner.config, "is_encoder_decoder", False)]
+    for model in [model for model in decoders if model.inner.can_generate()] or found:
+        # A classifier, or an encoder under the user's own head for pairs, predicts no next token.
+        has_head = model.inner.get_output_embeddings() is not None
+        predicts_tokens = has_head or not (are_pairs or "Classification" in type(model.inner).__name__)
+        with _undisturbed(model.outer):
+            if predicts_tokens and (model not in decoders or model.with_weights(partial(_sees_ahead, model))):
+                raise ConfigError(
+                    f"{model.name} is not causal: it would see in its input the tokens that it is to predict. Use a "
+                    'decoder-only model, or build this one\'s inputs and labels yourself from "dict" batches.'
+                )
+            if packed_rows and model in decoders and model.with_weights(partial(_leaks, model, packed_rows)):
+                raise ConfigError(
+                    f"{model.name} lets the documents of a packed row see each other, so it would learn from "
+                    f"contexts that do not exist. {_ADVICE}"
+                )
 
 
 @contextlib.contextmanager
@@ -66,31 +78,51 @@ def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
             module.training = is_training
 
 
-def _leaks(model: Any, rows: int) -> bool:
-    """Does a document's output change with the document before it, by more than rounding explains?
+def _sees_ahead(model: LanguageModel) -> bool:
+    """Does the output for some tokens change with those after them? A model that cannot be asked is let through."""
+
+    def outputs(kept: Array, other: Array) -> torch.Tensor:
+        return _run(model, _plain(np.hstack([kept, other])))[:, :_DOCUMENT_TOKENS]
+
+    try:
+        return _depends_on_others(model, outputs)
+    except ConfigError:
+        return False
+
+
+def _leaks(model: LanguageModel, rows: int) -> bool:
+    """Does a document's output change with the document before it?"""
+
+    def outputs(kept: Array, other: Array) -> torch.Tensor:
+        return _run(model, _packed(np.vstack([other, kept]), rows))[:, _DOCUMENT_TOKENS:]
+
+    return _depends_on_others(model, outputs)
+
+
+def _depends_on_others(model: LanguageModel, outputs: Callable[[Array, Array], torch.Tensor]) -> bool:
+    """Whether `outputs(kept, other)`, which are those of the tokens `kept`, change by more than rounding explains.
 
     Most models give the very same output. A mixture of experts rounds differently in other company, and that noise is
     measured where nothing can leak: by moving a row within its batch.
     """
-    rng, ids = np.random.default_rng(0), model.config.get_text_config().vocab_size // 2
+    rng, ids = np.random.default_rng(0), model.inner.config.get_text_config().vocab_size // 2
 
-    def draw(documents: int) -> Array:
-        return rng.integers(0, ids + 1, (documents, _DOCUMENT_TOKENS))
+    def draw() -> Array:
+        return rng.integers(0, ids + 1, (1, _DOCUMENT_TOKENS))
 
-    second = draw(1)
-    least_change, most_noise = math.inf, 0.0
+    kept, least_change, most_noise = draw(), math.inf, 0.0
     for _ in range(_TRIALS):
-        one, other = (_run(model, _packed(np.vstack([draw(1), second]), rows))[:, _DOCUMENT_TOKENS:] for _ in range(2))
-        least_change = min(least_change, _difference(one, other))
+        least_change = min(least_change, _difference(outputs(kept, draw()), outputs(kept, draw())))
         if least_change > _ROUNDING:
-            on_top, below = (
-                _run(model, {"input_ids": torch.from_numpy(np.vstack(batch)), "use_cache": False})
-                for batch in ([second, draw(1)], [draw(1), second])
-            )
+            on_top, below = (_run(model, _plain(np.vstack(batch))) for batch in ([kept, draw()], [draw(), kept]))
             most_noise = max(most_noise, _difference(on_top[0], below[1]))
         if least_change <= _ROUNDING + 4 * most_noise:
             return False
     return True
+
+
+def _plain(ids: Array) -> dict[str, Any]:
+    return {"input_ids": torch.from_numpy(ids), "use_cache": False}
 
 
 def _difference(one: torch.Tensor, other: torch.Tensor) -> float:
@@ -107,16 +139,20 @@ def _packed(documents: Array, rows: int) -> dict[str, Any]:
     return {key: value for key, value in batch.items() if key not in ("labels", "shift_labels", "num_items_in_batch")}
 
 
-def _run(model: Any, batch: dict[str, Any]) -> torch.Tensor:
-    """The logits or hidden states, from the keys of the batch that the model takes."""
-    parameters = inspect.signature(model.forward).parameters
+def _run(model: LanguageModel, batch: dict[str, Any]) -> torch.Tensor:
+    """The logits or hidden states of the batch's own positions, from the keys of it that the model takes."""
+    parameters = inspect.signature(model.inner.forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     inputs = {
-        key: value.to(model.device) if isinstance(value, torch.Tensor) else value
+        key: value.to(model.inner.device) if isinstance(value, torch.Tensor) else value
         for key, value in batch.items()
         if takes_any or key in parameters
     }
     try:
-        return model(**inputs)[0].float()  # type: ignore[no-any-return]
+        with warnings.catch_warnings(action="ignore"):  # such as PEFT's, that it drops position_ids
+            outputs: torch.Tensor = model.outer(**inputs)[0].float()
     except Exception as error:  # a model may raise anything
-        raise ConfigError(f"{type(model).__name__} cannot take a packed batch ({error!r}). {_ADVICE}") from error
+        raise ConfigError(f"{model.name} cannot take a packed batch ({error!r}). {_ADVICE}") from error
+    if outputs.ndim != 3:
+        raise ConfigError(f"{model.name} gives one output for a whole row, and so for all its documents. {_ADVICE}")
+    return outputs[:, -batch["input_ids"].shape[1] :]  # prompt tuning puts positions of its own first

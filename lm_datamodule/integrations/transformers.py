@@ -1,6 +1,6 @@
 """transformers' Trainer, fed by an LMDataModule's `Feed`.
 
-The overrides whose names start with "_" are of private methods. The resume tests guard them.
+The overrides whose names start with "_" are of private methods. `_Watch` raises if a release stops calling one.
 """
 
 import copy
@@ -13,7 +13,8 @@ from typing import Any
 
 from lm_datamodule.base.errors import ConfigError, import_extra
 from lm_datamodule.feed import Feed, Loop
-from lm_datamodule.integrations.isolation import check_isolation
+from lm_datamodule.integrations.isolation import check_model
+from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.plan import Layout
@@ -25,6 +26,8 @@ import_extra("accelerate", "transformers")
 transformers = import_extra("transformers", "transformers")
 
 _DEFAULT_BATCH_SIZE = transformers.TrainingArguments.per_device_train_batch_size
+_BEFORE_A_STEP = ("set_initial_training_values", "_init_training_state", "_run_epoch", "get_batch_samples")
+_OVERRIDDEN = (*_BEFORE_A_STEP, "_save_checkpoint", "_get_num_items_in_batch")
 _ALL_VALIDATION = "the validation split and the evaluation sets"
 
 
@@ -57,6 +60,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self.feed: Feed = data.feed
         args = copy.copy(args) or transformers.TrainingArguments()
         _refuse_what_cannot_work(self.feed, args, options)
+        for name in (name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)):
+            raise _not_called(name)
         has_pairs = any(source.is_paired for source in (self.feed.source, *self.feed.eval_sets.values()))
         if has_pairs and type(self).compute_loss is transformers.Trainer.compute_loss:
             raise ConfigError(
@@ -68,12 +73,14 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         super().__init__(model, args, eval_dataset=_ALL_VALIDATION, **options)
         if self.get_cp_size() * self.get_sp_size() > 1:
             raise ConfigError("TransformersTrainer does not divide rows. Turn off context and sequence parallelism.")
-        self.callback_handler.callbacks.insert(0, _EpochLabel(self))
+        self.callback_handler.callbacks.insert(0, _Watch(self))
         self._latest_step = (-1, Cursor())
         """The Trainer's step as it last took batches, and the cursor before those."""
         self._eval_totals = (0.0, 0.0)
         """The summed loss and the targets of the evaluation under way."""
         self._epoch_batches = 1
+        self._called: set[str] = set()
+        """Those of `_OVERRIDDEN` that have run since training started."""
         self._is_model_checked = False
 
     @property
@@ -109,6 +116,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> tuple[Any, ...]:
         """The Trainer would take all epochs to be equally long, and the run to have no end of its own."""
+        self._called.add("set_initial_training_values")
         _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
         start, timeline, _ = self.feed.run.course(self.layout)
         if args.max_steps > 0:
@@ -125,6 +133,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
         self._check_model()
+        self._called.add("get_batch_samples")
         self._latest_step = (self.state.global_step, self.feed.run.cursor)
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         for batch in batches:  # unlike Lightning, the Trainer divides a short step's loss by the batches that it has
@@ -136,10 +145,12 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def _init_training_state(self, *arguments: Any) -> tuple[int, int]:
         """The epoch to start in, and the batches to skip: none, since the loader starts where the run stands."""
+        self._called.add("_init_training_state")
         super()._init_training_state(*arguments)
         return self.feed.run.cursor.epoch, 0
 
     def _run_epoch(self, **options: Any) -> None:
+        self._called.add("_run_epoch")
         course = self.feed.run.course(self.layout)
         batches, steps = course.epoch_end.batches - course.start.batches, course.epoch_end.step - course.start.step
         self._epoch_batches = course.epoch_batches
@@ -147,6 +158,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         super()._run_epoch(**options | own | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._called.add("_save_checkpoint")
         if self.args.should_save:
             # A signal can have it save after a step's batches were taken and before they changed the weights.
             step, before = self._latest_step
@@ -157,7 +169,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         super()._save_checkpoint(model, trial)
 
     def _start_run(self, checkpoint: str | None) -> None:
-        self._latest_step = (-1, Cursor())
+        self._latest_step, self._called = (-1, Cursor()), set()
         if not checkpoint:
             self.feed.start_over()
         elif (theirs := Path(checkpoint, "trainer_state.json")).exists() and not Path(checkpoint, STATE_FILE).exists():
@@ -225,20 +237,43 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return result
 
     def _check_model(self) -> None:
-        if self.feed.needs_isolation_check and not self._is_model_checked:
-            check_isolation(self.model, self.feed.largest_batch_size)
+        if not self._is_model_checked:
+            check_model(self.model, self.feed)
+            fit_targets_to_prompt_tuning(self.model)
             self._is_model_checked = True
 
 
-class _EpochLabel(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
-    """The Trainer would log a resumed epoch as if it had begun at the resume."""
+class _Watch(transformers.TrainerCallback):  # type: ignore[misc,name-defined]
+    """Checks through the public hooks that the overrides have run, and that the data's count is the Trainer's."""
 
     def __init__(self, trainer: TransformersTrainer) -> None:
         self._trainer = trainer
 
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for name in (name for name in _BEFORE_A_STEP if name not in self._trainer._called):
+            raise _not_called(name)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        cursor = self._trainer.feed.run.cursor
+        cursor, before = self._trainer.feed.run.cursor, self._trainer._latest_step[1]
+        if cursor.step != before.step + 1:
+            raise ConfigError(
+                f"The Trainer has made one step, and the data {cursor.step - before.step}, so a resume would repeat or "
+                "skip rows. A subclass must train on every batch that get_train_dataloader gives, once."
+            )
+        # The Trainer would log a resumed epoch as if it had begun at the resume.
         state.epoch = cursor.epoch + cursor.index / self._trainer._epoch_batches
+
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if "_save_checkpoint" not in self._trainer._called:
+            raise _not_called("_save_checkpoint")
+
+
+def _not_called(method: str) -> ConfigError:
+    return ConfigError(
+        f"TransformersTrainer's {method} is not called, so checkpoints would not say where the data stands. If a "
+        f"subclass overrides it, call super(). Otherwise transformers {transformers.__version__} has changed: install "
+        "an earlier release, or upgrade lm-datamodule."
+    )
 
 
 def _gather(value: Any) -> list[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.errors import ConfigError, quoted_option
 from lm_datamodule.base.validation import Checked, check_names
 
 
@@ -82,7 +82,7 @@ def _entries(kind: type[_Entry], given: _Given, option: str) -> list[_Entry]:
         place = f"{option}[{number}]"
         check_names(entry, (field.name for field in fields), place)
         if not entry.keys() >= set(needed):
-            raise ConfigError(f"{place} needs {' and '.join(needed)}, and is only {brief(entry)}.")
+            raise ConfigError(f"{place} needs {' and '.join(needed)}, and is only {quoted_option(entry)}.")
         try:
             entries.append(kind(**entry))
         except ConfigError as error:

@@ -1,7 +1,9 @@
 """From a run's budget, phases and skips to its timeline. The work is per change of plan, and never per step."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from lm_datamodule.order.batching import Batching, Cursor
@@ -23,6 +25,10 @@ class Layout:
     limit: int | None = None
     """The most batches in an epoch."""
     overfit: bool = False
+    has_whole_steps: bool = False
+    """The trainer cannot end an epoch on a short step, so the batches of that step sit out."""
+    configured_accumulate: int | None = None
+    """What a Lightning Trainer was given. A hook may have set `accumulate` to something else."""
 
 
 class Shape(NamedTuple):
@@ -60,6 +66,14 @@ class Plan:
     max_rows: int | None = None
     """Where a Mix runs out, since all its sources have reached `max_passes`."""
 
+    @cached_property
+    def _one_long_epoch(self) -> dict[Start, list[RunSegment]]:
+        """The segments from each start that `position_at` was asked about."""
+        return {}
+
+    def _shapes_begun(self, tokens: int) -> int:
+        return bisect_right(self.shapes, tokens, key=lambda shape: shape.after_tokens)
+
     @property
     def usual_epoch_batches(self) -> int:
         """Of an epoch in the first shape, with no skip."""
@@ -67,7 +81,7 @@ class Plan:
 
     def batching(self, tokens: int, step_offset: int = 0) -> Batching:
         """That of a step which starts after so many tokens, in an epoch whose length is not known yet."""
-        shape, layout = next(own for own in reversed(self.shapes) if own.after_tokens <= tokens), self.layout
+        shape, layout = self.shapes[self._shapes_begun(tokens) - 1], self.layout
         size = shape.batch_size or layout.batch_size * shape.parts
         return Batching(
             size, layout.ranks, self.row_tokens, _ENDLESS, layout.accumulate, layout.overfit, step_offset, shape.parts
@@ -109,8 +123,11 @@ class Plan:
         """
         cursor, batching = start.cursor, self.batching(start.step_tokens, start.step_offset)
         if tokens > cursor.tokens:
-            as_budget = replace(self, layout=replace(self.layout, limit=None), max_tokens=tokens)
-            cursor, batching = [own for own in as_budget.timeline(start).segments if own.start.tokens < tokens][-1]
+            if start not in self._one_long_epoch:
+                as_budget = replace(self, layout=replace(self.layout, limit=None), max_tokens=_ENDLESS >> 2)
+                self._one_long_epoch[start] = as_budget.timeline(start).segments
+            segments = self._one_long_epoch[start]
+            cursor, batching = segments[bisect_left(segments, tokens, key=lambda segment: segment.start.tokens) - 1]
         if needs_whole_rows and batching.parts > 1:
             return cursor.consumed + batching.batches_to_reach(cursor, tokens) * batching.global_batch
         return cursor.consumed - (cursor.tokens - tokens) // self.row_tokens
@@ -145,6 +162,8 @@ class Plan:
         elif self.is_endless:  # its epoch can end on a whole optimizer step, and leave no row out
             multiple = self.layout.epoch_multiple or self.layout.accumulate
             length = max(1, length // multiple) * multiple
+        elif self.layout.has_whole_steps:
+            length -= length % self.layout.accumulate
         return max(0, min(length, self.layout.limit or _ENDLESS) - cursor.index)
 
     def _batches_left_in_run(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
@@ -157,8 +176,10 @@ class Plan:
         return max(0, left)
 
     def _batches_before_a_change(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
-        edges = (own.after_tokens for own in self.shapes if own.after_tokens > step_tokens)
-        to_phases = [batching.batches_to_reach(cursor, tokens) for tokens in edges]
+        following = self._shapes_begun(step_tokens)
+        to_phases = [
+            batching.batches_to_reach(cursor, shape.after_tokens) for shape in self.shapes[following : following + 1]
+        ]
         to_skips = [batching.batches_until(cursor, step) for step in self.skips if step > cursor.step]
         return max(1, min([*to_phases, *to_skips, _ENDLESS]))
 

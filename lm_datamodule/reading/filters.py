@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.base.errors import ConfigError, brief, quoted_option, suggest
 from lm_datamodule.reading.values import Blank, Label, is_null
 
 _COMPARISONS = {"==": operator.eq, "=": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
@@ -121,7 +121,7 @@ def _joined(verdicts: list[list[bool | str]], decisive: bool) -> list[bool | str
 
 def _condition(item: Any) -> Condition:
     if not (isinstance(item, list) and len(item) == 3 and isinstance(item[0], str) and isinstance(item[1], str)):
-        raise ConfigError(f"filters must be a list like {_EXAMPLE}, and {brief(item)} is no such item.")
+        raise ConfigError(f"filters must be a list like {_EXAMPLE}, and {quoted_option(item)} is no such item.")
     column, name, value = item
     if name not in (names := [*_COMPARISONS, "in", "not in"]):
         raise ConfigError(f'filters: there is no operator "{name}". {suggest(name, names)}')
@@ -131,5 +131,5 @@ def _condition(item: Any) -> Condition:
     is_plain = all(isinstance(one, str | int | float | None) for one in values) and value is not None
     if isinstance(value, list) == (name in _COMPARISONS) or not is_plain:
         wanted = "text, a number, a date, true or false" if name in _COMPARISONS else "a list of values"
-        raise ConfigError(f'filters: "{name}" takes {wanted}, not {brief(value)}.')
+        raise ConfigError(f'filters: "{name}" takes {wanted}, not {quoted_option(value)}.')
     return Condition(column, "==" if name == "=" else name, value)

@@ -52,9 +52,10 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
                 f"{counted(ranks, 'rank')} is no whole number of rows of seq_len={options.seq_len}. "
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
-        if not is_endless and data.epoch_rows < (1 if max_tokens else batching.global_batch):
+        batches = layout.accumulate if layout.has_whole_steps else 1
+        if not is_endless and data.epoch_rows < (1 if max_tokens else batches * batching.global_batch):
             (member,) = data.members.values()
-            raise NoBatch(shortage(member.train, options, size, ranks, parts))
+            raise NoBatch(shortage(member.train, options, size, ranks, parts, batches))
     return plan
 
 

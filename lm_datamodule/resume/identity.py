@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.order.schedule import Change
 from lm_datamodule.resume.state import VERSION, is_of_a_mix, vocabulary_in
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.opened import OpenSource
@@ -21,7 +20,7 @@ The key of its order is hashed from "order_name". That is its name, unless it ha
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
 _RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
-_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions", "held_out")
+_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions", "held_out", "weights")
 
 _ETAG_ADVICE = ", going by the server's ETags; if the tokens are the same, resume once from a copy at another path"
 
@@ -48,6 +47,7 @@ def identify(data: OpenData) -> dict[str, Identity]:
             "version": VERSION,
             "conventions": data.conventions[name].stored(),
             "held_out": [held.fingerprint for held in data.held_out],
+            "weights": data.source.planned_weights(name),
             **sources[name].identity(),
             "files": _summary(train.collection.contents),
             "evidence": {
@@ -91,9 +91,9 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
                 "that trained as a list in path."
             )
             continue
-        problems = list(_changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
+        problems = list(changed_inputs(old, new, member)) or ([] if is_corrected else _changed_results(old, new))
         if problems and old["version"] == 1 and member.whole_path:
-            problems = list(_changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
+            problems = list(changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
         if not (problems or common) and member.train.groups is not None and "progress" in old:
             problems = list(filter(None, [member.train.groups.change_since(old["progress"])]))
@@ -110,25 +110,6 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
                 f"So {data.source.about(name, f'{counts}, and a new pass starts')}."
             )
     return found
-
-
-def as_state_of_a_mix(state: Mapping[str, Any], data: OpenData) -> dict[str, Any]:
-    """A single source's state, as if that source had been in this Mix: as the member that differs least from it."""
-    (identity,), cursor, identities = state["sources"], state["cursor"], identify(data)
-
-    def renamed(name: str) -> dict[str, Any]:
-        given = cursor["lap"] * identity["rows"] + cursor["position"]
-        position = cursor["consumed"]
-        if state["changes"]:  # a stream's order has been that of a Mix all along
-            given, position = 0, state["changes"][0]["position"]
-        joining = Change(position=position, weights={name: 1}, rows_given={name: given}, restarted=[])
-        return {**state, "sources": ({**identity, "name": name},), "changes": (joining,)}
-
-    def distance(name: str) -> tuple[bool, int, bool]:
-        changes = list(_changed_inputs({**identity, "name": name}, identities[name], data.members[name]))
-        return data.source.members[name].backend != identity["backend"], len(changes), not data.source.trains_on(name)
-
-    return renamed(min(data.members, key=distance))
 
 
 def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
@@ -150,10 +131,10 @@ def _is_folder_corrected(old: Identity, new: Identity, member: OpenSource) -> bo
     then, now = (set(identity["files"]["first"].split()) for identity in (old, new))
     following = {key: new.get(key) for key in ("files", "evidence", "val_fraction", "test_fraction")}
     are_related = now < then or old["files"]["count"] > _LISTED_FILES
-    return are_related and not any(_changed_inputs(old | following, new, member))
+    return are_related and not any(changed_inputs(old | following, new, member))
 
 
-def _changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
+def changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
     ignored = (*_NO_INPUTS, *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):

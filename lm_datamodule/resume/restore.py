@@ -10,7 +10,8 @@ from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.plan import Layout
 from lm_datamodule.order.timeline import RunSegment
 from lm_datamodule.resume.course import schedule_at
-from lm_datamodule.resume.identity import as_state_of_a_mix, compare, identify
+from lm_datamodule.resume.identity import compare, identify
+from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.run import History, Run, Status
 from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
@@ -31,8 +32,7 @@ def new_run(data: OpenData, start: Cursor = START) -> Run:
 def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, advice: str = RESTART_ADVICE) -> Run:
     """Raises if some source's training rows or their order are not those of `state`, unless it may restart."""
     joins_a_mix = data.source.is_mix and not is_of_a_mix(state)
-    if joins_a_mix:
-        state = as_state_of_a_mix(state, data)
+    state = with_todays_names(state, data)
     changed, corrected, grown = compare(state, data)
     if changed:
         problems = dict.fromkeys(problem for found in changed.values() for problem in found)
@@ -46,6 +46,7 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
     for reason in corrected.values():
         warnings.warn(reason, stacklevel=2)
     _warn_of_new_evaluation(state, data)
+    _warn_of_idle_weights(state, data)
     cursor, restarted = Cursor(**state["cursor"]), [*changed, *corrected]
     history = History(
         list(state["sources"]),
@@ -86,6 +87,24 @@ def _warn_of_new_evaluation(state: Mapping[str, Any], data: OpenData) -> None:
         warnings.warn(
             f"The steps before the checkpoint may have trained on data that is evaluated: {'; '.join(seen)}. "
             "From here on it is masked, but its loss may be too low.",
+            stacklevel=2,
+        )
+
+
+def _warn_of_idle_weights(state: Mapping[str, Any], data: OpenData) -> None:
+    """The weights of a phase that is over have been edited, and those of the phase under way have not."""
+    edited, current = set(), 0.0
+    for identity in (stored for stored in state["sources"] if stored["name"] in data.source.names_in_batches):
+        before, planned = dict(identity.get("weights", ())), data.source.planned_weights(identity["name"])
+        begun = {tokens: weight for tokens, weight in planned if tokens <= state["cursor"]["tokens"]}
+        edited |= {tokens for tokens, weight in begun.items() if before.get(tokens, weight) != weight}
+        current = max(begun, default=0)
+        if current not in before:  # the phase under way is new
+            return
+    if edited and current not in edited:
+        warnings.warn(
+            f"The Mix's weights from {min(edited):,.0f} tokens on were edited, which has no effect: the run is in the "
+            f"phase after {current:,.0f} tokens. Edit the weights of that phase.",
             stacklevel=2,
         )
 

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.base.errors import ConfigError, quoted_option, suggest
 from lm_datamodule.sources.source import Source
 
 BACKENDS = {"text": "Text", "chars": "Chars", "shards": "Shards", "qa": "QA", "chat": "Chat", "mix": "Mix"}
@@ -29,7 +29,7 @@ def _backend_class(backend: Any) -> type[Source]:
     if not backend:
         raise ConfigError(f"A source mapping needs backend. Choose from: {', '.join(BACKENDS)}.")
     if not isinstance(backend, str) or backend not in BACKENDS:
-        raise ConfigError(f"There is no backend {brief(backend)}. {suggest(backend, BACKENDS)}")
+        raise ConfigError(f"There is no backend {quoted_option(backend)}. {suggest(backend, BACKENDS)}")
     return _named_class(f"{__package__}.{backend}.{BACKENDS[backend]}")
 
 

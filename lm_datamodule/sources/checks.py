@@ -9,18 +9,19 @@ from lm_datamodule.rows.windows import Windows
 from lm_datamodule.sources.opened import OpenSplit
 
 
-def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, parts: int = 1) -> str:
-    """Why the training rows cannot fill a batch, and what would. In a phase, `batch_size` may count parts of rows."""
-    rows, needed, tokens = train.rows.count, batch_size * ranks // parts, train.tokens.size
-    fixes = [f"batch_size={rows // ranks * parts}"] if rows >= ranks else []
+def shortage(train: OpenSplit, options: Options, batch_size: int, ranks: int, parts: int = 1, batches: int = 1) -> str:
+    """Why the training rows cannot fill so many batches, and what would. In a phase, `batch_size` may count parts."""
+    rows, needed, tokens = train.rows.count, batches * batch_size * ranks // parts, train.tokens.size
+    fixes = [f"batch_size={rows // (ranks * batches) * parts}"] if rows >= ranks * batches else []
     if isinstance(train.rows, Windows):
         seq_len = tokens - 1 - (needed - 1) * options.stride if options.stride else (tokens - 1) // needed
         fixes += [f"seq_len={seq_len}"] if seq_len > 0 else []
     elif unfit := train.dropped - train.unanswered:
         fixes.append(f"a larger seq_len, since {unfit:,} examples were dropped")
     fix = f"Use {' or '.join(fixes)}, or add data." if fixes else "Add data, or hold less of it out."
+    unit = "a batch" if batches == 1 else f"a step of {batches} batches"
     return (
-        f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and a batch takes "
+        f"{tokens:,} training tokens give {rows:,} rows at seq_len={options.seq_len}, and {unit} takes "
         f"{needed:,} (batch_size={batch_size} on {counted(ranks, 'rank')}). {fix}"
     )
 

@@ -11,9 +11,10 @@ from os import PathLike
 from typing import Annotated, Any
 
 from lm_datamodule.base import remote, urls
-from lm_datamodule.base.errors import ConfigError, DataError, counted, printable
+from lm_datamodule.base.errors import ConfigError, DataError, counted, printable, quoted_option
 from lm_datamodule.base.storage import File
-from lm_datamodule.base.validation import storable
+from lm_datamodule.base.urls import StorageOptions
+from lm_datamodule.base.validation import plain, storable
 from lm_datamodule.cache.memo import Mapper
 from lm_datamodule.corpus.splits import Split, SplitFractions
 from lm_datamodule.encoding.encoded import Encoded
@@ -65,7 +66,9 @@ class FileSource(SingleSource):
         try:
             "".encode(codecs.lookup(self.encoding).name)
         except LookupError:
-            raise ConfigError(f'encoding={self.encoding!r} is not a text encoding. Try "utf-8" or "cp1252".') from None
+            raise ConfigError(
+                f'encoding={quoted_option(self.encoding)} is not a text encoding. Try "utf-8" or "cp1252".'
+            ) from None
         excluding(self.exclude)
         self._check_location()
 
@@ -85,10 +88,15 @@ class FileSource(SingleSource):
         changed = (option for option in options if getattr(self, option) != getattr(type(self), option))
         return {option: "None" if getattr(self, option) is None else getattr(self, option) for option in changed}
 
+    @property
+    def _storage_options(self) -> StorageOptions:
+        """A copy that a library may edit."""
+        return plain(self.storage_options)  # type: ignore[no-any-return]
+
     def _without_credentials(self) -> dict[str, Any]:
         values = self.as_mapping()
-        for option in PATH_OPTIONS.values():
-            if (paths := values[option]) is not None:
+        for option in (*PATH_OPTIONS.values(), "dataset"):
+            if isinstance(paths := values.get(option), str | list):
                 values[option] = urls.redact(paths) if isinstance(paths, str) else list(map(urls.redact, paths))
         return values | {"storage_options": self.storage_options and urls.public_options(self.storage_options)}
 
@@ -112,7 +120,7 @@ class FileSource(SingleSource):
         is_excluded, memo = excluding(self.exclude), context.cache.memo
 
         def listing(path: str, option: str) -> Listing:
-            return list_files(path, option, self.storage_options, str(context.cache.root), is_excluded, skips)
+            return list_files(path, option, self._storage_options, str(context.cache.root), is_excluded, skips)
 
         def looks_binary(file: File) -> bool:
             return is_binary(head_of(file), self.encoding, by_any_nul=True)

@@ -5,9 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
+from lm_datamodule.base.frozen import frozen
+from lm_datamodule.base.validation import plain
 from lm_datamodule.options import Options
 from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.phases import WeightPhase, parse_phases
@@ -29,7 +32,7 @@ class Mix(Source):
     is_mix = True
 
     sources: Mapping[str, Any] = field(default_factory=dict)
-    """Sources, or mappings that describe them, by name. Checkpoints know a source by its name."""
+    """Sources, or mappings that describe them, by name."""
     _: KW_ONLY
     backend: Literal["mix"] = "mix"
     weights: Mapping[str, float] | None = None
@@ -56,7 +59,7 @@ class Mix(Source):
                 raise ConfigError(f'Mix source "{name}": {error}') from None
             if isinstance(members[name], Mix):
                 raise ConfigError(f'Mix source "{name}" is a Mix. List its sources in the outer one.')
-        object.__setattr__(self, "sources", members)
+        object.__setattr__(self, "sources", frozen(members))
         if self.is_paired and len({(member.is_paired, member.is_packed) for member in self.members.values()}) > 1:
             raise ConfigError(
                 "Pairs mix only with other Pairs, and all need the same value of pack. Change the others."
@@ -133,7 +136,8 @@ class Mix(Source):
         return self.as_mapping() | {"sources": {name: member.as_hparams() for name, member in self.members.items()}}
 
     def with_members(self, members: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Mix)} | {"sources": dict(members)}
+        options = {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(Mix)}
+        return options | {"sources": dict(members)}
 
     def stored_name(self, name: str) -> str:
         return name
@@ -147,6 +151,10 @@ class Mix(Source):
         first = max(tokens for tokens in plan if tokens <= start)
         during = [weights for tokens, weights in plan.items() if first <= tokens < stop]
         return [name for name in self.members if any(weights[name] for weights in during)]
+
+    def planned_weights(self, name: str) -> list[list[float]]:
+        first = [] if self.weights is None else [[0, self.weights[name]]]
+        return [*first, *([phase.after_tokens, phase.weights[name]] for phase in self._phases)]
 
     def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
         return self.epoch_rows or sum(sizes.values())
@@ -166,12 +174,13 @@ class Mix(Source):
         plan = {0: self.weights or self._weights_by_size(sizes)}
         for phase in self._phases:
             needs_whole_rows = any(self.members[name].is_padded for name, weight in phase.weights.items() if weight)
-            plan[max(*plan, position_at(math.ceil(phase.after_tokens), needs_whole_rows))] = phase.weights
+            start = position_at(math.ceil(phase.after_tokens), needs_whole_rows)
+            plan[max(next(reversed(plan)), start)] = phase.weights
         # In floats, 0.29 * 100 would round down to 28.
         caps = {name: math.floor(Fraction(str(passes)) * sizes[name]) for name, passes in self._max_passes.items()}
         return MixSchedule(shuffles, plan, caps, past, position, restarted)
 
-    @property
+    @cached_property
     def _phases(self) -> list[WeightPhase]:
         return parse_phases(WeightPhase, self.phases)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.base.validation import Checked
+from lm_datamodule.base.validation import Checked, plain
 from lm_datamodule.options import Options
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
@@ -32,7 +32,7 @@ class Source(Checked, ABC):
     def as_mapping(self) -> dict[str, Any]:
         """Its options, and what it takes to make the same class of them again."""
         kind = type(self)
-        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        options = {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
         is_ours = kind.__module__.startswith(f"{__package__}.")
         return options if is_ours else {"_target_": f"{kind.__module__}.{kind.__qualname__}", **options}
 
@@ -71,6 +71,10 @@ class Source(Checked, ABC):
     def trains_on(self, name: str) -> bool:
         """Whether training ever reads that member."""
         return name in self.members_with_weight(0, math.inf)
+
+    def planned_weights(self, name: str) -> list[list[float]]:
+        """A member's weights as the config gives them, each after the tokens from which it holds."""
+        return []
 
     @property
     def is_streamed(self) -> bool:

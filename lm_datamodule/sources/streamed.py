@@ -1,5 +1,6 @@
 """How Text opens as a stream: from the listing alone, but for its held-out data."""
 
+import heapq
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.base.hashing import content_key, order_key
+from lm_datamodule.base.hashing import byte_hashes, content_key, order_key
+from lm_datamodule.base.storage import File
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
@@ -32,6 +34,7 @@ from lm_datamodule.sources.stream_validation import HeldShare, held_share
 from lm_datamodule.sources.windowed import RowCutter
 
 _GROUP_BYTES_PER_COLUMN = 128  # checkpoints imply this
+_SAMPLED_FILES, _SAMPLE_BYTES = 10_000, 4096  # and these
 _DEFAULT_LIMIT = 4 * 10**9
 
 
@@ -118,9 +121,22 @@ def open_stream(
     for split, (encoded, spans) in sorted(evaluated.items(), reverse=True):
         splits[split] = cutter.split(encoded, SplitTokens(encoded.corpus, spans), split, cache)
     identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
-    etags = Evidence.of_etags(files)
-    evidence = {"etags": etags} if etags.contents else {}
+    found = {"etags": Evidence.of_etags(files), "samples": _samples(files, context.cache)}
+    evidence = {kind: known for kind, known in found.items() if known.contents}
     return OpenSource(splits, identity | cutter.identity, evidence, may_overlap_itself=not rule.goes_by_keys)
+
+
+def _samples(files: Sequence[File], cache: Cache) -> Evidence:
+    """Hashes of both ends of local files, which a resume could not otherwise tell from others of their size."""
+
+    def sample(file: File) -> str:
+        ends = file.read(0, _SAMPLE_BYTES), file.read(max(_SAMPLE_BYTES, file.size - _SAMPLE_BYTES), file.size)
+        return content_key(*byte_hashes(ends))
+
+    local = [number for number, file in enumerate(files) if not file.remote]
+    numbers = sorted(heapq.nlargest(_SAMPLED_FILES, local, key=lambda number: files[number].size))
+    hashes = cache.memo.about([files[number] for number in numbers], "ends", sample)
+    return Evidence(numbers, [(files[number].name, found) for number, found in zip(numbers, hashes)])
 
 
 def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:

@@ -83,7 +83,7 @@ class Text(TableSource):
         if self.stream:
             return self._open_stream(encoder, context)
         if is_a_hub_name(self.dataset):
-            announce_data_set(self.dataset, self.subset, self.revision, self.storage_options, context.cache.memo)
+            announce_data_set(self.dataset, self.subset, self.revision, self._storage_options, context.cache.memo)
         encoded, selection = self._encode(encoder, encoder.columns, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
         rule = self._split_rule(context)
@@ -142,7 +142,7 @@ class Text(TableSource):
     def _paths(self) -> dict[Split, Any]:
         if not (self.stream and is_a_hub_name(self.dataset)):
             return super()._paths()
-        files = hub_files(self.dataset, self.subset, self.revision, self.storage_options)
+        files = hub_files(self.dataset, self.subset, self.revision, self._storage_options)
         return self._paths_of_splits(files)
 
     @property

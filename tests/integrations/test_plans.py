@@ -1,5 +1,6 @@
 """Budgets, phases, skips and caps under a real Trainer."""
 
+import contextlib
 import copy
 import os
 import pickle
@@ -116,11 +117,30 @@ def test_a_budget_may_come_and_go_at_resume():
     assert fit(single(), "b.ckpt", max_steps=27).rows == orders[51:55]
 
 
-def test_a_second_fit_goes_on_inside_the_budget_and_the_trainer_is_left_as_it_was():
+def patched_parts(fitter):
+    """All that a run may change in a Trainer and must put back."""
+    loops = [fitter.fit_loop, fitter.fit_loop.epoch_loop, fitter.fit_loop.epoch_loop.val_loop, fitter.validate_loop]
+    parts = [fitter, fitter.strategy, *loops, *(loop._results for loop in [*loops[1:], fitter.test_loop])]
+    methods = [{name: value for name, value in vars(part).items() if hasattr(type(part), name)} for part in parts]
+    return type(fitter), fitter.max_epochs, methods, [name for name in vars(fitter) if "lm_datamodule" in name]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_trainer_is_left_as_it_was_and_a_users_own_hook_runs_and_stays(fails):
+    fitter, calls = trainer(max_epochs=7), []
+    fitter.strategy.on_train_batch_start = lambda batch, index: calls.append(1 / (index != 2 or not fails))
+    before, data = patched_parts(fitter), LMDataModule(counting(185), seq_len=8, val_fraction=0, max_tokens=256)
+    with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
+        fitter.fit(Recorder(), data)
+    assert patched_parts(fitter) == before and len(calls) == (2 if fails else 4)
+    assert not any(optimizer._optimizer_step_post_hooks for optimizer in fitter.optimizers)
+    assert fitter.fit_loop.epoch_loop.val_loop._data_source.instance is data
+
+
+def test_a_second_fit_goes_on_inside_the_budget():
     unbroken, data, model = fit(single(max_tokens=200), max_epochs=1), single(max_tokens=200), Recorder()
     fitter = trainer(max_steps=5)
     fitter.fit(model, data)
-    assert type(fitter) is Trainer and fitter.max_epochs == -1
     fitter.fit_loop.epoch_loop.max_steps = 99
     fitter.fit(model, data)
     assert model.rows == unbroken.rows

@@ -201,3 +201,27 @@ def test_it_follows_a_plan_and_knows_its_steps(plan, options):
         (resumed := trainer_of(data(), **options)).train(f"out/checkpoint-{step}")
         assert resumed.seen == [own for own in unbroken.seen if own[0] >= step]
         assert np.array_equal(weights(resumed), weights(unbroken))
+
+
+@pytest.mark.parametrize("method", ["_run_epoch", "_init_training_state", "_save_checkpoint", "get_batch_samples"])
+def test_a_release_that_no_longer_calls_an_overridden_method_fails_loudly(method, monkeypatch):
+    monkeypatch.delattr(TransformersTrainer, method)  # as if the Trainer now went another way
+    trainer = trainer_of(data_of("padded", 6, "hf"), max_steps=4, save_strategy="steps", save_steps=1)
+    with pytest.raises(ConfigError, match=f"{method} is not called"):
+        trainer.train()
+    assert trainer.state.global_step == (method == "_save_checkpoint")
+    monkeypatch.delattr(transformers.Trainer, method)
+    with pytest.raises(ConfigError, match=f"{method} is not called.*transformers {transformers.__version__}"):
+        trainer_of(data_of("padded", 6, "hf"))
+
+
+def test_a_subclass_that_takes_other_batches_than_are_counted_fails_loudly():
+    class Greedy(TransformersTrainer):
+        def get_batch_samples(self, batches, *arguments):
+            found = super().get_batch_samples(batches, *arguments)
+            next(batches)
+            return found
+
+    args = transformers.TrainingArguments("out", use_cpu=True, report_to=[], max_steps=3)
+    with pytest.raises(ConfigError, match="has made one step, and the data 2"):
+        Greedy(Tiny().model, args, data=data_of("padded", 6, "hf")).train()

@@ -225,7 +225,8 @@ def test_a_row_group_that_fills_its_file_counts_for_all_of_it(small_pieces):
     assert len(streamed("*.parquet", {"pack": True}).train_dataloader()) == pytest.approx(1250, rel=0.02)
 
 
-def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in():
+def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in(monkeypatch):
+    monkeypatch.setattr("lm_datamodule.sources.streamed._SAMPLE_BYTES", 9)  # so the edit is not at the file's ends
     take(data := streamed(corpus(), shuffle=False), 30)
     state, path = data.state_dict(), Path("data/1.jsonl")
     path.write_bytes(path.read_bytes().replace(b"aaa", b"zzz"))

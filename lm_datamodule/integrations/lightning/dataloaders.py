@@ -28,6 +28,7 @@ class TrainDataLoader:
 
     def __init__(self, feed: Feed, tracker: Tracker) -> None:
         self._feed, self._tracker, self._loader = feed, tracker, feed.train_loader()
+        tracker.has_made_a_loader = True
         self.dataset = range(feed.data.epoch_rows)  # Lightning's Tuner reads its length
 
     @property
@@ -41,7 +42,7 @@ class TrainDataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
-        first_epoch, batch_size = None, self.batch_size
+        first_epoch, batch_size, check = None, self.batch_size, None
         while True:  # more than once where something else moves the run, such as a loaded state
             start, stretches, counter = self._tracker.next_loop(batch_size)
             first_epoch = start.epoch if first_epoch is None else first_epoch
@@ -50,7 +51,10 @@ class TrainDataLoader:
             if self._loader.data is not self._feed.data:  # a loaded state has other conventions
                 self._loader.close()
                 self._loader = self._feed.train_loader()
-            reached_the_end = yield from self._loader.batches(stretches, self._tracker.placement(), counter)
+            batches = self._loader.batches(stretches, self._tracker.placement(), counter)
+            if (check := check or self._tracker.claim_epoch()) is not None:
+                batches = check.handing_out(batches)
+            reached_the_end = yield from batches
             if reached_the_end:
                 return
 

@@ -3,21 +3,25 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.frozen import CANNOT_CHANGE
 from lm_datamodule.feed import Feed
-from lm_datamodule.integrations.isolation import check_isolation
-from lm_datamodule.integrations.lightning import internals
+from lm_datamodule.integrations.isolation import check_model
+from lm_datamodule.integrations.lightning import internals, patches
 from lm_datamodule.integrations.lightning.dataloaders import EvalDataLoader, PromptDataLoader, TrainDataLoader
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.integrations.metrics import LossMetrics
+from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
 from lm_datamodule.options import BatchFormat, OnChange, Options
 from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.summary import Summary, summarise
@@ -29,6 +33,16 @@ _OTHER_LIGHTNING = (
     'LMDataModule needs the Trainer and LightningModule of "lightning.pytorch". If you import "pytorch_lightning", '
     'change that to "import lightning.pytorch as pl": it is the same code under another name.'
 )
+_FIXED_OPTIONS = {"source", *(field.name for field in dataclasses.fields(Options))} - {"batch_size"}
+
+
+class _Hparams(AttributeDict):
+    """A checkpoint holds these, so they must say what the run was given."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in _FIXED_OPTIONS and self.get(name, value) != value:
+            raise ConfigError(f"{name} cannot be set in a DataModule's hparams. {CANNOT_CHANGE}")
+        super().__setitem__(name, value)
 
 
 class LMDataModule(LightningDataModule):
@@ -76,6 +90,7 @@ class LMDataModule(LightningDataModule):
         self._ranks_agree = self._is_model_checked = False
         super().__init__()
         self._set_hparams({"source": self.source.as_hparams(), **self.feed.options.as_hparams()})
+        self._hparams = _Hparams(self._hparams)
         self._log_hyperparams = False  # Lightning refuses to log a name that the model's hparams also have
 
     @classmethod
@@ -86,6 +101,12 @@ class LMDataModule(LightningDataModule):
     def __getstate__(self) -> dict[str, Any]:
         self._tracker.update_run()
         return vars(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option that is set as an attribute would change nothing. A subclass may keep its own under such a name."""
+        if name in _FIXED_OPTIONS and sys._getframe(1).f_locals.get("self") is not self:
+            raise ConfigError(f"{name} cannot be set on a DataModule. {CANNOT_CHANGE}")
+        super().__setattr__(name, value)
 
     def __str__(self) -> str:
         """Lightning's own would open and measure every split."""
@@ -296,8 +317,7 @@ class LMDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         if self._tracker.running is not None and not self.feed.has_state:  # the Trainer has only evaluated
             return {}
-        self._tracker.update_run()
-        return self.feed.state_dict()
+        return self.feed.state_dict(self._tracker.cursor_to_save())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._tracker.running is not None and not internals.is_fitting(self.trainer):
@@ -330,10 +350,11 @@ class LMDataModule(LightningDataModule):
 
     def _check_model(self, trainer: Trainer) -> None:
         """Once in each run of a Trainer, before its first step of any kind."""
-        if self.feed.needs_isolation_check and not self._is_model_checked:
+        if self.feed.options.batch_format == "hf" and not self._is_model_checked:
             self._is_model_checked = True
-            model, batch_size = trainer.lightning_module, self.feed.largest_batch_size
-            internals.call_like_a_step(trainer, lambda: check_isolation(model, batch_size))
+            internals.call_like_a_step(trainer, functools.partial(check_model, trainer.lightning_module, self.feed))
+            for handle in fit_targets_to_prompt_tuning(trainer.lightning_module):
+                patches.on_end(trainer, handle.remove)
 
     def _skip_validation(self, trainer: Trainer, is_set_up: bool) -> None:
         if type(self).val_dataloader is LMDataModule.val_dataloader:

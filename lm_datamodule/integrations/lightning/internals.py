@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher
 from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
+from lm_datamodule.integrations.lightning import patches
 from lm_datamodule.order.batching import Cursor
 
 _COUNTS = ("ready", "started", "processed", "completed")
@@ -73,15 +75,30 @@ def has_ended_epoch(trainer: Trainer) -> bool:
     return bool(batches.is_last_batch and batches.current.processed >= max(batches.current.ready, fetched))
 
 
-def continue_at(trainer: Trainer, step: int, index: int) -> None:
-    """Make the next batch number `index` of its epoch."""
+def takes_its_own_batches(trainer: Trainer) -> bool:
+    """Whether `training_step` is given a `dataloader_iter`."""
+    return isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
+
+
+def is_manual(trainer: Trainer) -> bool:
+    return not trainer.lightning_module.automatic_optimization
+
+
+def _logged_step(trainer: Trainer, cursor: Cursor) -> int:
+    """Under manual optimization, loggers count batches."""
+    return cursor.batches if is_manual(trainer) else cursor.step
+
+
+def continue_at(trainer: Trainer, cursor: Cursor) -> None:
+    """Make the next batch that of the cursor."""
     loop: Any = trainer.fit_loop
+    index = cursor.index
     current = loop.epoch_loop.batch_progress.current
     if current.processed != index:
         loop._data_fetcher.fetched += index - current.ready
         vars(current).update(dict.fromkeys(_COUNTS, index))
     if current.ready == current.completed:  # between batches, and not in a hook that only looks at the loader
-        loop.epoch_loop._batches_that_stepped = step
+        loop.epoch_loop._batches_that_stepped = _logged_step(trainer, cursor)
 
 
 def relabel_step(trainer: Trainer, step: int) -> None:
@@ -94,18 +111,32 @@ def after_hook(trainer: Trainer, hook: str, function: Callable[..., None]) -> No
 
     A DataModule has no such hooks. The strategy has, and its turn comes last.
     """
-    vars(trainer.strategy)[hook] = functools.partial(_call_after, trainer.strategy, hook, function)
+    patches.wrap(trainer, trainer.strategy, hook, _call_after, function)
+
+
+def _call_after(function: Callable[..., None], hook: Callable[..., None], *arguments: Any) -> None:
+    hook(*arguments)
+    function(*arguments)
 
 
 def before_each_epoch(trainer: Trainer, function: Callable[[], None]) -> None:
     """Call `function` just before Lightning would measure the training loader, which it does not do for each epoch."""
-    vars(trainer.fit_loop)["setup_data"] = functools.partial(_set_up_data_after, trainer.fit_loop, function)
+    patches.wrap(trainer, trainer.fit_loop, "setup_data", _set_up_data_after, trainer, function)
 
 
-def _set_up_data_after(loop: Any, function: Callable[[], None]) -> None:
-    if loop.trainer.limit_train_batches != 0:
+def _set_up_data_after(trainer: Trainer, function: Callable[[], None], set_up_data: Callable[[], None]) -> None:
+    if trainer.limit_train_batches != 0:
         function()
-    type(loop).setup_data(loop)
+    set_up_data()
+
+
+def divide_loss_once(trainer: Trainer) -> None:
+    """Lightning divides each loss by the accumulation, even where the strategy does so too, as DeepSpeed's does."""
+    patches.wrap(trainer, trainer.strategy, "backward", _backward_undivided, trainer)
+
+
+def _backward_undivided(trainer: Trainer, backward: Callable[..., Any], loss: Any, *more: Any, **options: Any) -> Any:
+    return backward(loss * trainer.accumulate_grad_batches, *more, **options)
 
 
 def resize_epoch(trainer: Trainer, batches: int) -> None:
@@ -141,26 +172,21 @@ def estimate_steps_with(trainer: Trainer, function: Callable[[], float]) -> None
     kind = getattr(trainer, "_own_class", type(trainer))
     added = {"_own_class": kind, "_planned_steps": staticmethod(function), "__module__": kind.__module__}
     trainer.__class__ = type(kind.__name__, (_PlannedSteps, kind), added)
-
-
-def remove_hooks(trainer: Trainer) -> None:
-    trainer.__class__ = getattr(trainer, "_own_class", type(trainer))
-    vars(trainer.fit_loop).pop("setup_data", None)
-    for hook, value in list(vars(trainer.strategy).items()):
-        if isinstance(value, functools.partial) and value.func is _call_after:
-            del vars(trainer.strategy)[hook]
-
-
-def _call_after(strategy: Any, hook: str, function: Callable[..., None], *arguments: Any) -> None:
-    getattr(type(strategy), hook)(strategy, *arguments)
-    function(*arguments)
+    patches.on_end(trainer, functools.partial(setattr, trainer, "__class__", kind))
 
 
 def after_update(trainer: Trainer, function: Callable[..., None]) -> None:
     """Call `function` as soon as an optimizer has changed the weights, before any other hook of the optimizer."""
     for optimizer in trainer.optimizers:
         if (hooks := getattr(optimizer, "_optimizer_step_post_hooks", None)) is not None:
-            hooks.move_to_end(optimizer.register_step_post_hook(function).id, last=False)
+            handle = optimizer.register_step_post_hook(function)
+            hooks.move_to_end(handle.id, last=False)
+            patches.on_end(trainer, handle.remove)
+
+
+def has_gradients(trainer: Trainer) -> bool:
+    groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
+    return any(parameter.grad is not None for group in groups for parameter in group["params"])
 
 
 def call_like_a_step(trainer: Trainer, function: Callable[[], None]) -> None:
@@ -190,7 +216,7 @@ def _missed_schedulers(loop: Any, cursor: Cursor) -> dict[str, int]:
 
 
 def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
-    if not trainer.lightning_module.automatic_optimization:
+    if is_manual(trainer):
         return
     for config in trainer.lr_scheduler_configs:
         if config.interval in due and due[config.interval] % config.frequency == 0 and not config.reduce_on_plateau:
@@ -225,7 +251,7 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor) -> dict[str, int]:
             "current": dict.fromkeys(_COUNTS, current),
             "is_last_batch": False,
         }
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = cursor.step
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = _logged_step(trainer, cursor)
     return due
 
 
@@ -238,11 +264,11 @@ def log_batch_size_as_float(trainer: Trainer) -> None:
     dtype = torch.float32 if trainer.strategy.root_device.type in ("mps", "xla") else torch.float64
     epoch_loop = trainer.fit_loop.epoch_loop
     for loop in (trainer.validate_loop, trainer.test_loop, epoch_loop, epoch_loop.val_loop):
-        vars(loop._results)["update_metrics"] = functools.partial(_update_metrics, loop._results, dtype)
+        patches.wrap(trainer, loop._results, "update_metrics", _update_metrics, dtype)
 
 
-def _update_metrics(results: Any, dtype: torch.dtype, key: str, value: Any, batch_size: float) -> None:
-    type(results).update_metrics(results, key, value, torch.as_tensor(batch_size, dtype=dtype))
+def _update_metrics(dtype: torch.dtype, update: Callable[..., None], key: str, value: Any, batch_size: float) -> None:
+    update(key, value, torch.as_tensor(batch_size, dtype=dtype))
 
 
 def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:
@@ -253,4 +279,6 @@ def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:
     """
     model = trainer._data_connector._datahook_selector.model  # type: ignore[union-attr]
     if is_set_up or not is_overridden("validation_step", model):
-        trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model
+        source = trainer.fit_loop.epoch_loop.val_loop._data_source
+        patches.on_end(trainer, functools.partial(setattr, source, "instance", source.instance))
+        source.instance = model

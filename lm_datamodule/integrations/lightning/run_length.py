@@ -33,9 +33,8 @@ class RunLength:
         limit = int(batches) if 0 < batches < (self.epoch_batches or 0) else None
         return dataclasses.replace(self.layout, limit=limit, overfit=overfit)
 
-    def measure(self, cursor: Cursor, batch_size: int) -> None:
+    def measure(self, cursor: Cursor, batch_size: int, accumulate: int) -> None:
         """Measure the epoch that `cursor` is in, and what is left of the run."""
-        accumulate = self.trainer.accumulate_grad_batches
         self.layout = dataclasses.replace(self.layout, batch_size=batch_size, accumulate=accumulate)
         before, self.epoch_batches = self.epoch_batches, self._feed.epoch_batches(self.layout, cursor)
         if before not in (None, self.epoch_batches):

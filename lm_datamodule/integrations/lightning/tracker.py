@@ -2,17 +2,17 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.feed import Feed, Loop
-from lm_datamodule.integrations.lightning import internals
+from lm_datamodule.integrations.lightning import internals, patches
+from lm_datamodule.integrations.lightning.accumulation import Accumulation, ManualSteps
+from lm_datamodule.integrations.lightning.batch_check import BatchCheck, uncounted_batches
 from lm_datamodule.integrations.lightning.run_length import RunLength
 from lm_datamodule.loading.loss_divisor import loss_divisors
 from lm_datamodule.loading.placement import Placement
@@ -37,10 +37,24 @@ class Tracker:
         self._due_schedulers: dict[str, int] = {}
         self._given_ranks: tuple[int, int] | None = None
         self._given_accumulate = 1
+        self._accumulation: Accumulation | None = None
+        self._check: BatchCheck | None = None
+        """Of the loop that feeds the epoch under way."""
+        self._is_epoch_begun = False
+        self.has_made_a_loader = False
+        """If not, a subclass trains on data of its own, which is none of the run's business."""
+        self._manual: ManualSteps | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows no Trainer. It stands still where this one was last brought up to date."""
-        return {**vars(self), "_followed": None, "_restored_by": None, "_length": None}
+        return {
+            **vars(self),
+            "_followed": None,
+            "_restored_by": None,
+            "_length": None,
+            "_accumulation": None,
+            "_check": None,
+        }
 
     @property
     def trainer(self) -> Trainer | None:
@@ -72,7 +86,7 @@ class Tracker:
         if (trainer := self.running) is not None:
             sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             is_on_cuda = trainer.strategy.root_device.type == "cuda"
-            return Placement(sampler["rank"], sampler["num_replicas"], trainer.accumulate_grad_batches, is_on_cuda)
+            return Placement(sampler["rank"], sampler["num_replicas"], self._accumulate(), is_on_cuda)
         ranks = self._given_ranks
         if ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
@@ -105,21 +119,30 @@ class Tracker:
                 self._feed.start_over()
             self._followed = self._restored_by = None
             self._due_schedulers = {}
-        self._length = None
-        internals.after_hook(trainer, "on_train_batch_start", self._start_batch)
+        self._length = self._check = self._manual = None
+        self._accumulation = Accumulation(trainer, self._given_accumulate)
+        if trainer.current_epoch:
+            self._accumulation.resume(trainer.current_epoch, None)
+        if trainer.strategy.handles_gradient_accumulation:
+            internals.divide_loss_once(trainer)
+        internals.after_hook(trainer, "on_train_batch_start", functools.partial(self._start_batch, trainer))
         internals.before_each_epoch(trainer, functools.partial(self._measure_next_epoch, trainer))
         if self._feed.has_plan:
             internals.estimate_steps_with(trainer, functools.partial(self._planned_steps, trainer))
 
     def end_run(self, trainer: Trainer) -> None:
         """Leave the Trainer as it came."""
-        internals.remove_hooks(trainer)
+        patches.undo_all(trainer)
+        if self._accumulation is not None and self._accumulation.trainer is trainer:
+            self._accumulation = self._check = None
         if self._length is not None and self._length.trainer is trainer:
             self._length.close()
             self._length = None
 
     def start_training(self, trainer: Trainer) -> None:
         """The optimizers exist, and any checkpoint has been restored."""
+        if self._accumulation is not None:
+            self._accumulation.start_training()
         internals.step_schedulers(trainer, self._due_schedulers)
         self._due_schedulers = {}
         internals.after_update(trainer, self._note_update)
@@ -127,10 +150,12 @@ class Tracker:
     def load_state(self, state: Mapping[str, Any]) -> None:
         """While a Trainer restores a checkpoint, also make its counters say what the cursor does."""
         self._feed.load_state_dict(state)
-        self._followed, self._restored_by = None, self.running
+        self._followed, self._restored_by, self._manual = None, self.running, None
         if (trainer := self.running) is not None:
+            if self._accumulation is not None:
+                self._accumulation.resume(self._feed.run.cursor.epoch, self._feed.run.history.layout)
             length = self._length_of(trainer)
-            length.measure(self._feed.run.cursor, self._feed.batch_size)
+            length.measure(self._feed.run.cursor, self._feed.batch_size, self._accumulate())
             cursor = self._feed.run.course(length.layout, self._feed.run.cursor).start
             self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor)
 
@@ -146,21 +171,44 @@ class Tracker:
         self._refuse_missing_state(trainer)
         return self._follow(trainer, batch_size)
 
+    def claim_epoch(self) -> BatchCheck | None:
+        """For a loop that has just begun: a check to tell its batches to, if it is the one that feeds the Trainer.
+
+        That is the first to begin in an epoch. Any later one is a hook's.
+        """
+        trainer = self.running
+        if self._check is not None or trainer is None or trainer is not self._followed:
+            return None
+        self._check = BatchCheck(trainer) if internals.is_in_training_epoch(trainer) else None
+        return self._check
+
+    def cursor_to_save(self) -> Cursor | None:
+        """None means the run's own."""
+        self.update_run()
+        return None if self._followed is None or self._manual is None else self._manual.cursor_to_save(self._followed)
+
     def _follow(self, trainer: Trainer, batch_size: int) -> Loop:
         length, cursor = self._length_of(trainer), self._agreed_cursor(trainer)
-        length.measure(cursor, batch_size)
+        length.measure(cursor, batch_size, self._accumulate())
+        if self._accumulation is not None:
+            self._accumulation.refuse_short_steps(length.limited_layout.limit)
         loop = self._feed.begin_loop(length.limited_layout, cursor)
-        internals.continue_at(trainer, loop.start.step, loop.start.index)
+        internals.continue_at(trainer, loop.start)
         self._followed, self._updated_batch = trainer, None
         return loop
 
+    def _accumulate(self) -> int:
+        if (trainer := self.running) is None:
+            return self._given_accumulate
+        if self._accumulation is not None and self._accumulation.trainer is trainer:
+            return self._accumulation.batches
+        return trainer.accumulate_grad_batches
+
     def _layout(self, batch_size: int) -> Layout:
-        """A Mix's epoch is whole steps of every accumulation that is planned."""
-        placement, callbacks = self.placement(), getattr(self.running, "callbacks", [])
-        planned = [
-            n for own in callbacks if isinstance(own, GradientAccumulationScheduler) for n in own.scheduling.values()
-        ]
-        return Layout(batch_size, placement.ranks, placement.accumulate, math.lcm(placement.accumulate, *planned))
+        placement = self.placement()
+        if self._accumulation is not None and self._accumulation.trainer is self.running:
+            return self._accumulation.layout(batch_size, placement.ranks)
+        return placement.layout(batch_size)
 
     def _length_of(self, trainer: Trainer) -> RunLength:
         if self._length is None or self._length.trainer is not trainer:
@@ -168,8 +216,9 @@ class Tracker:
         return self._length
 
     def _measure_next_epoch(self, trainer: Trainer) -> None:
+        self._check, self._is_epoch_begun = None, False
         self.update_run()
-        self._length_of(trainer).measure(self._agreed_cursor(trainer), self._feed.batch_size)
+        self._length_of(trainer).measure(self._agreed_cursor(trainer), self._feed.batch_size, self._accumulate())
 
     def _planned_steps(self, trainer: Trainer) -> float:
         if trainer.train_dataloader is None:
@@ -220,20 +269,36 @@ class Tracker:
         step = cursor.step if is_same_run else counters.step  # after a resume, Lightning's can be one too high
         return dataclasses.replace(cursor, step=step, batches=counters.batches, epoch=counters.epoch)
 
-    def _start_batch(self, batch: Any, index: int) -> None:
+    def _start_batch(self, trainer: Trainer, batch: Any, index: int) -> None:
         """`batch` has been fetched and is about to train. A callback may just have changed the accumulation."""
-        if (trainer := self._followed) is None:
+        if self._check is not None:
+            self._check.begin(batch)
+        elif self._has_missed_the_loop(trainer):
+            raise uncounted_batches()
+        if trainer is not self._followed:
             return
+        if internals.is_manual(trainer):
+            self.update_run()
+            self._manual = self._manual or ManualSteps(
+                needs_count=self._feed.data.has_masks and self._accumulate() == 1
+            )
+            self._manual.start_batch(trainer, self._feed.run.cursor)
         layout = self._length_of(trainer).layout
         if self._feed.batch_size != layout.batch_size:
             self._refuse_new_batch_size(trainer, layout.batch_size)
-        if trainer.accumulate_grad_batches != layout.accumulate:
+        if self._accumulate() != layout.accumulate:
             self.update_run()
             loop = self._follow(trainer, layout.batch_size)
             internals.relabel_step(trainer, loop.start.step)
             if isinstance(batch, dict):
                 for key in batch.keys() & {"loss_divisor", "num_items_in_batch"}:
                     batch[key] = next(loss_divisors(loop.stretches[0], 1))
+
+    def _has_missed_the_loop(self, trainer: Trainer) -> bool:
+        """With a `dataloader_iter`, the loop begins only inside an epoch's first step."""
+        is_too_early = internals.takes_its_own_batches(trainer) and not self._is_epoch_begun
+        self._is_epoch_begun = True
+        return self.has_made_a_loader and not is_too_early
 
     def _refuse_new_batch_size(self, trainer: Trainer, batch_size: int) -> None:
         """A Trainer that reloads its loaders expects the new size only with the next epoch."""
@@ -247,3 +312,5 @@ class Tracker:
     def _note_update(self, *_: Any) -> None:
         if self._followed is not None:
             self._updated_batch = internals.batch_under_way(self._followed)
+        if self._manual is not None:
+            self._manual.has_updated = True
