@@ -46,6 +46,8 @@ class Feed:
     """A source and its options, opened on first use. The DataModule, `TransformersTrainer` and the commands use one."""
 
     def __init__(self, source: Any, **options: Any) -> None:
+        if isinstance(options.get("eval_sets"), Source):
+            raise ConfigError('eval_sets takes sources by name, as in eval_sets={"wiki": Text("wiki.txt")}.')
         self.options = Options(**options | {"eval_sets": config.as_mapping(options.get("eval_sets"), resolve=True)})
         self.source = source_from(config.as_mapping(source, resolve=True) if isinstance(source, Mapping) else source)
         self.source.check_options(self.options)

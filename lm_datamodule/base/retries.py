@@ -63,9 +63,7 @@ def may_pass(error: BaseException) -> bool:
     kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
     if "HttpProcessingError" in kinds:  # aiohttp gives a reply that is cut short or garbled a 400 of its own
         return True
-    if (
-        "CredentialRetrievalError" in kinds
-    ):  # a container's service is asked over HTTP, and only the text has its status
+    if "CredentialRetrievalError" in kinds:  # only its text has the status that a container's service gave
         return "container-role" in str(error) and not re.search(r"response \(?4(?!08|29)", str(error))
     if (status := status_of(error)) is not None:
         return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400

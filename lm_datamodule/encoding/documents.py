@@ -160,6 +160,7 @@ class DocumentEncoder(TextEncoder):
             if self.hashes_below is not None:
                 keys = key_arrays(table.values, [], table.record_ids, table.split_by)
                 is_kept = keys.get("split_by", keys["hashes"]) < np.uint64(self.hashes_below)
+                part.tally.counts["not sampled"] += int((~is_kept).sum())
                 table = table.take(np.flatnonzero(is_kept).tolist())
             lines, values = table.lines, table.values
             spellings.tally(values, part.tally)
@@ -175,6 +176,7 @@ class DocumentEncoder(TextEncoder):
         for text, line, eos, continued in self._pieces(part, input):
             if self.hashes_below is not None and not continued:
                 is_kept = int(text_hashes([text])[0]) < self.hashes_below
+                part.tally.counts["not sampled"] += not is_kept
             if is_kept:
                 is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
                 yield _Read([text], [line], eos, continued)

@@ -38,7 +38,7 @@ class EvalPlan:
             fix = f" or {name}_fraction, or set it to 0 and name no {name}_path" if name in SPLITS else ""
             raise DataError(
                 f"{_subject(name)} has no targets: it is a single token, or all its examples were dropped. "
-                f"Raise seq_len{fix}."
+                f"Raise seq_len (or eval_seq_len, if that is set){fix}."
             )
         self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
         self._divides_rows = not (predicting or are_pairs)

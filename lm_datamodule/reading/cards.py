@@ -1,5 +1,6 @@
 """What the card of a data set says of its files: the YAML at the top of its README."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,11 +25,11 @@ def subsets_in(card: File | None) -> dict[str, Subset]:
     """By name. Empty where there is no card, or it lists none."""
     text = "" if card is None else card.read(0, card.size).decode("utf-8-sig", "replace")
     before, _, rest = text.lstrip().partition("---")
-    if card is None or before or "configs" not in (header := rest.partition("\n---")[0]):
+    if card is None or before or not re.search(r"(?m)^configs *:", header := rest.partition("\n---")[0]):
         return {}
     try:
         configs = yaml.load(header, getattr(yaml, "CSafeLoader", yaml.SafeLoader)).get("configs") or []
-        return {str(config["config_name"]): _subset(config) for config in configs}
+        return {str(config["config_name"]): _subset(config) for config in configs if not isinstance(config, str)}
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise DataError(
             f"{card.name} starts with malformed YAML or configs. Fix it, or name the data set's files with a glob."
@@ -38,7 +39,7 @@ def subsets_in(card: File | None) -> dict[str, Subset]:
 def chosen_subset(label: str, subsets: Mapping[str, Subset], name: str | None) -> Subset:
     defaults = [key for key, subset in subsets.items() if subset.is_default or len(subsets) == 1]
     if name is None and not defaults:
-        raise ConfigError(f"{label} has several subsets. Set subset. {suggest('', subsets)}")
+        raise ConfigError(f"{label} has several subsets. Set subset, or name the files of one. {suggest('', subsets)}")
     if name is not None and name not in subsets:
         raise ConfigError(f'{label} has no subset "{name}". {suggest(name, subsets)}')
     return subsets[name or defaults[0]]

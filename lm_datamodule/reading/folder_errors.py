@@ -24,15 +24,17 @@ def several_splits(listing: Listing, splits: Mapping[Split, Sequence[File]]) -> 
     )
 
 
-def unclear_splits(listing: Listing, folder: "Folder") -> ConfigError:
+def unclear_splits(listing: Listing, folder: "Folder", free: Sequence[File]) -> ConfigError:
+    """`free` are the files that no other option has taken."""
+
     def options(doubts: Mapping[File, Split]) -> dict[Split, list[File]]:
         split_of = {file: split for split, files in folder.splits.items() for file in files} | dict(doubts)
-        found = {split: [file for file in listing.files if split_of.get(file) == split] for split in PATH_OPTIONS}
+        found = {split: [file for file in free if split_of.get(file) == split] for split in PATH_OPTIONS}
         return {split: files for split, files in found.items() if files}
 
     held = options(folder.doubts)
     held.pop("train", None)
-    names = ", ".join(listing.below(file.name) for file in list(folder.doubts)[:3])
+    names = ", ".join(listing.below(file.name) for file in [file for file in free if file in folder.doubts][:3])
     return ConfigError(
         f"{listing.label}: it is not certain whether a name such as {names} means a split. To train on such files, "
         f"write {_as_options(listing, options(dict.fromkeys(folder.doubts, 'train')))}. To hold them out, "
@@ -49,7 +51,7 @@ def card_may_be_passed_over(listing: Listing) -> Iterator[None]:
         if listing.card is None:
             raise
         raise ConfigError(
-            f"{error} To go by the names of the files alone, write path={listing.path + '/**/*'!r}."
+            f"{error} To go by the names of the files alone, write {listing.option}={listing.path + '/**/*'!r}."
         ) from None
 
 

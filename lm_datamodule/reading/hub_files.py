@@ -35,7 +35,7 @@ def hub_files(name: str, subset: str | None, revision: str | None, options: Stor
             f"The card of dataset={name!r} does not say which files are data. Name them: path={root + '/...'!r}."
         )
     if folder.doubts:
-        raise unclear_splits(listing, folder)
+        raise unclear_splits(listing, folder, listing.files)
     return {SPLIT_NAMES[split]: [file.location for file in files] for split, files in folder.splits.items()}
 
 

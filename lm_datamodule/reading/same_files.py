@@ -1,6 +1,7 @@
 """Which inputs of two sources are one file, or copies of one file."""
 
 import functools
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -22,9 +23,13 @@ def same_files(inputs: Sequence[Input], others: Sequence[Input]) -> list[int]:
     for number, other in enumerate(others):
         candidates[other.size if by_size else fingerprint(other)].append(number)
 
+    has_data_sets = any(isinstance(input, DatasetInput) for input in (*inputs, *others))
+
     def first_match(input: Input) -> int:
         found = candidates.get(input.size if by_size else fingerprint(input), [])
-        return next((number for number in found if not by_size or _is_copy(input, others[number])), -1)
+        copies = (number for number in found if not by_size or _is_copy(input, others[number]))
+        loaded = (n for n, other in enumerate(others) if _is_loaded_from(input, other) or _is_loaded_from(other, input))
+        return next(copies, next(loaded, -1) if has_data_sets else -1)
 
     return list(map(first_match, inputs))
 
@@ -40,6 +45,13 @@ def division(input: Input) -> Hashable:
         return None
     is_cut_anywhere = not input.has_rows and input.is_streamed and input.parts() > 1
     return input.format, input.document if input.format == "text" else None, is_cut_anywhere
+
+
+def _is_loaded_from(data_set: Input, file: Input) -> bool:
+    if not (isinstance(data_set, DatasetInput) and isinstance(file, FileInput) and file.format == "arrow"):
+        return False
+    stored = (os.path.realpath(entry["filename"]) for entry in data_set.dataset.cache_files)
+    return os.path.realpath(file.file.location) in stored
 
 
 def _is_copy(one: Input, other: Input) -> bool:

@@ -15,7 +15,7 @@ from lm_datamodule.reading.folder_errors import card_may_be_passed_over, several
 from lm_datamodule.reading.folder_splits import FolderSplits, folder_splits
 from lm_datamodule.reading.folders import Folder
 from lm_datamodule.reading.paths import Listing
-from lm_datamodule.reading.split_names import PATH_OPTIONS, named_split
+from lm_datamodule.reading.split_names import PATH_OPTIONS, SPLIT_NAMES, named_split
 from lm_datamodule.reading.tally import Note
 
 _PURPOSES = {"val": "validation", "test": "testing"}
@@ -33,6 +33,8 @@ class Selection:
     notes: list[Note] = field(default_factory=list)
     is_whole: bool = True
     """Whether `path` is read just as it would be in a list."""
+    cardless_path: str | None = None
+    """Where a card has decided, the value of `path` that goes by the names of the files alone."""
     is_divided: bool = False
     """Whether a card or the names in a folder keep some of its data out of training."""
 
@@ -45,10 +47,14 @@ class SplitChoice(NamedTuple):
     """The options that choose among the subsets and splits of the folder that `path` names."""
 
     subset: str | None = None
-    split: str = "train"
+    split: str | None = None
     val_split: str | None = None
     test_split: str | None = None
     is_eval_set: bool = False
+
+    @property
+    def chooses(self) -> bool:
+        return bool(self.subset or self.val_split or self.test_split or self.split not in (None, "train"))
 
 
 def select_files(
@@ -70,7 +76,7 @@ def select_files(
         if isinstance(given, str) and listings[0].folder is not None:
             own_choice = choice if split == "train" else SplitChoice(is_eval_set=True)
             _add_folder(selection, split, folder_splits(listings[0], own_choice.subset, read_folder), own_choice)
-        elif split == "train" and choice != SplitChoice(is_eval_set=choice.is_eval_set):
+        elif split == "train" and choice.chooses:
             raise ConfigError(
                 "subset, split, val_split and test_split go with dataset, or with a path that is one folder. "
                 "For files, use path, val_path and test_path."
@@ -95,21 +101,25 @@ def _add_folder(selection: Selection, split: Split, found: FolderSplits, choice:
     selection.note("left out, since the card does not list them", [file.name for file in found.unlisted])
     if folder.is_text:
         selection.as_text.update(file.name for file in folder.splits["train"])
-    if choice.is_eval_set and choice.split == "train":
-        selection.files[split] = _all_files(found)
+    if choice.is_eval_set and split == "train" and list(found.files) == ["train"] and not folder.is_text:
+        found.files = _by_held_out_names(found)
+    if choice.is_eval_set and choice.split is None:
+        selection.files[split] = _all_files(found, is_a_set=split == "train")
         return
     taken = {_real(file) for files in selection.files.values() for file in files}
-    if any(_real(file) not in taken for file in folder.doubts):
-        raise unclear_splits(listing, folder)
+    if not choice.is_eval_set and any(_real(file) not in taken for file in folder.doubts):
+        raise unclear_splits(listing, folder, [file for file in listing.files if _real(file) not in taken])
     has_test = "test" in found.files and "test" not in (choice.split, choice.val_split)
     test = choice.test_split or ("test" if has_test else None)
     with card_may_be_passed_over(listing):
-        names = chosen_splits(listing.label, list(found.files), choice.split, choice.val_split, test)
+        names = chosen_splits(listing.label, list(found.files), choice.split or "train", choice.val_split, test)
     uses = {name: use for use, name in names.items() if use == "train" or not choice.is_eval_set}
+    held = {file for name, use in uses.items() if use != "train" for file in found.files[name]}
     for name, files in found.files.items():
         free = [file for file in files if _real(file) not in taken] if taken else files
         if (use := uses.get(name)) == "train":
-            selection.files[use] = free or files  # with none free, the error says that the splits share a file
+            # With none left, the error says that the splits share a file.
+            selection.files[use] = [file for file in free if file not in held] or files
         elif use is None or use in selection.files:
             reason = f'no option names the split "{name}"' if use is None else f"{PATH_OPTIONS[use]} is set"
             selection.note(f"left out, since {reason}", [file.name for file in free])
@@ -117,17 +127,26 @@ def _add_folder(selection: Selection, split: Split, found: FolderSplits, choice:
             selection.files[use] = free
             way = "by the card" if found.has_card else "by name"
             selection.note(f"held out for {_PURPOSES[use]} {way}", [file.name for file in free])
+    selection.cardless_path = f"{listing.path}/**/*" if found.has_card else None
     selection.is_divided = found.has_card or len(found.files) > 1
     selection.is_whole = not (folder.is_text or found.has_card) and len(selection.files["train"]) == len(listing.files)
 
 
-def _all_files(found: FolderSplits) -> list[File]:
+def _by_held_out_names(found: FolderSplits) -> dict[str, list[File]]:
+    """With no training file beside them, "validation.jsonl" and "test.jsonl" are splits only to an evaluation set."""
+    named: dict[str, list[File]] = {}
+    for file in found.files["train"]:
+        named.setdefault(SPLIT_NAMES[named_split(found.listing.below(file.name)) or "train"], []).append(file)
+    return found.files if found.has_card or "train" in named else named
+
+
+def _all_files(found: FolderSplits, is_a_set: bool) -> list[File]:
     """For a folder that is evaluated whole."""
     listing, training = found.listing, found.files.get("train", [])
-    if len(found.files) > 1 and found.has_card:
+    if len(found.files) > 1 and (found.has_card or is_a_set):
         raise ConfigError(
             f"{listing.label} holds files of several splits ({', '.join(found.files)}), which would all be used as "
-            "one. Name the files of one with a glob or, in an evaluation set, set split."
+            f"one. Name the files of one with a glob{', or set split' if is_a_set else ''}."
         )
     if len(found.files) > 1 and any(named_split(listing.below(file.name)) == "train" for file in training):
         raise several_splits(listing, found.folder.splits)

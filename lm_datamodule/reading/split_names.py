@@ -22,6 +22,9 @@ def splits_by_name(names: Sequence[str], are_plain_text: Sequence[bool]) -> tupl
     The name of a plain text may be a title, as in "The Turing Test.txt", so it takes more to hold one out.
     """
     splits, doubts = list(map(named_split, names)), dict[int, Split]()
+    folders = list(map(_split_of_folder, names)) if "train" in splits else []
+    if any({split, folder} <= {None, "train"} for split, folder in zip(splits, folders)):  # some file trains anyway
+        splits = [folder if split == "train" and folder else split for split, folder in zip(splits, folders)]
     training = {_without_split_words(name) for name, split in zip(names, splits) if split == "train"}
     for number, (name, split, is_plain) in enumerate(zip(names, splits, are_plain_text)):
         if split in (None, "train") or split == _split_of_folder(name) or _without_split_words(name) in training:

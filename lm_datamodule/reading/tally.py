@@ -11,6 +11,7 @@ LISTED = 100
 Count = Literal[
     "rows",
     "filtered",
+    "not sampled",
     "bad",
     "empty",
     "empty fields",

@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
-from lm_datamodule.base.errors import ConfigError, brief
+from lm_datamodule.base.errors import ConfigError, quoted_option
 
 
 class Template(NamedTuple):
@@ -28,7 +28,7 @@ class Template(NamedTuple):
                 raise ValueError("it names no column")
         except ValueError as error:
             raise ConfigError(
-                f'template={brief(template)} cannot be used: {error}. Write it like "Q: {{question}} A:", '
+                f'template={quoted_option(template)} cannot be used: {error}. Write it like "Q: {{question}} A:", '
                 "and double any other braces."
             ) from None
         return cls(literals, fields)

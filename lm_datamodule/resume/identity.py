@@ -95,6 +95,8 @@ def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
         if problems and old["version"] == 1 and member.whole_path:
             problems = list(changed_inputs(old, new, member))  # the tokenizer is not to blame for other tokens
             problems.append(f"that run read its folder whole, as path={member.whole_path!r} still does")
+        elif problems and old["version"] == 2 and member.cardless_path:
+            problems.append(f"that run passed over its folder's card, as path={member.cardless_path!r} still does")
         if not (problems or common) and member.train.groups is not None and "progress" in old:
             problems = list(filter(None, [member.train.groups.change_since(old["progress"])]))
         if problems and old.get("commit", new.get("commit")) != new.get("commit"):

@@ -12,6 +12,7 @@ from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.single import SingleSource
 from lm_datamodule.sources.source import Source
+from lm_datamodule.sources.tables import TableSource
 
 _SPLITTING = ("val_path", "test_path", "val_split", "test_split", "split_by")
 
@@ -66,6 +67,8 @@ def _checked(name: str, given: Source, run: Source, options: Options) -> SingleS
         raise ConfigError("a stream cannot be evaluated whole. Leave out stream, and name fewer files if need be.")
     for option in (option for option in _SPLITTING if getattr(given, option, None) is not None):
         raise ConfigError(f"it is evaluated whole, so {option} has no effect. Give its data as path, or name a split.")
+    if isinstance(given, TableSource) and given.has_named_splits and given.split is None:
+        raise ConfigError('say which split of its data set is evaluated, as in split="test".')
     if options.batch_format == "tuple":
         raise ConfigError('batch_format="tuple" cannot say which set a batch is of. Use "dict" or "hf".')
     given.check_options(_of_a_set(options))

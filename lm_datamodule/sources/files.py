@@ -149,9 +149,9 @@ class FileSource(SingleSource):
         if isinstance(train, Encoded) and (train.findings.bad_files or train.findings.bad_rows):
             identity = identity | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
-        return dataclasses.replace(
-            opened, notes=notes, identity=identity, whole_path=whole, is_divided=selection.is_divided
-        )
+        cardless = selection.cardless_path and urls.redact(selection.cardless_path)
+        opened = dataclasses.replace(opened, whole_path=whole, cardless_path=cardless, is_divided=selection.is_divided)
+        return dataclasses.replace(opened, notes=notes, identity=identity)
 
     def _fractions(self, context: OpenContext, own_splits: Mapping[Split, Any]) -> SplitFractions:
         val = 0.0 if "val" in own_splits else context.options.val_fraction

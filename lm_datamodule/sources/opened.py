@@ -67,6 +67,8 @@ class OpenSource:
     """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
     whole_path: list[str] | None = None
     """The value of `path` that would read its folder as state version 1 did, if that is not how it is read now."""
+    cardless_path: str | None = None
+    """The one that would pass over the card of its folder, as state version 2 did, if a card has decided."""
     is_divided: bool = False
     """A card or the names in its folder keep some data out of training. Before state version 3, they kept out less."""
     idle_options: Sequence[str] = ()

@@ -106,8 +106,9 @@ class Overlap:
             for at in np.flatnonzero(stops - firsts < lengths).tolist():
                 documents = self._matching(encoded, marks, [(held, held.documents[at : at + 1])])
                 starts, ends = encoded.extents(documents)
-                is_alike = ends - starts == lengths[at]  # then the tokens that are held out lie at the same place in it
-                found.append((documents, starts + firsts[at] * is_alike, ends - (lengths[at] - stops[at]) * is_alike))
+                slack = abs(ends - starts - lengths[at])  # by this much, the held-out tokens may lie elsewhere in it
+                before, after = (np.maximum(0, kept - slack) for kept in (firsts[at], lengths[at] - stops[at]))
+                found.append((documents, starts + before, ends - after))
         documents = self._matching(encoded, marks, wholes)
         found.append((documents, *encoded.extents(documents)))
         return dict(zip(("documents", "starts", "stops"), map(np.concatenate, zip(*found))))

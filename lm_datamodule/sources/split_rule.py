@@ -10,7 +10,7 @@ from lm_datamodule.base.errors import DataError, counted
 from lm_datamodule.corpus.splits import SplitFractions, held_out
 from lm_datamodule.encoding.encoded import Encoded
 
-_MANY_RECORDS = 100
+MANY_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -42,14 +42,16 @@ class SplitRule:
         return encoded.index["hashes"]
 
 
-def common_keys(encoded: Encoded) -> Array:
+def common_keys(encoded: Encoded, records: int | None = None) -> Array:
     """The hashes of the split keys that say nothing, such as a greeting that opens every chat.
 
-    Over half of the records share such a key, or a tenth of them and at least `_MANY_RECORDS`.
+    Over half of the records share such a key, or a tenth of them and at least `MANY_RECORDS`. `records` is their
+    number, where `encoded` has only some.
     """
     index = encoded.index
     hashes = index["hashes"][index["opens_row"]] if "opens_row" in index else index["hashes"]
-    least = max(2, min(len(hashes) // 2 + 1, max(math.ceil(len(hashes) / 10), _MANY_RECORDS)))
+    records = records or len(hashes)
+    least = max(2, min(records // 2 + 1, max(math.ceil(records / 10), MANY_RECORDS)))
     # Counting by the first 12 bits rules out nearly all hashes, and is far quicker than sorting them.
     buckets = (hashes >> np.uint64(52)).astype(np.uint16)
     is_crowded = np.bincount(buckets) >= least

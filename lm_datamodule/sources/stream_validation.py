@@ -19,9 +19,10 @@ from lm_datamodule.encoding.piece_encoder import PieceEncoder
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.stream_sample import sample_jobs
 from lm_datamodule.sources.held_out import is_among
-from lm_datamodule.sources.split_rule import SplitRule
+from lm_datamodule.sources.split_rule import MANY_RECORDS, SplitRule, common_keys
 
 _REMOTE_THREADS, _LOCAL_THREADS = 16, min(4, os.cpu_count() or 1)
+_WIDER_SHARES = (1 / 64, 1 / 8, 1)  # to find the nearest document in, without tokenizing all
 _LARGEST_TO_SPARE = 0.3  # of the sample's tokens
 
 
@@ -45,16 +46,15 @@ def held_share(source: PieceEncoder, rule: SplitRule, fraction: float) -> HeldSh
     """Where the share has no target in the sample, the document that is nearest to it is held out too."""
     if not fraction:
         return HeldShare()
-    assert isinstance(source.encoder, DocumentEncoder)
     below = int(fraction * 2**64)
-    if (sample := _read_sample(source, dataclasses.replace(source.encoder, hashes_below=below))).corpus.size > 1:
+    if (sample := _read_sample(source, below)).corpus.size > 1:
+        _refuse_common_keys(sample, rule)
         return HeldShare(sample, below)
-    if rule.split_by is None and (sample := _read_sample(source, source.encoder)).documents:
-        hashes, lengths = sample.index["hashes"], np.diff(sample.index["starts"], append=sample.corpus.size)
-        distinct, owners = np.unique(hashes, return_inverse=True)
-        tokens = np.bincount(owners, lengths)
-        if len(spare := distinct[(tokens > 1) & (tokens <= _LARGEST_TO_SPARE * sample.corpus.size)]):
+    for wider in (share for share in _WIDER_SHARES if share > fraction and rule.split_by is None):
+        sample = _read_sample(source, int(wider * 2**64) if wider < 1 else None)
+        if sample.documents and len(spare := _hashes_to_spare(sample)):
             return HeldShare(sample, below, spare[:1])
+    _refuse_common_keys(sample, rule)
     sample.findings.refuse_mostly_bad(len(sample.parts), sample.documents)
     reason = f'values of "{rule.split_by}"' if rule.split_by else "documents"
     if filtered := sample.findings.counts["filtered"]:
@@ -73,7 +73,27 @@ def sample_of(jobs: Sequence[list[Part]], entries: Sequence[Entry], source: Piec
     return encoded
 
 
-def _read_sample(source: PieceEncoder, encoder: DocumentEncoder) -> Encoded:
-    jobs = sample_jobs(source.pieces.inputs)
+def _hashes_to_spare(sample: Encoded) -> Array:
+    """In ascending order, those whose documents have a target and are no large part of the sample."""
+    distinct, owners, counts = np.unique(sample.index["hashes"], return_inverse=True, return_counts=True)
+    tokens = np.bincount(owners, np.diff(sample.index["starts"], append=sample.corpus.size))
+    return distinct[(tokens > 1) & (tokens <= _LARGEST_TO_SPARE * sample.corpus.size) & (counts < MANY_RECORDS)]
+
+
+def _refuse_common_keys(sample: Encoded, rule: SplitRule) -> None:
+    """All the documents of such a key would validate, and none would train."""
+    records = sample.documents + sample.findings.counts["not sampled"]
+    if rule.split_by is None and sample.documents and len(common := common_keys(sample, records)):
+        place = sample.place(int(np.argmax(sample.index["hashes"] == common[0])))
+        raise ConfigError(
+            f"{place}: many documents of the stream have this one's split key, which is its text or its template's "
+            "longest field, so they would all validate. Set split_by to a column that tells them apart, or give "
+            "a val_path."
+        )
+
+
+def _read_sample(source: PieceEncoder, hashes_below: int | None) -> Encoded:
+    assert isinstance(source.encoder, DocumentEncoder)
+    jobs, encoder = sample_jobs(source.pieces.inputs), dataclasses.replace(source.encoder, hashes_below=hashes_below)
     with Threads(_REMOTE_THREADS if source.pieces.inputs[0].file.remote else _LOCAL_THREADS) as pool:
         return sample_of(jobs, list(pool.map(lambda job: encode_job(job, encoder, source.cache), jobs)), source)

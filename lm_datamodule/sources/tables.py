@@ -36,7 +36,8 @@ class TableSource(TextFileSource):
     """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
     subset: str | None = None
     revision: str | None = None
-    split: str = "train"
+    split: str | None = None
+    """None means "train". An evaluation set has no such default."""
     val_split: str | None = None
     """None means the data set's own validation split, if it has one."""
     test_split: str | None = None
@@ -58,8 +59,11 @@ class TableSource(TextFileSource):
         return super().identity() | {option: value for option, value in given.items() if value}
 
     def may_validate(self, val_fraction: float) -> bool:
-        has_splits = self.dataset is not None and type(self.dataset).__name__ != "Dataset"
-        return has_splits or super().may_validate(val_fraction)
+        return self.has_named_splits or super().may_validate(val_fraction)
+
+    @property
+    def has_named_splits(self) -> bool:
+        return self.dataset is not None and type(self.dataset).__name__ != "Dataset"
 
     def _check_location(self) -> None:
         refuse_marker(self.dataset, "The source's dataset", "source")
@@ -67,9 +71,13 @@ class TableSource(TextFileSource):
             raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
         if self.dataset is None and self.revision is not None:
             raise ConfigError("revision goes with dataset. In a URL of the Hub, write it after the name and an @.")
-        splits = [name for name in (self.split, self.val_split, self.test_split) if name is not None]
+        splits = [name for name in (self._split, self.val_split, self.test_split) if name is not None]
         if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
             raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
+
+    @property
+    def _split(self) -> str:
+        return self.split or "train"
 
     @property
     def _rules(self) -> RowRules:
@@ -96,7 +104,7 @@ class TableSource(TextFileSource):
 
     def _paths_of_splits(self, files: Mapping[str, list[str]]) -> dict[Split, Any]:
         """From the files of each of a data set's own splits."""
-        names = chosen_splits(self.dataset, list(files), self.split, self.val_split, self.test_split)
+        names = chosen_splits(self.dataset, list(files), self._split, self.val_split, self.test_split)
         return {split: files[name] for split, name in names.items()} | super()._paths()
 
     def _encode(
@@ -106,8 +114,8 @@ class TableSource(TextFileSource):
         with self._hashed_inputs(selection.files, selection, context, encoder) as found:
             inputs: dict[Split, Sequence[Input]] = dict(found)
             if self.dataset is not None and "train" not in inputs:
-                dataset = DatasetSplits(self.dataset, self.subset, self.revision, self.split)
-                names = chosen_splits(dataset.label, dataset.names, self.split, self.val_split, self.test_split)
+                dataset = DatasetSplits(self.dataset, self.subset, self.revision, self._split)
+                names = chosen_splits(dataset.label, dataset.names, self._split, self.val_split, self.test_split)
                 for split, name in names.items():
                     if split not in inputs and (split == "train" or not context.is_eval_set):
                         inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]

@@ -162,12 +162,18 @@ def test_a_set_takes_the_named_split_of_a_data_set_or_a_whole_folder():
     splits = {name: datasets.Dataset.from_dict({"text": [name]}) for name in ("train", "validation", "test")}
     write("tests/test.txt", "ab")
     write("tests/val.txt", "cd")
-    sets = {"named": Text(dataset=datasets.DatasetDict(splits), split="test"), "folder": Text("tests")}
+    write("books/a.txt", "ef")
+    sets = {"named": Text(dataset=datasets.DatasetDict(splits), split="test"), "whole": Text("books")}
+    sets["folder"] = Text("tests", split="test")
     found = [spelt(targets(loader)) for loader in made(eval_sets=sets, val_fraction=0).val_dataloader()]
-    assert found == ["est|", "bcd||"]
-    write("tests/train.txt", "ef")
-    with pytest.raises(ConfigError, match='set "folder": .*holds files of several splits'):
-        made(eval_sets=sets).prepare_data()
+    assert found == ["est|", "f|", "b|"]
+    with pytest.raises(ConfigError, match='set "x": say which split'):
+        made(eval_sets={"x": Text(dataset=datasets.DatasetDict(splits))})
+    with pytest.raises(ConfigError, match='set "x": .*holds files of several splits .* or set split'):
+        made(eval_sets={"x": Text("tests")}).prepare_data()
+    write("tests/train.txt", "gh")
+    (loader,) = made(eval_sets={"x": Text("tests", split="train")}, val_fraction=0).val_dataloader()
+    assert spelt(targets(loader)) == "h|"
 
 
 @pytest.mark.parametrize(
@@ -181,6 +187,7 @@ def test_a_set_takes_the_named_split_of_a_data_set_or_a_whole_folder():
         ({"eval_sets": {"x": Chars("wiki.txt")}}, 'set "x": its vocabulary'),
         ({"eval_sets": {"x": Chat("sums.jsonl", chat_template=PLAIN_CHAT)}, "tokenizer": None}, "Set tokenizer"),
         ({"eval_sets": {"x": Text("a.txt")}}, 'a.txt is in the evaluation set "x", but the same content trains'),
+        ({"eval_sets": Text("wiki.txt")}, "takes sources by name"),
         ({"batch_format": "tuple"}, "cannot say which set"),
         ({"eval_seq_len": 8, "eval_stride": 9}, "Make it 8 or less"),
     ],

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import py_compile
@@ -45,6 +46,8 @@ def splits(source):
         ("extra.jsonl x_train_0.jsonl", "my_eval_set.jsonl", "testData.jsonl", ""),
         ("train/a.txt train/dev_tips.txt", "valid/a.txt", "test/training_tips.txt", ""),
         ("corpus/a.jsonl", "dev/a.txt", "test/a.jsonl", ""),
+        ("train/train-00000-of-00001.jsonl", "", "test/train-00000-of-00001.jsonl", ""),
+        ("dev/train.jsonl", "", "dev/test.jsonl", ""),
         ("test.txt", "", "", ""),
         ("test.jsonl val.jsonl", "", "", ""),
         ("part-00000.json part-00001.json", "", "", "_SUCCESS _temporary/0/part-00002.json"),
@@ -175,6 +178,14 @@ def test_a_text_that_may_be_held_out_is_refused_with_the_way_to_write_each_meani
     assert holding_out == {"train": " ".join(train), split: doubtful}
 
 
+def test_the_ways_to_write_each_meaning_leave_out_the_files_of_val_path():
+    with pytest.raises(ConfigError, match="such as test.txt means") as caught:
+        module(Text(folder("corpus.txt", "test.txt", "valid.txt"), val_path="data/valid.txt"))
+    training, holding_out = (splits(dataclasses.replace(s, val_path="data/valid.txt")) for s in advised(caught.value))
+    assert training == {"train": "corpus.txt test.txt", "val": "valid.txt"}
+    assert holding_out == {"train": "corpus.txt", "val": "valid.txt", "test": "test.txt"}
+
+
 def test_tables_beside_a_log_and_a_script_are_refused_with_both_ways_on():
     jsonl("data/rows.jsonl", [{"text": "row"}] * 5)
     write("data/run.log", "step\n" * 40)
@@ -233,6 +244,12 @@ def test_a_card_decides_the_splits_and_subsets_of_a_folder():
     assert data.summary().splits[-1].tokens == len("more.jsonl|")
 
 
+def test_a_file_that_a_card_gives_to_training_and_to_testing_is_held_out():
+    splits_of_card = "[{split: train, path: '*.jsonl'}, {split: test, path: b.jsonl}]"
+    write("data/README.md", f"---\nconfigs:\n- config_name: default\n  data_files: {splits_of_card}\n---\n")
+    assert splits(Text(folder("a.jsonl", "b.jsonl"))) == {"train": "a.jsonl", "test": "b.jsonl"}
+
+
 def test_a_remote_folder_has_a_card_too(s3):
     s3.upload(*(path for path in Path(download()).rglob("*") if path.is_file()))
     assert splits(Text(s3.url("data"), storage_options=s3.options)) == splits(Text("data"))
@@ -253,7 +270,7 @@ def test_what_a_card_does_not_have_is_refused(options, message):
         module(Text(**{"path": download()} | options))
 
 
-@pytest.mark.parametrize("card", [CARD, "---\nA rule: above: the title\n---\n"])
+@pytest.mark.parametrize("card", [CARD, "---\nA rule: above: configs\n---\n", "---\nconfigs: [en, fr]\n---\n"])
 def test_a_card_that_matches_no_file_is_passed_over(card):
     write("data/README.md", card)
     assert splits(Text(folder("a.jsonl", "test.jsonl"))) == {"train": "a.jsonl", "test": "test.jsonl"}

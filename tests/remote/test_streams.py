@@ -153,7 +153,9 @@ def test_a_data_set_streams_the_files_that_its_card_names_at_one_commit(hub):
     with pytest.raises(ResumeError, match=f'the data changed.*revision="{commit}"'):
         from_hub(hub, subset="all").load_state_dict(whole.state_dict())
     from_hub(hub, subset="all", revision=commit).load_state_dict(whole.state_dict())
-    with pytest.raises(ConfigError, match="several subsets. Set subset. Choose from: all, first"):
+    with pytest.raises(
+        ConfigError, match="several subsets. Set subset, or name the files of one. Choose from: all, first"
+    ):
         from_hub(hub)
     with pytest.raises(ConfigError, match='no subset "frist". Did you mean "first"'):
         from_hub(hub, subset="frist")

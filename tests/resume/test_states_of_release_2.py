@@ -7,6 +7,7 @@ import datetime
 import itertools
 import json
 import os
+import re
 import tempfile
 import types
 from pathlib import Path
@@ -17,7 +18,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from lm_datamodule import QA, Chars, Chat, ConfigError, LMDataModule, Mix, Pairs, Shards, Text, Tokenized
+from lm_datamodule import QA, Chars, Chat, ConfigError, LMDataModule, Mix, Pairs, ResumeError, Shards, Text, Tokenized
 from lm_datamodule.base.hashing import content_key
 from tests.reading.test_folders import advised
 from tests.support import PLAIN_CHAT, SMOL, byte_tokenizer, jsonl, llmc, rows, spelt, write
@@ -70,6 +71,11 @@ def write_files():
     jsonl("hub/holdout/b.jsonl", records[200:])
     jsonl("nested/corpus/a.jsonl", records[:200])
     jsonl("nested/test/a.jsonl", records[200:])
+    write("tasks/README.md", "---\nconfigs:\n- config_name: default\n  data_files: '*.jsonl'\n---\n")
+    jsonl("tasks/train.jsonl", records[:200])
+    jsonl("tasks/unit_test_tasks.jsonl", records[200:])
+    for number in range(8):
+        jsonl(f"ruled/{number}.jsonl", (own | {"rule": "Be brief. " * 5} for own in records[30 * number :][:30]))
     for name in ("corpus.txt", "valid.txt"):
         write(f"beside/{name}", name * 200)
     for name in ("Emma.txt", "The Great Train Robbery.txt", "The Turing Test.txt", "README.md"):
@@ -119,6 +125,8 @@ def kinds():
         "subfolder": (Text("nested"), {}),
         "valid.txt": (Text("beside"), {}),
         "library": (Text("library"), {}),
+        "shared field": (stream("ruled", template="{rule} {text}"), {}),
+        "wider card": (Text("tasks"), {}),
     }
 
 
@@ -151,7 +159,7 @@ def validation_of(data):
 
 
 @pytest.mark.filterwarnings("error:.*new pass")
-@pytest.mark.parametrize("name", list(kinds())[:-6])
+@pytest.mark.parametrize("name", list(kinds())[:-8])
 def test_a_run_goes_on_with_the_same_batches_also_through_a_second_resume(name):
     case, data, again = stored(name), made(name), made(name)
     data.setup("fit")  # as under a Trainer, which opens the data before it loads the checkpoint
@@ -191,6 +199,27 @@ def test_a_folder_that_is_now_refused_goes_on_as_the_error_advises(name, meaning
         made(name).prepare_data()
     (data := made(name, advised(caught.value)[meaning])).load_state_dict(stored(name)["state"])
     assert hashed(take(data, AFTER)) == stored(name)["following"]
+
+
+def test_a_card_that_adds_files_is_passed_over_as_the_error_advises():
+    case, data, advised_data = stored("wider card"), made("wider card"), made("wider card", Text("tasks/**/*"))
+    data.load_state_dict(case["state"])
+    with pytest.raises(ResumeError, match=re.escape("passed over its folder's card, as path='tasks/**/*' still does")):
+        data.setup("fit")
+    advised_data.load_state_dict(case["state"])
+    assert hashed(take(advised_data, AFTER)) == case["following"]
+
+
+def test_a_trainer_resumes_an_old_run_on_data_that_a_new_run_refuses():
+    case = stored("shared field")
+    with pytest.raises(ConfigError, match="Set split_by"):
+        fit(made("shared field"), max_steps=1)
+    (old := made("shared field")).load_state_dict(case["state"])
+    fit(old, save="run.ckpt", max_steps=2)
+    fit(data := made("shared field"), "run.ckpt", max_steps=5)
+    assert hashed(take(data, 3)) == case["following"][5:8]
+    trainer().validate(Recorder(), data := made("shared field"), ckpt_path="run.ckpt", verbose=False)
+    assert validation_of(data) == case["validation"]
 
 
 def test_loaders_that_were_made_before_the_state_was_loaded_follow_it():

@@ -191,6 +191,20 @@ def test_of_a_document_that_is_held_out_in_part_only_that_part_is_masked():
     assert not evaluated(data) & trained(data) and len(trained(data)) > 950
 
 
+def test_a_document_with_and_without_eos_overlaps_only_at_the_edge_of_its_tail():
+    path = write("a.txt", "".join(f"<{n}>" for n in range(1000)))
+    data = made({"a": Text(path), "b": Text(path, append_eos=False)}, stride=100)
+    assert not evaluated(data) & trained(data) and len(trained(data)) > 950
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_saved_data_set_and_its_own_file_cannot_be_matched_by_record_and_are_refused(stream):
+    datasets.Dataset.from_list(list(map(record, range(300)))).save_to_disk("saved")
+    with pytest.raises(ConfigError, match="Evaluation would see training data"):
+        trained(made({"qa": QA(dataset="saved"), "text": Text("saved", stream=stream)}))
+    assert_kept_apart(made({"qa": QA("saved"), "text": Text("saved", stream=stream)}), 300)
+
+
 def test_a_file_that_two_sources_divide_differently_is_all_overlap():
     write("a.txt", "\n".join(record(n)["text"] for n in range(300)))
     with pytest.raises(ConfigError, match='in source "lines", .*a.txt is val data, but in source "whole"'):

@@ -105,6 +105,20 @@ def test_a_tiny_fraction_holds_out_one_document_which_does_not_train():
         made("a.jsonl", filters=[["n", "<", 0]])
 
 
+def test_the_nearest_document_is_found_without_tokenizing_all():
+    saved("a.jsonl", 0, 1000)
+    (member,) = made("a.jsonl", 1e-9).feed.data.members.values()
+    assert member.splits["val"].rows.count == 1 and member.splits["val"].collection.documents < 200
+
+
+@pytest.mark.parametrize("val_fraction", [1e-9, 0.6])
+def test_a_longest_field_that_many_rows_share_does_not_send_them_all_to_validation(val_fraction):
+    jsonl("a.jsonl", ({"rule": f"Rule {n % 5}. " * 5, "n": f"<{n:05}>"} for n in range(1000)))
+    with pytest.raises(ConfigError, match=r"a.jsonl, line \d: many documents .* Set split_by"):
+        made("a.jsonl", val_fraction, template="{rule}{n}")
+    assert 60 < len(numbers(made("a.jsonl", template="{rule}{n}", split_by="n").val_dataloader())) < 140
+
+
 def test_remote_places_are_read_side_by_side(web, monkeypatch):
     for number in range(20):
         jsonl(f"data/{number}.jsonl", ({"text": text(20 * number + n)} for n in range(20)))

@@ -1,5 +1,6 @@
 """The class that users see: Lightning's hooks and a few conveniences, over a `Feed`."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -13,7 +14,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lm_datamodule import config
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError, ResumeError
 from lm_datamodule.base.frozen import CANNOT_CHANGE
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.isolation import check_model
@@ -27,6 +28,7 @@ from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.summary import Summary, summarise
 from lm_datamodule.reports.trace import TracedRow, trace_step
 from lm_datamodule.resume.agreement import check_agreement
+from lm_datamodule.resume.state import state_in
 from lm_datamodule.sources.source import Source
 
 _OTHER_LIGHTNING = (
@@ -261,7 +263,7 @@ class LMDataModule(LightningDataModule):
 
     def prepare_data(self, ray_address: str | None = None) -> None:
         """Encode what the cache lacks: here, or on the Ray cluster at `ray_address` ("auto" or host:port)."""
-        self.feed.prepare(ray_address)
+        self._prepare(ray_address)
 
     def setup(
         self,
@@ -277,7 +279,7 @@ class LMDataModule(LightningDataModule):
         takes several batches.
         """
         self._tracker.place(rank, world_size, accumulate)
-        self.feed.prepare()
+        self._prepare()
         if (trainer := self._tracker.running) is not None:
             self._set_up_trainer(trainer, stage)
         if stage == "fit":
@@ -324,6 +326,18 @@ class LMDataModule(LightningDataModule):
             self.feed.evaluate_as(state_dict)
         else:
             self._tracker.load_state(state_dict)
+
+    def _prepare(self, ray_address: str | None = None) -> None:
+        """Data that a new run refuses may suit the conventions of the checkpoint, which Lightning loads only later."""
+        try:
+            self.feed.prepare(ray_address)
+        except ConfigError:
+            trainer = self._tracker.running
+            if trainer is None or self.feed.has_state or (path := internals.checkpoint_ahead(trainer)) is None:
+                raise
+            with contextlib.suppress(ResumeError):
+                self.feed.load_state_dict(state_in(path))
+            self.feed.prepare(ray_address)
 
     def _set_up_trainer(self, trainer: Trainer, stage: str) -> None:
         internals.log_batch_size_as_float(trainer)

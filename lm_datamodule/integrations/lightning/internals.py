@@ -282,3 +282,9 @@ def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:
         source = trainer.fit_loop.epoch_loop.val_loop._data_source
         patches.on_end(trainer, functools.partial(setattr, source, "instance", source.instance))
         source.instance = model
+
+
+def checkpoint_ahead(trainer: Trainer) -> Any:
+    """The `ckpt_path` that the Trainer will load once the DataModule is set up. Only its own call knows it by then."""
+    calls = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+    return next((call["ckpt_path"] for call in calls if call.get("self") is trainer and "ckpt_path" in call), None)
