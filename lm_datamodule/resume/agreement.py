@@ -15,6 +15,8 @@ def check_agreement(
     """`all_gather` takes this rank's numbers and gives every rank's."""
     options, identities = data.options, identify(data)
     evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
+    for identity in identities.values():
+        del identity["weights"]  # they are compared below, under their own name
     held_out = {
         f"{set_name}/{name}": [
             [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]

@@ -1,5 +1,7 @@
 """check_isolation, against what transformers' families really do with packed batches."""
 
+import re
+
 import pytest
 import torch
 import transformers
@@ -58,7 +60,7 @@ def is_accepted(model):
     try:
         check_isolation(model)
     except ConfigError as error:
-        assert type(model).__name__ in str(error) and "pack=False" in str(error)
+        assert type(model).__name__ in str(error) and re.search("pack=False|is not causal", str(error))
         return False
     return True
 

@@ -39,7 +39,7 @@ def test_trace_gives_the_rows_of_a_real_run(backend):
     source = SOURCES.get(backend) or Mix({name: SOURCES[name] for name in ("text", "shards", "qa", "chat")})
 
     def data():
-        return LMDataModule(source, seq_len=48, batch_size=2, tokenizer=SMOL, val_fraction=0.1)
+        return LMDataModule(source, seq_len=48, batch_size=2, tokenizer=SMOL, val_fraction=0.02)
 
     model = fit(live := data(), save="a.ckpt", max_epochs=3, limit_train_batches=5, accumulate_grad_batches=2)
     tracer = data()
