@@ -11,8 +11,8 @@ from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Part
 
 SAMPLE_BYTES, PLACES = 64 << 20, 32
-LEAST_BYTES = 16 << 10
-"""A file counts as at least this large, since opening it takes as long as reading that much."""
+LEAST_BYTES = 64 << 10
+"""A file counts as at least this large, which bounds the files that are opened."""
 _PACKED = 3  # about how many bytes of text a compressed byte holds
 
 
