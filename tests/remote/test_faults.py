@@ -84,6 +84,7 @@ def test_ctrl_c_ends_the_process_during_an_outage(web, source):
     paths = [jsonl(f"{number}.jsonl", [{"text": f"{number}"}]) for number in range(4)]
     web.faults = {f"/{path}": [None] + [503] * 9999 for path in paths[1:]}
     script = "import lm_datamodule.feed as f; from lm_datamodule import Shards, Text\n"
+    script += "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
     script += f"URLS = {[f'{web.url}/{path}' for path in paths]}\nf.Feed({source}).data"
     with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True) as process:
         try:
