@@ -1,6 +1,7 @@
 """Which inputs of two sources are one file, or copies of one file."""
 
 import functools
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -29,7 +30,7 @@ def same_files(inputs: Sequence[Input], others: Sequence[Input]) -> list[int]:
         found = candidates.get(input.size if by_size else fingerprint(input), [])
         copies = (number for number in found if not by_size or _is_copy(input, others[number]))
         loaded = (n for n, other in enumerate(others) if _is_loaded_from(input, other) or _is_loaded_from(other, input))
-        return next(copies, next(loaded, -1) if has_data_sets else -1)
+        return next(itertools.chain(copies, loaded if has_data_sets else ()), -1)
 
     return list(map(first_match, inputs))
 
