@@ -12,7 +12,6 @@ from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -34,9 +33,6 @@ class ChatOptions(ExampleSource):
         super().__post_init__()
         if self.chat_template is not None and "{" not in self.chat_template:
             raise ConfigError("chat_template must be the template's text, not a name or a path.")
-
-    def vocabulary(self, context: OpenContext) -> Vocabulary:
-        return context.tokenizer_vocabulary()
 
     def conventions(self, context: OpenContext) -> Conventions:
         """The date is that of the source's first use with this cache, so that it is not encoded again each day."""

@@ -10,7 +10,6 @@ from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.options import Options
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.single import SingleSource
 from lm_datamodule.sources.source import Source
 from lm_datamodule.sources.tables import TableSource
 
@@ -58,10 +57,10 @@ def _of_a_set(options: Options) -> Options:
     return dataclasses.replace(options, **nothing_held_out, phases=None, allow_overlap=True)
 
 
-def _checked(name: str, given: Source, run: Source, options: Options) -> SingleSource:
+def _checked(name: str, given: Source, run: Source, options: Options) -> Source:
     if not name or name in SPLITS:
         raise ConfigError(f"the name {brief(name)} is empty or that of a split. Choose another.")
-    if not isinstance(given, SingleSource):
+    if given.is_mix:
         raise ConfigError("it is a Mix. Make each of its sources a set.")
     if given.is_streamed:
         raise ConfigError("a stream cannot be evaluated whole. Leave out stream, and name fewer files if need be.")

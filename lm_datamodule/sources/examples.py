@@ -41,14 +41,6 @@ class ExampleSource(TableSource):
     """Put several examples in a row."""
 
     @property
-    def is_padded(self) -> bool:
-        return True
-
-    @property
-    def is_packed(self) -> bool:
-        return self.pack
-
-    @property
     def _needs_tables(self) -> bool:
         return True
 

@@ -29,14 +29,14 @@ from lm_datamodule.reading.split_names import PATH_OPTIONS
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource
-from lm_datamodule.sources.single import SingleSource
+from lm_datamodule.sources.source import Source
 
 # OmegaConf refuses a dataclass that has such a union, and hydra.utils.instantiate passes its arguments through it.
 Paths = Annotated[Any, str | PathLike[str] | Sequence[str | PathLike[str]] | None]
 
 
 @dataclass(frozen=True, repr=False)
-class FileSource(SingleSource):
+class FileSource(Source):
     """The options of every source that reads files."""
 
     path: Paths = None

@@ -16,11 +16,8 @@ from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.phases import WeightPhase, parse_phases
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
-from lm_datamodule.rows.block import Rows
-from lm_datamodule.rows.mixed import Mixed
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.single import SingleSource
 from lm_datamodule.sources.source import PositionAt, Source
 from lm_datamodule.sources.vocabulary import Vocabulary
 
@@ -83,32 +80,12 @@ class Mix(Source):
                 raise ConfigError(f"{problem}, so max_passes cannot apply to it. Name only the other sources there.")
 
     @property
-    def members(self) -> Mapping[str, SingleSource]:
+    def members(self) -> Mapping[str, Source]:
         return self.sources
-
-    @property
-    def is_padded(self) -> bool:
-        return any(member.is_padded for member in self.members.values())
-
-    @property
-    def is_packed(self) -> bool:
-        return any(member.is_packed for member in self.members.values())
-
-    @property
-    def is_paired(self) -> bool:
-        return any(member.is_paired for member in self.members.values())
-
-    @property
-    def is_streamed(self) -> bool:
-        return any(member.is_streamed for member in self.members.values())
 
     @property
     def has_caps(self) -> bool:
         return bool(self._max_passes)
-
-    @property
-    def names_in_batches(self) -> list[str]:
-        return list(self.members)
 
     def may_validate(self, val_fraction: float) -> bool:
         return any(member.may_validate(val_fraction) for member in self.members.values())
@@ -139,12 +116,6 @@ class Mix(Source):
         options = {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(Mix)}
         return options | {"sources": dict(members)}
 
-    def stored_name(self, name: str) -> str:
-        return name
-
-    def about(self, name: str, statement: str) -> str:
-        return f'in source "{name}", {statement}'
-
     def members_with_weight(self, start: float, stop: float) -> list[str]:
         plan = {0.0: self.weights or dict.fromkeys(self.members, 1)}
         plan |= {phase.after_tokens: phase.weights for phase in self._phases}
@@ -157,10 +128,7 @@ class Mix(Source):
         return [*first, *([phase.after_tokens, phase.weights[name]] for phase in self._phases)]
 
     def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
-        return self.epoch_rows or sum(sizes.values())
-
-    def joined_rows(self, rows: Sequence[Rows | None]) -> Rows:
-        return Mixed(rows)
+        return self.epoch_rows or super().rows_per_epoch(sizes)
 
     def schedule(
         self,

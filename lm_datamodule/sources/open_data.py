@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from lm_datamodule.base.errors import ConfigError, brief, suggest
@@ -15,6 +15,7 @@ from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
 from lm_datamodule.rows.grouped import divided
 from lm_datamodule.rows.masked import MaskedRows
+from lm_datamodule.rows.mixed import Mixed
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
 from lm_datamodule.sources.eval_sets import naming, set_contexts
@@ -22,7 +23,7 @@ from lm_datamodule.sources.held_out import HeldOut
 from lm_datamodule.sources.leaks import refuse_leaks, warn_of_unequal_splits
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.overlap import MOST_MASKED, Overlap, masks_in_words, warn_of_masks
-from lm_datamodule.sources.single import SingleSource
+from lm_datamodule.sources.source import Source
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -30,7 +31,7 @@ class _Evaluated(NamedTuple):
     """A split that is evaluated. See `HeldOut` for the fields."""
 
     opened: OpenSplit
-    source: SingleSource
+    source: Source
     description: str
     member: str | None
     is_share: bool
@@ -164,12 +165,12 @@ class OpenData:
     def divided_rows(self, parts: int) -> Rows:
         """The training rows, each as so many shorter ones. Only windows can be divided: other members have none."""
         trains = [member.train.rows for member in self.members.values()]
-        return self.source.joined_rows([divided(own, parts) for own in trains])
+        return self._joined([divided(rows, parts) for rows in trains])
 
     def divided_sizes(self, parts: int) -> dict[str, int]:
         """How many of `divided_rows` each member has."""
         rows = {name: divided(member.train.rows, parts) for name, member in self.members.items()}
-        return {name: 0 if own is None else own.count for name, own in rows.items()}
+        return {name: 0 if found is None else found.count for name, found in rows.items()}
 
     def has(self, split: Split) -> bool:
         return any(split in member.splits for member in self.members.values())
@@ -180,8 +181,12 @@ class OpenData:
         return [opened for opened in found if opened is not None and opened.rows.count]
 
     def rows(self, split: Split) -> Rows:
-        members = self.members.values()
-        return self.source.joined_rows([own.splits[split].rows if split in own.splits else None for own in members])
+        found = (member.splits.get(split) for member in self.members.values())
+        return self._joined([None if opened is None else opened.rows for opened in found])
+
+    def _joined(self, rows: Sequence[Rows | None]) -> Rows:
+        """Number the members' rows one member after the other. A member that has none is None."""
+        return Mixed(rows) if self.source.is_mix or rows[0] is None else rows[0]
 
     def shuffles(self, order_names: Mapping[str, str] | None = None) -> dict[str, Shuffle]:
         """Each member's order. Its key is hashed from its stored name, or from what `order_names` has for that."""

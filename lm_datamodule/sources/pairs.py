@@ -16,6 +16,7 @@ class Pairs(ChatOptions):
     """Each row has a chosen and a rejected reply to one prompt. A pair is kept, cut or dropped as one."""
 
     has_default_tokenizer = True
+    sides = 2
 
     backend: Literal["pairs"] = "pairs"
     prompt: str | None = "prompt"
@@ -23,10 +24,6 @@ class Pairs(ChatOptions):
     chosen: str = "chosen"
     rejected: str = "rejected"
     overlong: Overlong = "cut"
-
-    @property
-    def is_paired(self) -> bool:
-        return True
 
     def open(self, context: OpenContext) -> OpenSource:
         tokenizer = context.tokenizer

@@ -67,10 +67,6 @@ class Shards(FileSource):
                 f"eos_id or bos_id is {delimiter}, outside vocab_size={self.vocab_size}. Fix one of them."
             )
 
-    @property
-    def is_packed(self) -> bool:
-        return self.pack
-
     def vocabulary(self, context: OpenContext) -> Vocabulary:
         known = context.vocabulary_of_ids(self.vocab_size)
         eos_id = known.eos_id if self.eos_id is None else self.eos_id

@@ -1,38 +1,150 @@
-"""The interface of every source. All that differs between a single source and a Mix lies behind it."""
+"""What every source has. A single source is a mix of one member: itself."""
 
 import dataclasses
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked, plain
 from lm_datamodule.options import Options
-from lm_datamodule.order.schedule import Change, Schedule
+from lm_datamodule.order.mix_schedule import MixSchedule
+from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
 from lm_datamodule.order.shuffle import Shuffle
-from lm_datamodule.rows.block import Rows
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.conventions import Conventions
+from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
-if TYPE_CHECKING:
-    from lm_datamodule.sources.single import SingleSource
-
 PositionAt = Callable[[int, bool], int]
-"""The rows that a run will have consumed after so many tokens. See `Plan.position_at`."""
+"""Gives the rows that a run will have consumed after so many tokens. See `Plan.position_at`."""
 
 
-class Source(Checked, ABC):
-    """What the data is: a frozen dataclass of options. Its members are the single sources that it consists of."""
+class Source(Checked):
+    """What the data is: a frozen dataclass of options. A kind of source must define `open`, and nothing else."""
 
     backend: str
     """What a mapping calls this kind of source."""
-    is_mix: ClassVar[bool]
+
+    # A kind of source may make options of these two.
+    pack = False
+    stream = False
+
+    is_mix: ClassVar[bool] = False
+    has_default_tokenizer: ClassVar[bool] = False
+    """It encodes text, with GPT-2's tokenizer unless another is named."""
+    is_encoded_already: ClassVar[bool] = False
+    has_split_keys: ClassVar[bool] = False
+    """Its documents can be recognised in other sources. Without that, only whole files can."""
+    has_prompts: ClassVar[bool] = False
+    has_loss_masks: ClassVar[bool] = False
+    """Its documents are examples, in which only some tokens have loss."""
+    sides: ClassVar[int] = 1
+    """How many examples each record gives that are kept, dropped and counted as one."""
+
+    # What a kind of source defines
+
+    def open(self, context: OpenContext) -> OpenSource:
+        """Find the files, encode what the cache lacks, and cut the splits into rows."""
+        raise NotImplementedError
+
+    def vocabulary(self, context: OpenContext) -> Vocabulary:
+        return context.tokenizer_vocabulary()
+
+    def conventions(self, context: OpenContext) -> Conventions:
+        """Return the conventions that a new run gives this source."""
+        return Conventions()
+
+    def identity(self) -> dict[str, Any]:
+        """Return what checkpoints know this source by, beyond what `open` gives."""
+        return {"backend": self.backend}
+
+    def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
+        """With `has_prompts`: return the ids to generate an answer from."""
+        raise NotImplementedError
+
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
+        """With `has_prompts`: yield those ids for each example of a split, and its answer."""
+        raise NotImplementedError
+
+    def delimiter(self, context: OpenContext) -> dict[str, int | None]:
+        """Return the option of Shards that would find the documents in this source's tokens, if one would."""
+        return {}
+
+    def may_validate(self, val_fraction: float) -> bool:
+        """False if it is certain, without opening anything, that there is no validation split."""
+        return True
+
+    def why_a_tokenizer_is_needed(self, options: Options) -> str | None:
+        """Return the reason why the default tokenizer will not do, if there is one."""
+        is_guess = self.has_default_tokenizer and options.batch_format == "hf"
+        return 'batch_format="hf": it must be the model\'s own' if is_guess else None
+
+    def as_hparams(self) -> dict[str, Any]:
+        """`as_mapping`, as a checkpoint may hold it: no credentials, and a marker in place of each object."""
+        return self.as_mapping()
+
+    # What follows from the members
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a row can hold several documents, each of them whole."""
+        return any(member.pack for member in self.members.values())
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether rows can end in padding."""
+        return any(member.pack or member.has_loss_masks for member in self.members.values())
+
+    @property
+    def is_paired(self) -> bool:
+        return self.examples_per_term > 1
+
+    @property
+    def examples_per_term(self) -> int:
+        """How many examples make one term of the loss. All members of a Mix agree on it."""
+        return max(member.sides for member in self.members.values())
+
+    @property
+    def lines_per_row(self) -> int:
+        """How many lines of a batch one row fills."""
+        return 1 if self.is_packed else self.examples_per_term
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether some member is encoded just ahead of training."""
+        return any(member.stream for member in self.members.values())
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether the order goes on through the ends of epochs."""
+        return self.is_mix or self.is_streamed
+
+    @property
+    def names_in_batches(self) -> list[str]:
+        """The names that a batch's `source_ids` index. A single source's batches have none."""
+        return list(self.members) if self.is_mix else []
+
+    def keeps_documents_apart(self, options: Options) -> bool:
+        """Whether batches say where each document starts."""
+        return options.isolate_documents or self.is_packed
+
+    def trains_on(self, name: str) -> bool:
+        """Whether training ever reads that member."""
+        return name in self.members_with_weight(0, math.inf)
+
+    def stored_name(self, name: str) -> str:
+        """Return what checkpoints call a member. The key of its order is hashed from this too."""
+        return name if self.is_mix else ""
+
+    def about(self, name: str, statement: str) -> str:
+        """Return a statement about a member, with the member's name if it has one of its own."""
+        return f'in source "{name}", {statement}' if self.is_mix else statement
 
     def as_mapping(self) -> dict[str, Any]:
-        """Its options, and what it takes to make the same class of them again."""
-        kind = type(self)
-        options = {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+        """Return the options, and what it takes to make the same class of them again."""
+        kind: Any = type(self)
+        options = {field.name: plain(getattr(self, field.name)) for field in dataclasses.fields(kind)}
         is_ours = kind.__module__.startswith(f"{__package__}.")
         return options if is_ours else {"_target_": f"{kind.__module__}.{kind.__qualname__}", **options}
 
@@ -48,15 +160,16 @@ class Source(Checked, ABC):
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
         for name, member in self.members.items():
-            if member.is_streamed and options.test_fraction and getattr(member, "test_path", None) is None:
+            if member.stream and options.test_fraction and getattr(member, "test_path", None) is None:
                 problem = self.about(name, "test_fraction needs the size of the data, which a stream does not know")
                 raise ConfigError(f"{problem}. Give it a test_path.")
+        self._check_phases(options)
+
+    def _check_phases(self, options: Options) -> None:
         shapes = options.shapes
-        for shape, stop in zip(shapes, [*(own.after_tokens for own in shapes[1:]), math.inf]):
-            padded = [
-                name for name in self.members_with_weight(shape.after_tokens, stop) if self.members[name].is_padded
-            ]
-            if shape.parts > 1 and padded:
+        for shape, stop in zip(shapes, [*(later.after_tokens for later in shapes[1:]), math.inf]):
+            names = self.members_with_weight(shape.after_tokens, stop)
+            if shape.parts > 1 and (padded := [name for name in names if self.members[name].is_padded]):
                 problem = self.about(padded[0], "rows are padded or packed, and cannot be divided")
                 raise ConfigError(
                     f"The phase after {shape.after_tokens:,} tokens has seq_len={options.seq_len // shape.parts}, "
@@ -64,102 +177,33 @@ class Source(Checked, ABC):
                     + (", or give the source the weight 0 while it lasts." if self.is_mix else ".")
                 )
 
-    def keeps_documents_apart(self, options: Options) -> bool:
-        """Whether batches say where each document starts."""
-        return options.isolate_documents or self.is_packed
-
-    def trains_on(self, name: str) -> bool:
-        """Whether training ever reads that member."""
-        return name in self.members_with_weight(0, math.inf)
-
-    def planned_weights(self, name: str) -> list[list[float]]:
-        """A member's weights as the config gives them, each after the tokens from which it holds."""
-        return []
+    # What a Mix defines
 
     @property
-    def is_streamed(self) -> bool:
-        """Whether some member is encoded just ahead of training."""
-        return False
-
-    @property
-    def is_endless(self) -> bool:
-        """Whether its order goes on through the ends of epochs."""
-        return self.is_mix or self.is_streamed
+    def members(self) -> Mapping[str, "Source"]:
+        """The single sources, by the names that users see. A single source is named after its backend."""
+        return {self.backend: self}
 
     @property
     def has_caps(self) -> bool:
         """Whether some member may only be passed over so often."""
         return False
 
-    @property
-    def lines_per_row(self) -> int:
-        """The lines of a batch that one row fills."""
-        return 2 if self.is_paired and not self.is_packed else 1
-
-    @property
-    @abstractmethod
-    def members(self) -> Mapping[str, "SingleSource"]:
-        """By the names that users see. A single source is its own only member, named after its backend."""
-
-    @property
-    @abstractmethod
-    def is_padded(self) -> bool:
-        """Whether rows can end in padding."""
-
-    @property
-    @abstractmethod
-    def is_packed(self) -> bool:
-        """Whether a row can hold several examples."""
-
-    @property
-    @abstractmethod
-    def is_paired(self) -> bool:
-        """Whether its examples are the two sides of preference pairs."""
-
-    @property
-    @abstractmethod
-    def names_in_batches(self) -> list[str]:
-        """What a batch's `source_ids` index. Empty if batches have none."""
-
-    @abstractmethod
-    def may_validate(self, val_fraction: float) -> bool:
-        """False if it is certain, without opening anything, that there is no validation split."""
-
-    @abstractmethod
-    def why_a_tokenizer_is_needed(self, options: Options) -> str | None:
-        """The reason why the default tokenizer will not do, if there is one."""
-
-    @abstractmethod
-    def vocabulary(self, context: OpenContext) -> Vocabulary: ...
-
-    @abstractmethod
-    def as_hparams(self) -> dict[str, Any]:
-        """`as_mapping`, as a checkpoint may hold it: no credentials, and a marker in place of each object."""
-
-    @abstractmethod
     def with_members(self, members: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
-        """The mapping of a source like this one, in which other mappings stand for its members."""
+        """Return the mapping of a source like this one, in which other mappings stand for its members."""
+        return members[self.backend]
 
-    @abstractmethod
-    def stored_name(self, name: str) -> str:
-        """What checkpoints call a member. The key of its order is hashed from this too."""
-
-    @abstractmethod
-    def about(self, name: str, statement: str) -> str:
-        """A statement about a member, with its name if it has one of its own."""
-
-    @abstractmethod
     def members_with_weight(self, start: float, stop: float) -> list[str]:
-        """Those that training reads at some point between these numbers of tokens."""
+        """Return the members that training reads at some point between these numbers of tokens."""
+        return [self.backend]
 
-    @abstractmethod
-    def rows_per_epoch(self, sizes: Mapping[str, int]) -> int: ...
+    def planned_weights(self, name: str) -> list[list[float]]:
+        """Return a member's weights as the config gives them, each after the tokens from which it holds."""
+        return []
 
-    @abstractmethod
-    def joined_rows(self, rows: Sequence[Rows | None]) -> Rows:
-        """The members' rows of one split, numbered one member after the other. One that lacks the split is None."""
+    def rows_per_epoch(self, sizes: Mapping[str, int]) -> int:
+        return sum(sizes.values())
 
-    @abstractmethod
     def schedule(
         self,
         shuffles: Mapping[str, Shuffle],
@@ -168,7 +212,10 @@ class Source(Checked, ABC):
         past: Sequence[Change],
         restarted: Sequence[str],
     ) -> Schedule:
-        """The order of a run that has consumed `position` rows.
+        """Return the order of a run that has consumed `position` rows.
 
         `past` has a Mix's earlier weights. Members in `restarted` begin again at their first row.
         """
+        if self.is_endless:
+            return MixSchedule(shuffles, {0: {self.backend: 1}}, {}, past, position, restarted)
+        return EpochSchedule(self.backend, shuffles[self.backend])

@@ -22,7 +22,6 @@ from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.streamed import open_stream
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
-from lm_datamodule.sources.vocabulary import Vocabulary
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
 _FEW_DOCUMENTS, _GROUP_PIECES = 100, 8
@@ -61,17 +60,6 @@ class Text(TableSource):
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | self._changed("template", "document")
-
-    @property
-    def is_packed(self) -> bool:
-        return self.pack
-
-    @property
-    def is_streamed(self) -> bool:
-        return self.stream
-
-    def vocabulary(self, context: OpenContext) -> Vocabulary:
-        return context.tokenizer_vocabulary()
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
         return {"eos_id": context.tokenizer.eos_id} if self.append_eos else {}
