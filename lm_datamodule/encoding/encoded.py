@@ -18,7 +18,7 @@ from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
 from lm_datamodule.encoding.findings import Findings, lines_before
-from lm_datamodule.encoding.jobs import Runner, encode_missing
+from lm_datamodule.encoding.jobs import Runner, get_or_build_entries
 from lm_datamodule.encoding.keys import KEY_ARRAYS
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
@@ -52,7 +52,7 @@ class Encoded:
     def of(cls, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> Self:
         """Of whole inputs. It encodes what the cache lacks."""
         jobs = jobs_of(inputs)
-        encoded = cls(jobs, encode_missing(jobs, encoder, cache, runner), encoder, cache)
+        encoded = cls(jobs, get_or_build_entries(jobs, encoder, cache, runner), encoder, cache)
         encoded.findings.refuse_mostly_bad(len(encoded.contents) + len(encoded.findings.bad_files), encoded.documents)
         return encoded
 

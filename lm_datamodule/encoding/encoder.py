@@ -5,13 +5,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import Checksum
-from lm_datamodule.cache.entry import Arrays, Entry, Writer
+from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.reading.inputs import Part
 
 CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
-_PER_SPAN = ("span_starts", "span_stops", "span_ends", "span_is_empty")  # the others are per document
 
 
 class Encoder(Protocol):
@@ -50,16 +49,15 @@ class DocumentWriter:
 
     def __init__(self, writer: Writer, checks: bool) -> None:
         self.writer, self._size = writer, 0
-        self.first_origin = 0
         self.checksums = dict.fromkeys(CHECKED_ARRAYS if checks else (), Checksum())
 
     def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
-        """`starts` count from the first of `tokens`, and `origins` from `first_origin` in the job."""
+        """`starts` count from the first of `tokens`. `origins` are the places of the documents' parts in the job."""
         self.writer.append(
             tokens=tokens,
             starts=starts + self._size,
             lines=np.asarray(lines, np.int64),
-            origins=np.broadcast_to(np.asarray(origins, np.uint16) + self.first_origin, len(starts)),
+            origins=np.broadcast_to(np.asarray(origins, np.uint16), len(starts)),
             **more,
         )
         self._size += len(tokens)
@@ -93,14 +91,3 @@ class DocumentWriter:
             span_is_empty=np.asarray(are_empty, bool),
             **({} if opens_row is None else {"opens_row": np.asarray(opens_row, bool)}),
         )
-
-    def copy(self, entry: Entry, origin: int) -> None:
-        """Add the documents that one input has in another entry."""
-        arrays = {name: entry[name] for name in entry}
-        low, high = arrays.pop("origins").searchsorted([origin, origin + 1]) if arrays else (0, 0)
-        if low < high:
-            tokens, starts = arrays.pop("tokens"), arrays.pop("starts")
-            own = tokens[starts[low] : starts[high] if high < len(starts) else len(tokens)]
-            spans = slice(*edges_of(arrays["span_counts"])[[low, high]]) if "span_counts" in arrays else slice(0)
-            rest = {name: array[spans if name in _PER_SPAN else slice(low, high)] for name, array in arrays.items()}
-            self.add(own, starts[low:high] - starts[low], origins=0, **rest)

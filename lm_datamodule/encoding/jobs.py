@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
@@ -18,9 +17,6 @@ from lm_datamodule.reading.tally import Tally
 T = TypeVar("T")
 R = TypeVar("R")
 
-_Found = tuple[Entry, int] | None
-"""A bundle that already holds a part's tokens, and the part's place in it."""
-
 
 class Runner(Protocol):
     """The built-in `map`, or one that runs the calls elsewhere."""
@@ -28,22 +24,16 @@ class Runner(Protocol):
     def __call__(self, function: Callable[[T], R], items: Sequence[T], /) -> Iterator[R]: ...
 
 
-def encode_missing(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
-    options = encoder.options
+def get_or_build_entries(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
     keys = [job_key(job, encoder, cache) for job in jobs]
     entries = {key: cache.find(key) for key in keys}
-    missing = {key: job for key, job in zip(keys, jobs) if entries[key] is None}
-    if missing:
-        bundles = [entry for key in cache.memo.get(cache.key("bundles", options)) or [] if (entry := cache.find(key))]
-        bundled = {part: (entry, i) for entry in bundles for i, part in enumerate(entry.manifest["parts"])}
-        if added := [key for key, job in missing.items() if len(job) > 1]:
-            cache.memo.put(cache.key("bundles", options), [entry.path.stem for entry in bundles] + added)
-        work = [(key, job, [bundled.get(_part_key(part)) for part in job]) for key, job in missing.items()]
+    if missing := {key: job for key, job in zip(keys, jobs) if entries[key] is None}:
         sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
+        built = runner(functools.partial(_build_on_worker, encoder, cache), list(missing.values()))
         with progress_bar(sum(sizes)) as bar:
-            for key, size, _ in zip(missing, sizes, runner(functools.partial(_build, encoder, cache), work)):
+            for key, size, built_key in zip(missing, sizes, built):
                 bar.update(size)
-                entries[key] = cache.find(key)
+                entries[key] = cache.find(built_key)
     found = [entry for key in keys if (entry := entries[key]) is not None]
     if len(found) < len(keys):
         raise DataError(f"What was encoded is not in {cache.root}. With Ray, cache_dir must be shared by all nodes.")
@@ -67,42 +57,36 @@ def job_key(job: Sequence[Part], encoder: Encoder, cache: Cache) -> str:
 
 
 def encode_job(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
-    """The entry of one job, which is made unless the cache has it."""
-    return _built(encoder, cache, job_key(job, encoder, cache), job, [None] * len(job))
-
-
-def _build(encoder: Encoder, cache: Cache, work: tuple[str, list[Part], list[_Found]]) -> None:
-    _built(encoder, cache, *work)
-
-
-def _built(encoder: Encoder, cache: Cache, key: str, job: list[Part], found: list[_Found]) -> Entry:
-    def write(writer: Writer) -> dict[str, Any]:
-        # Without a tokenizer, the files' hashes already say what the tokens are.
-        out = DocumentWriter(writer, checks="tokenizer" in encoder.options)
-        for is_new, run in itertools.groupby(zip(job, found), lambda pair: pair[1] is None):
-            parts, places = zip(*run)
-            if is_new:
-                _encode(encoder, parts, out)
-                out.first_origin += len(parts)
-                continue
-            for part, (entry, origin) in zip(parts, filter(None, places)):
-                out.copy(entry, origin)
-                out.first_origin += 1
-                part.tally = Tally.from_stored(entry.manifest["tallies"].get(str(origin), {}))
-        about: dict[str, Any] = {"inputs": [part.input.name for part in job], "parts": list(map(_part_key, job))}
-        about["tallies"] = {str(origin): own for origin, part in enumerate(job) if (own := part.tally.stored())}
-        about["checksums"] = {name: list(checksum) for name, checksum in out.checksums.items()}
-        about |= {"start": job[0].start, "covered": sum(part.covered_bytes for part in job)}
-        return encoder.options | about | {"part": [job[0].index + 1, job[0].count], "lines": job[0].lines}
-
+    """Return the entry of one job, which is built unless the cache has it."""
     while True:
         try:
-            return cache.build(key, write)
+            return cache.build(job_key(job, encoder, cache), functools.partial(_write_entry, job, encoder))
         except StartAgain:
             job = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in job]
 
 
-def _encode(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:
+def _build_on_worker(encoder: Encoder, cache: Cache, job: list[Part]) -> str:
+    """Return the entry's key, since an entry cannot travel between nodes."""
+    return encode_job(job, encoder, cache).path.stem
+
+
+def _write_entry(job: list[Part], encoder: Encoder, writer: Writer) -> dict[str, Any]:
+    """Return what the entry's manifest says of it."""
+    # Without a tokenizer, the files' hashes already say what the tokens are.
+    out = DocumentWriter(writer, checks="tokenizer" in encoder.options)
+    _run_encoder(encoder, job, out)
+    return encoder.options | {
+        "inputs": [part.input.name for part in job],
+        "tallies": {str(origin): stored for origin, part in enumerate(job) if (stored := part.tally.stored())},
+        "checksums": {name: list(checksum) for name, checksum in out.checksums.items()},
+        "start": job[0].start,
+        "covered": sum(part.covered_bytes for part in job),
+        "part": [job[0].index + 1, job[0].count],
+        "lines": job[0].lines,
+    }
+
+
+def _run_encoder(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:
     def check() -> None:
         for part in parts:
             part.input.check_unchanged()
