@@ -7,14 +7,14 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from lm_datamodule.base.errors import ConfigError, quoted_option, suggest
 from lm_datamodule.base.frozen import frozen
 from lm_datamodule.base.urls import redact
 
-_MARKER = "<object: pass it again>"
+OBJECT_MARKER = "<object: pass it again>"
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -47,11 +47,11 @@ def plain(value: Any) -> Any:
 def storable(value: Any) -> Any:
     """A marker in place of an object, such as a tokenizer or a data set. A checkpoint holds only plain values."""
     value = plain(value)
-    return value if value is None or type(value) in (bool, int, float, str, list, dict) else _MARKER
+    return value if value is None or type(value) in (bool, int, float, str, list, dict) else OBJECT_MARKER
 
 
 def refuse_marker(value: Any, subject: str, argument: str) -> None:
-    if isinstance(value, str) and value == _MARKER:
+    if isinstance(value, str) and value == OBJECT_MARKER:
         raise ConfigError(f"{subject} was an object, which checkpoints do not hold. Pass {argument}= again.")
 
 
@@ -117,7 +117,13 @@ def _mismatch(name: str, value: Any, annotation: Any) -> str:
     if choices:
         or_a_list = " Or give a list." if any(typing.get_origin(m) is Sequence for m in members) else ""
         return f"{name} cannot be {quoted_option(value)}. {suggest(value, choices)}{or_a_list}"
-    words = {**_WORDS, Sequence: "a list", Mapping: "a mapping", os.PathLike: "a path"}
+    words: dict[Any, str] = {
+        **_WORDS,
+        Sequence: "a list",
+        Mapping: "a mapping",
+        os.PathLike: "a path",
+        Callable: "a function",
+    }
     wanted = " or ".join(words.get(typing.get_origin(m) or m, "a source") for m in members)
     if name == "storage_options":  # the value may be a secret
         return f"{name} must be {wanted}."

@@ -15,11 +15,12 @@ from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
-from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.columns import Columns, SplitKey, Table
 from lm_datamodule.reading.file_input import FileInput, after_line_end
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import END_OF_TEXT
+from lm_datamodule.reading.text_rows import after_marker
 
 _MARKER = END_OF_TEXT.encode()
 _BATCH_CHARS = 2 << 20
@@ -50,6 +51,7 @@ class _Texts:
     eos: list[bool] = field(default_factory=list)
     record_ids: list[int] = field(default_factory=list)
     split_by: list[str] = field(default_factory=list)
+    split_keys: list[SplitKey | None] = field(default_factory=list)
     fields: list[list[str]] = field(default_factory=list)
     """A list for each field of the template, if there is one. `unmarked` is then filled too."""
     unmarked: list[str] = field(default_factory=list)
@@ -66,8 +68,9 @@ class _Texts:
         self.origins += [origin] * len(texts)
         self.eos += [read.eos] * len(texts)
         self.record_ids += [0] if table is None else table.record_ids
-        if table is not None and table.split_by is not None:
-            self.split_by += table.split_by
+        if table is not None:
+            self.split_by += table.split_by or []
+            self.split_keys += table.split_keys or []
         if self.fields:  # a plain text beside the tables stands in the first field
             values = [texts] if table is None else table.values
             for number, column in enumerate(self.fields):
@@ -77,7 +80,8 @@ class _Texts:
 
     def keys(self) -> dict[str, Array]:
         fields, flags = self.fields or [self.texts], SHORT_KEY | SHORT_TEXT
-        return key_arrays(fields, [], self.record_ids, self.split_by or None, self.unmarked or None, flags)
+        records = Table(self.lines, [], self.record_ids, self.split_by or None, self.split_keys or None)
+        return key_arrays(fields, [], records, self.unmarked or None, flags)
 
 
 @dataclass(frozen=True)
@@ -152,13 +156,13 @@ class DocumentEncoder(TextEncoder):
         return self._read_rows(part)
 
     def _read_rows(self, part: Part) -> Iterator[_Read]:
-        is_plain = isinstance(part.input, FileInput) and part.input.format == "text"
+        is_plain = isinstance(part.input, FileInput) and part.input.format == "text" and part.input.path is None
         template = None if self.template is None or is_plain else Template.parse(self.template)
         marked = template and template.with_literals(self.tokenizer.mark)
         spellings = self.tokenizer.spellings(self.allowed)
         for table in part.tables(Columns(["text"]) if is_plain else self.columns):
             if self.hashes_below is not None:
-                keys = key_arrays(table.values, [], table.record_ids, table.split_by)
+                keys = key_arrays(table.values, [], table)
                 is_kept = keys.get("split_by", keys["hashes"]) < np.uint64(self.hashes_below)
                 part.tally.counts["not sampled"] += int((~is_kept).sum())
                 table = table.take(np.flatnonzero(is_kept).tolist())
@@ -223,4 +227,4 @@ class DocumentEncoder(TextEncoder):
 
 
 def _after_marker_or_line(data: bytes) -> int | None:
-    return data.find(_MARKER) + len(_MARKER) if _MARKER in data else after_line_end(data)
+    return after_marker(data) or after_line_end(data)

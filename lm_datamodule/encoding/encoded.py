@@ -157,6 +157,8 @@ class Encoded:
         place, input = self.place(document), self._origin(document)[2].input
         if self._line_ends is None or place.line is None or not isinstance(input, FileInput) or input.format != "text":
             return place
+        if input.path is not None:  # a template or a transform may have changed its line ends
+            return place
         start, line = int(self.index["starts"][document]), place.line
         job = int(self._token_edges.searchsorted(token, "right")) - 1
         if self._token_edges[job] > start:  # count from the start of the file's part, whose line is known

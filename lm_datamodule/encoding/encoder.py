@@ -8,6 +8,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import Checksum
 from lm_datamodule.cache.entry import Arrays, Writer
+from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import Part
 
 CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
@@ -25,6 +26,15 @@ class Encoder(Protocol):
         """Every id that it gives is below this."""
 
     def encode(self, job: Sequence[Part], out: "DocumentWriter") -> None: ...
+
+
+@runtime_checkable
+class RecordEncoder(Encoder, Protocol):
+    """An encoder that reads the tables of its parts, and so can follow a transform."""
+
+    @property
+    def columns(self) -> Columns:
+        """The columns that it reads of each record."""
 
 
 @runtime_checkable

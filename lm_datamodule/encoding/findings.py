@@ -10,6 +10,8 @@ from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
 
 _COUNTED: dict[Count, tuple[str, str]] = {
     "filtered": ("row", "left out by filters"),
+    "dropped by transform": ("row", "dropped by transform"),
+    "added by transform": ("row", "added by transform"),
     "empty": ("row", "left out as empty"),
     "empty fields": ("row", "with an empty field in the template"),
     "surrogates": ("row", "with half of a surrogate pair, which became U+FFFD"),

@@ -10,9 +10,10 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.retries import Unreachable
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.encoding.encoder import DocumentWriter, Encoder
+from lm_datamodule.encoding.encoder import DocumentWriter, Encoder, RecordEncoder
 from lm_datamodule.reading.inputs import Part, StartAgain
 from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.transform import transformed_ahead
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -60,9 +61,28 @@ def encode_job(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
     """Return the entry of one job, which is built unless the cache has it."""
     while True:
         try:
-            return cache.build(job_key(job, encoder, cache), functools.partial(_write_entry, job, encoder))
+            return _get_or_build(job, encoder, cache)
         except StartAgain:
             job = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in job]
+
+
+def _get_or_build(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
+    key, transform = job_key(job, encoder, cache), job[0].input.rules.transform
+    write = functools.partial(_write_entry, job, encoder)
+    if transform is None:
+        return cache.build(key, write)
+    assert isinstance(encoder, RecordEncoder)
+    # The transform ends before the encoder begins, so that it forks while no thread of the encoder's is at work.
+    transformed = functools.partial(transformed_ahead, job, encoder.columns)
+    if transform.version is None:
+        with transformed() as outputs:
+            return cache.build(cache.key(key, outputs), write)
+
+    def transform_and_write(writer: Writer) -> dict[str, Any]:
+        with transformed():
+            return write(writer)
+
+    return cache.build(key, transform_and_write)
 
 
 def _build_on_worker(encoder: Encoder, cache: Cache, job: list[Part]) -> str:
@@ -72,8 +92,8 @@ def _build_on_worker(encoder: Encoder, cache: Cache, job: list[Part]) -> str:
 
 def _write_entry(job: list[Part], encoder: Encoder, writer: Writer) -> dict[str, Any]:
     """Return what the entry's manifest says of it."""
-    # Without a tokenizer, the files' hashes already say what the tokens are.
-    out = DocumentWriter(writer, checks="tokenizer" in encoder.options)
+    # Without a tokenizer or a transform, the files' hashes already say what the tokens are.
+    out = DocumentWriter(writer, checks="tokenizer" in encoder.options or job[0].input.rules.transform is not None)
     _run_encoder(encoder, job, out)
     return encoder.options | {
         "inputs": [part.input.name for part in job],

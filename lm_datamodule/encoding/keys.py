@@ -17,6 +17,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.hashing import HASHED_CHARS, SPREAD, byte_hashes, text_hashes
+from lm_datamodule.reading.columns import Table
 
 KEY_ARRAYS = ("key_flags", "contents", "record_ids", "split_by", "rendered")
 """Those that most runs never read. `hashes` is in the index of a collection."""
@@ -32,8 +33,7 @@ _CONTENT_CHARS = 8 * HASHED_CHARS  # a long plain text is encoded in pieces, and
 def key_arrays(
     key_fields: Sequence[Sequence[str]],
     other_fields: Sequence[Sequence[str]],
-    record_ids: Sequence[int],
-    split_by: Sequence[str] | None,
+    records: Table,
     rendered: Sequence[str] | None = None,
     flags_if_short: int = SHORT_KEY,
 ) -> dict[str, Array]:
@@ -47,20 +47,22 @@ def key_arrays(
     arrays = {"hashes": hashes, "key_flags": (lengths < SHORT_CHARS) * np.uint8(flags_if_short), "contents": contents}
     if rendered is not None:
         arrays["rendered"] = _Hashed.of(rendered).heads
-    return with_record_keys(arrays, record_ids, split_by)
+    return with_record_keys(arrays, records)
 
 
-def with_record_keys(
-    arrays: dict[str, Array], record_ids: Sequence[int], split_by: Sequence[str] | None
-) -> dict[str, Array]:
-    """Add the arrays that are the same for every kind of source."""
-    ids = np.fromiter(record_ids, np.uint64, len(record_ids))
-    arrays = arrays | {"record_ids": np.where(ids == 0, arrays["hashes"], ids)}
-    if split_by is None:
-        return arrays
-    hashes, lengths, _ = _Hashed.of(split_by)
-    flags = arrays["key_flags"] | (lengths < SHORT_CHARS) * np.uint8(SHORT_SPLIT_BY)
-    return arrays | {"split_by": hashes, "key_flags": flags}
+def with_record_keys(arrays: dict[str, Array], records: Table) -> dict[str, Array]:
+    """Add the arrays that come with the records, and so are the same for every kind of source."""
+    hashes, flags = arrays["hashes"], arrays["key_flags"]
+    if records.split_keys is not None:
+        pairs = zip(records.split_keys, hashes.tolist())
+        given = np.array([key or (own_hash, 0) for key, own_hash in pairs], np.uint64).reshape(-1, 2)
+        hashes, flags = given[:, 0], (flags & SHORT_TEXT) | (given[:, 1] < SHORT_CHARS) * np.uint8(SHORT_KEY)
+    ids = np.fromiter(records.record_ids, np.uint64, len(records.record_ids))
+    added = {"hashes": hashes, "record_ids": np.where(ids == 0, hashes, ids)}
+    if records.split_by is not None:
+        added["split_by"], lengths, _ = _Hashed.of(records.split_by)
+        flags = flags | (lengths < SHORT_CHARS) * np.uint8(SHORT_SPLIT_BY)
+    return arrays | added | {"key_flags": flags}
 
 
 def taken(arrays: dict[str, Array], numbers: Array | Sequence[int]) -> dict[str, Array]:

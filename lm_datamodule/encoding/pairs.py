@@ -1,5 +1,7 @@
 """Preference pairs to examples: two documents a row, the chosen side and then the rejected."""
 
+import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -10,14 +12,14 @@ import numpy as np
 
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.pair_rows import TextPair, is_text, is_two_texts, sides_in, texts_in
+from lm_datamodule.encoding.chats.pair_rows import SIDES, TextPair, is_text, is_two_texts, sides_in, texts_in
 from lm_datamodule.encoding.chats.renderer import Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns
+from lm_datamodule.encoding.chats.rows import ChatColumns, Row
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
-from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.text import LineError
 
@@ -37,10 +39,31 @@ class PairEncoder(TextEncoder):
         template = self.templates and self.templates.cache_key
         return self._options("pairs", rows=vars(self.chat_columns), template=template)
 
+    @property
+    def columns(self) -> Columns:
+        return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
+
+    @property
+    def _chats(self) -> ChatEncoder | None:
+        if self.templates is None:
+            return None
+        return ChatEncoder(self.tokenizer, self.allowed, self.chat_columns, self.templates, sides_in)
+
+    def _split_keys(self, table: Table) -> list[str | None]:
+        def split_key(row: Row) -> str | None:
+            if not all(side in row for side in SIDES):
+                return None
+            if chats is not None and not is_two_texts(row):
+                return chats.split_key(row)
+            with contextlib.suppress(BadChat):
+                return _split_key(texts_in(row, self.chat_columns))
+            return None
+
+        chats = self._chats
+        return list(map(split_key, self.chat_columns.rows(table)))
+
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        chats = self.templates and ChatEncoder(
-            self.tokenizer, self.allowed, self.chat_columns, self.templates, sides_in
-        )
+        chats = self._chats
         for rule, run in itertools.groupby(self._runs(job), lambda item: item[0]):
             tables = (item[1] for item in run)
             if rule == "chat" and chats:
@@ -53,7 +76,7 @@ class PairEncoder(TextEncoder):
         """Tables whose rows all follow one rule."""
         usual: _Rule = "chat" if self.templates else "qa"
         for origin, part in enumerate(job):
-            for table in part.tables(self.chat_columns.wanted):
+            for table in part.tables(self.columns):
                 if not any(map(is_text, table.values[0])):  # the chosen sides
                     yield usual, (origin, table)
                     continue
@@ -79,8 +102,6 @@ class PairEncoder(TextEncoder):
             part.tally.counts["unshared"] += sum(
                 len(prompt.split(maxsplit=_PROMPT_WORDS)) < _PROMPT_WORDS for prompt in prompts
             )
-            # The line in which they part is likely the reply's. With no line before it, there is no prompt to go by.
-            prompts = [prompt.rpartition("\n")[0].strip() or chosen for prompt, chosen in zip(prompts, sides[::2])]
         else:
             qa = QAEncoder(
                 self.tokenizer, self.allowed, "prompt", "answer", template=None, sep_token=None, end_token=None
@@ -89,7 +110,7 @@ class PairEncoder(TextEncoder):
             part.tally.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         table, of_pair = table.take(kept), np.arange(len(pairs)).repeat(2)
-        by_pair = key_arrays([prompts], [sides[::2], sides[1::2]], table.record_ids, table.split_by)
+        by_pair = key_arrays([list(map(_split_key, pairs))], [sides[::2], sides[1::2]], table)
         keys = taken(by_pair | {"rendered": by_pair["hashes"]}, of_pair)
         out.add_examples(examples, np.repeat(table.lines, 2), origin, keys, are_empty, [True, False] * len(pairs))
 
@@ -104,3 +125,10 @@ class PairEncoder(TextEncoder):
             firsts.append(differing[0] if len(differing) else -1)
         starts = np.repeat(firsts, 2)
         return EncodedExamples(tokens, edges, (starts >= 0).astype(np.int64), starts[starts >= 0], lengths[starts >= 0])
+
+
+def _split_key(pair: TextPair) -> str:
+    if pair.prompt is not None:
+        return pair.prompt
+    # The line in which two texts part is likely the reply's. With no line before it, there is no prompt to go by.
+    return os.path.commonprefix(pair[1:]).rpartition("\n")[0].strip() or pair.chosen

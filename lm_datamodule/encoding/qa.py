@@ -126,7 +126,7 @@ class QAEncoder(TextEncoder):
 def _keys(table: Table) -> dict[str, Array]:
     *fields, answers = table.values
     rendered = list(map("\0".join, zip(*fields))) if len(fields) > 1 else None
-    return key_arrays(fields, [answers], table.record_ids, table.split_by, rendered)
+    return key_arrays(fields, [answers], table, rendered)
 
 
 def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:

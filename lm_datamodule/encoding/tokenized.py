@@ -1,5 +1,6 @@
 """Rows of ids and masks to examples, with no tokenizer."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,7 +44,20 @@ class TokenizedEncoder:
 
     @property
     def columns(self) -> Columns:
-        return Columns([self.column], optional=_OTHERS, as_text=False)
+        return Columns([self.column], optional=_OTHERS, as_text=False, split_keys=self._split_keys)
+
+    def _split_keys(self, table: Table) -> list[bytes | None]:
+        return [self._split_key(values) for (*values,) in zip(*table.values)]
+
+    def _split_key(self, values: list[Any]) -> bytes | None:
+        """Return the key that `_keys` gives the first example of a record."""
+        with contextlib.suppress(LineError):
+            if values[0] is not None and (row := self._row(values, 0)).lengths:
+                targets = 1 + np.flatnonzero(row.has_loss[1 : row.lengths[0]])
+                return (
+                    row.ids[: targets[0] if len(targets) and targets[0] > 1 else row.lengths[0]].astype("<u4").tobytes()
+                )
+        return None
 
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
@@ -99,7 +113,7 @@ class TokenizedEncoder:
             starts - edges[owners],
             stops - edges[owners],
         )
-        keys = with_record_keys(_keys(ids, examples), table.record_ids, table.split_by)
+        keys = with_record_keys(_keys(ids, examples), table)
         out.add_examples(examples, table.lines, origin, keys, are_empty=[False] * len(starts))
 
 

@@ -44,18 +44,21 @@ class _Batch:
         if (path := path_to(name, self.batch.schema.names)) is None:
             return [ABSENT] * len(self.batch)
         key, *steps = path
-        if not (steps or self.picker.columns.as_text) and _is_numbers(array := self.batch.column(key)):
+        columns = self.picker.columns
+        if not (steps or columns.as_text or columns.reads_all) and _is_numbers(array := self.batch.column(key)):
             return array.to_numpy(zero_copy_only=False).tolist()  # type: ignore[no-any-return]
         values = stored_values(self.batch, key)
-        if decode := decoder_for(
-            self.batch.schema.field(key).type, self.features.get(key), self.picker.columns.as_text
-        ):
+        if decode := decoder_for(self.batch.schema.field(key).type, self.features.get(key), columns.as_text):
             values = list(map(decode, values))
             self.picker.tally.counts["decoded"] += len(values)
         return reach(values, steps)
 
     def keys(self, number: int) -> list[str]:
         return list(self.batch.schema.names)
+
+    def dicts(self) -> list[dict[str, Any]]:
+        names = self.batch.schema.names
+        return [dict(zip(names, values)) for values in zip(*map(self.values, names))]
 
     def take(self, numbers: list[int]) -> "_Batch":
         return replace(self, batch=self.batch.take(pa.array(numbers, pa.int32())))
@@ -75,6 +78,8 @@ def _is_numbers(array: Any) -> bool:
 def needed_keys(keys: list[str], picker: Picker) -> list[str]:
     """Those of a file's columns that are to be read. Raises if it lacks one."""
     picker.check_columns(keys, 1)
+    if picker.columns.reads_all:
+        return keys
     return list(dict.fromkeys(path[0] for name in picker.all_names if (path := path_to(name, keys))))
 
 

@@ -1,6 +1,6 @@
 """Values out of rows, by column name. A name with dots reaches into nested values."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -21,11 +21,23 @@ class Columns:
     """Those of the optional ones that a file must have, since the user named them."""
     as_text: bool = True
     """False leaves the values as they are."""
+    split_keys: Callable[["Table"], list[Any]] | None = None
+    """Gives each record's split key as text or bytes, or None where it has none. The default is the longest field, or
+    else the first required column. Only a transform calls this, on records that may lack any column."""
+    reads_all: bool = False
+    """For a transform: a table's one list of values has each record as a dict, and the names above are only hints."""
 
     @property
     def names(self) -> list[str]:
         """In the order of a table's values."""
         return [*self.fields, *self.required, *self.optional]
+
+
+class SplitKey(NamedTuple):
+    """The split key of the record that a transform was given."""
+
+    hash: int
+    length: int
 
 
 class Table(NamedTuple):
@@ -40,6 +52,8 @@ class Table(NamedTuple):
     """
     split_by: list[str] | None = None
     """Each row's value in the column that the option of this name gives."""
+    split_keys: list[SplitKey | None] | None = None
+    """After a transform: the key that takes the place of each row's own."""
 
     @property
     def size(self) -> int:
@@ -47,11 +61,11 @@ class Table(NamedTuple):
         return sum(sum(map(len, column)) + 64 * len(column) for column in self.values)
 
     def take(self, numbers: Sequence[int]) -> "Table":
-        def taken(column: Sequence[Any]) -> list[Any]:
-            return [column[number] for number in numbers]
+        def taken(column: Any) -> Any:
+            return None if column is None else [column[number] for number in numbers]
 
-        split_by = None if self.split_by is None else taken(self.split_by)
-        return Table(taken(self.lines), list(map(taken, self.values)), taken(self.record_ids), split_by)
+        lines, values, *others = self
+        return Table(taken(lines), list(map(taken, values)), *map(taken, others))
 
 
 class Records(Protocol):
@@ -62,6 +76,9 @@ class Records(Protocol):
 
     def keys(self, number: int) -> list[str]:
         """The columns of one row."""
+
+    def dicts(self) -> list[dict[str, Any]]:
+        """Each row with all its columns."""
 
     def take(self, numbers: list[int]) -> Self: ...
 

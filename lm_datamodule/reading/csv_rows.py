@@ -34,6 +34,9 @@ class _Cells:
     def keys(self, number: int) -> list[str]:
         return self.header
 
+    def dicts(self) -> list[dict[str, Any]]:
+        return [{name: cell or _BLANK for name, cell in zip(self.header, row) if name.strip()} for row in self.rows]
+
     def take(self, numbers: list[int]) -> "_Cells":
         return _Cells(self.header, [self.rows[number] for number in numbers])
 
@@ -139,14 +142,14 @@ def _are_whole_rows(lines: list[bytes], width: int) -> bool:
 
 def _find_header(lines: list[str], picker: Picker, delimiters: str) -> tuple[int, str, list[str]]:
     """The first line that names every column, under any of the delimiters. What stands above it is a title."""
-    best: tuple[tuple[int, int], int, list[str]] = ((-1, 0), 1, [])
+    best: tuple[tuple[int, int], int, str, list[str]] = ((-1, 0), 1, delimiters[0], [])
     widest = dict.fromkeys(delimiters, 0)
     for number, line in enumerate(lines, 1):
         for delimiter in delimiters:
             cells = next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=True), [])
             found = sum(match(name, cells) is not None for name in picker.all_names)
             filled = sum(bool(cell.strip()) for cell in cells)
-            is_whole = picker.lacking(cells) is None
+            is_whole = picker.lacking(cells) is None and (found > 0 or not picker.columns.reads_all)
             # One name may also be a cell of data: a line as full as this one came before it, and was the header.
             is_late = len(cells) > 1 and widest[delimiter] >= max(2, filled)
             if is_whole and (found > 1 or not is_late):
@@ -154,6 +157,8 @@ def _find_header(lines: list[str], picker: Picker, delimiters: str) -> tuple[int
             # For the message: the line with the most of the columns, or else the first with several cells.
             widest[delimiter] = max(widest[delimiter], filled)
             if not is_whole and (score := (found, min(2, filled))) > best[0]:
-                best = (score, number, cells)
-    _, number, cells = best
+                best = (score, number, delimiter, cells)
+    _, number, delimiter, cells = best
+    if picker.lacking(cells) is None:  # a transform may need none of the columns by name
+        return number, delimiter, cells
     raise LineError(number, no_column(str(picker.lacking(cells)), cells))

@@ -88,7 +88,9 @@ class DatasetSplits:
         if dataset.format["type"] == "custom":
             raise ConfigError(f"{name} has a transform, which would not be applied. Use .map() in its place.")
 
-        picker = Picker(columns, rules, Tally())
+        if rules.transform is not None:  # it is given every column
+            columns = Columns(dataset.column_names, as_text=False)
+        picker = Picker(columns, rules if rules.transform is None else RowRules(rules.filters), Tally())
         with Part(DatasetInput(dataset, name, rules)).blamed():
             keys = needed_keys(dataset.column_names, picker)
         main = [*columns.fields, *columns.required]

@@ -23,7 +23,7 @@ from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.text import FileError
-from lm_datamodule.reading.text_rows import after_blank_line, text_tables
+from lm_datamodule.reading.text_rows import after_blank_line, after_marker, file_tables, text_tables
 
 PART_BYTES = 128 << 20
 # These decide a stream's pieces, and so its order: checkpoints imply them.
@@ -48,6 +48,8 @@ class FileInput:
     rules: RowRules
     document: Document = "file"
     """What a document of plain text is."""
+    path: str | None = None
+    """Where plain text is read as records: their value of "path"."""
 
     name: str = field(init=False)
     size: int = field(init=False)
@@ -63,14 +65,16 @@ class FileInput:
 
     @property
     def reading(self) -> str:
-        document, partition = (self.document, "") if self.format == "text" else ("", self.partition or "")
+        document, partition = self.document if self.format == "text" else "", self.partition or ""
         streamed = " streamed" if self.rules.is_streamed else ""
         return f"{self.format}{self.compression}{streamed} {self.encoding} {document} {self.rules.key}{partition}"
 
     @property
     def partition(self) -> dict[str, str | None]:
         """Spark and pyarrow take a column out of a table, and write its value as a folder such as "lang=en"."""
-        found = _PARTITION.findall(self.name) if self.format != "text" else ()
+        if self.format == "text":
+            return {} if self.path is None else {"path": self.path}
+        found = _PARTITION.findall(self.name)
         return {unquote(key): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in found}
 
     def parts(self) -> int:
@@ -100,7 +104,7 @@ class FileInput:
 
     @property
     def has_rows(self) -> bool:
-        return self.format != "text" or self.document != "file"
+        return self.format != "text" or self.document != "file" or self.path is not None
 
     def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
         if not self.size:
@@ -119,6 +123,8 @@ class FileInput:
         )
         if self.format == "json" and not is_by_line:
             return json_tables(self.text(part, after_line_end), picker)
+        if self.format == "text" and self.document == "file":
+            return file_tables(self.text(part, after_marker), picker)
         if self.format == "text":
             by_paragraph = self.document == "paragraph"
             return text_tables(

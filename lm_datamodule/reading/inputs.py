@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -75,6 +75,8 @@ class Part:
     """The line ends read so far, where the input is cut by bytes."""
     parquet_bytes: int = 0
     """How much of a Parquet file its row groups take."""
+    replay: Callable[[], Iterator[Table]] | None = None
+    """Gives the tables that its transform has made already."""
     _tally: Tally | None = None
 
     @property
@@ -106,6 +108,13 @@ class Part:
         return self.input.size if self.count == 1 else self.parquet_bytes or self.stop - self.start
 
     def tables(self, columns: Columns) -> Iterator[Table]:
+        if self.replay is not None:
+            return self.replay()
+        if (transform := self.input.rules.transform) is not None:
+            return (table for _, table in transform.tables([self], columns))
+        return self.untransformed(columns)
+
+    def untransformed(self, columns: Columns) -> Iterator[Table]:
         return self.guarded(self._tables(columns))
 
     def guarded(self, items: Iterator[T]) -> Iterator[T]:
@@ -165,7 +174,8 @@ class Part:
 
 def jobs_of(inputs: Sequence[Input]) -> list[list[Part]]:
     jobs: list[list[Part]] = []
-    are_many, is_open = len(inputs) > BUNDLE_ABOVE, False
+    # A transform shares out the records of one job, so for it small files always share one.
+    are_many, is_open = len(inputs) > BUNDLE_ABOVE or any(input.rules.transform for input in inputs[:1]), False
     for input in inputs:
         if are_many and input.size < SMALL_BYTES:
             if not is_open:

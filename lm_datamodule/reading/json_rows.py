@@ -44,6 +44,9 @@ class Objects:
     def keys(self, number: int) -> list[str]:
         return list(self.rows[number])
 
+    def dicts(self) -> list[dict[str, Any]]:
+        return self.rows
+
     def take(self, numbers: list[int]) -> "Objects":
         sources = self.sources and [self.sources[i] for i in numbers]
         ordinals = self.ordinals and [self.ordinals[i] for i in numbers]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import length_hint
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import orjson
@@ -17,6 +17,9 @@ from lm_datamodule.reading.tally import LISTED, Tally
 from lm_datamodule.reading.text import WORD_CHARS, LineError, has_no_gap, no_gap
 from lm_datamodule.reading.values import ABSENT, Blank, as_text, is_null, without_surrogates
 
+if TYPE_CHECKING:
+    from lm_datamodule.reading.transform import Transform
+
 
 @dataclass(frozen=True)
 class RowRules:
@@ -27,6 +30,9 @@ class RowRules:
     """None where the source has no such option."""
     is_streamed: bool = False
     split_by: str | None = None
+    transform: "Transform | None" = None
+    subclass: str | None = None
+    """A hash of the code of the source's class, where that is a user's."""
 
     @property
     def skips(self) -> bool:
@@ -44,7 +50,8 @@ class RowRules:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self.filters.plain() if self.filters else None, self.skips, self.split_by)
+        filters, transform = self.filters.plain() if self.filters else None, self.transform and self.transform.key
+        return content_key(filters, self.skips, self.split_by, transform, self.subclass)
 
     def reject(self, error: LineError, tally: Tally) -> None:
         """Raise the error of a bad row, or count the row."""
@@ -73,6 +80,9 @@ class _WithPartition:
     def keys(self, number: int) -> list[str]:
         return self.records.keys(number)
 
+    def dicts(self) -> list[dict[str, Any]]:
+        return [{**self.partition, **record} for record in self.records.dicts()]
+
     def take(self, numbers: list[int]) -> "_WithPartition":
         return _WithPartition(self.records.take(numbers), self.partition)
 
@@ -89,8 +99,9 @@ class Picker:
         """`partition` has the columns that a file's path gives, as "lang=en/" does."""
         self.columns, self._rules, self.tally, self._partition = columns, rules, tally, partition or {}
         filtered = rules.filters.columns if rules.filters else []
-        self._required = [*columns.required, *filter(None, [rules.split_by])]
-        self.needed = list(dict.fromkeys([*columns.fields, *self._required, *columns.named, *filtered]))
+        self._required = [] if columns.reads_all else [*columns.required, *filter(None, [rules.split_by])]
+        wanted = [] if columns.reads_all else [*columns.fields, *self._required, *columns.named]
+        self.needed = list(dict.fromkeys([*wanted, *filtered]))
         """The columns that a file must have."""
         self.unseen = [name for name in self.needed if name not in self._required]
         """Those of them that a row may lack, and that no row has had so far."""
@@ -98,12 +109,12 @@ class Picker:
 
     @property
     def all_names(self) -> list[str]:
-        return list(dict.fromkeys([*self.needed, *self.columns.optional]))
+        return list(dict.fromkeys([*self.needed, *self.columns.names]))
 
     def lacking(self, keys: Sequence[str]) -> str | None:
         """A column that a file with these columns would need."""
         keys = [*keys, *(name for name in self._partition if name not in keys)]
-        has_any = len(self.columns.optional) < len(self.columns.names)
+        has_any = self.columns.reads_all or len(self.columns.optional) < len(self.columns.names)
         if not has_any and not any(path_to(name, keys) for name in self.columns.optional):
             return self.columns.optional[0]
         return next((name for name in self.needed if path_to(name, keys) is None), None)
@@ -132,6 +143,8 @@ class Picker:
         if self._rules.filters is not None:
             kept = self._passing(self._rules.filters, records, lines)
             records, lines = records.take(kept), [lines[number] for number in kept]
+        if self.columns.reads_all:
+            return Table(lines, [records.dicts()], records.ids(lines))
         problems: dict[int, LineError] = {}
         values = [_column(name, self.columns, records, lines, problems) for name in self.columns.names]
         table = Table(lines, values, records.ids(lines))

@@ -30,6 +30,8 @@ class Selection:
     """The names of the files that are in a folder of text, such as a repository."""
     formats: dict[str, Format] = field(default_factory=dict)
     """Of each file by its name, for the sources that read text."""
+    paths: dict[str, str] = field(default_factory=dict)
+    """Where plain text is read as records: each file's path below the folder that was named, by its name."""
     notes: list[Note] = field(default_factory=list)
     is_whole: bool = True
     """Whether `path` is read just as it would be in a list."""
@@ -64,11 +66,15 @@ def select_files(
     take_whole: Callable[[list[File]], list[File]],
     expects_exclusions: bool,
     choice: SplitChoice,
+    needs_paths: bool,
 ) -> Selection:
     """A folder or glob goes through `read_folder`, or if it is in a list, through `take_whole`."""
     selection, excluded = Selection(), []
     for split, given in reversed(list(paths.items())):  # `path` is last, since the others take their files from it
         listings = [list_files(path, PATH_OPTIONS[split]) for path in ([given] if isinstance(given, str) else given)]
+        for listing in listings if needs_paths else ():
+            below = os.path.basename if listing.folder is None else listing.below
+            selection.paths |= {file.name: below(file.name) for file in listing.files}
         excluded += [name for listing in listings for name in listing.excluded]
         selection.note("left out as unreadable", [message for listing in listings for message in listing.unreadable])
         if not any(listing.files for listing in listings):

@@ -12,6 +12,8 @@ Count = Literal[
     "rows",
     "filtered",
     "not sampled",
+    "dropped by transform",
+    "added by transform",
     "bad",
     "empty",
     "empty fields",

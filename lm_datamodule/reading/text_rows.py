@@ -1,5 +1,6 @@
-"""The lines or the paragraphs of plain text, as rows with the one column "text"."""
+"""The files, lines or paragraphs of plain text, as rows with the one column "text"."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -8,11 +9,28 @@ from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.json_rows import Objects
 from lm_datamodule.reading.picker import Picker
 
+_MARKER = text.END_OF_TEXT.encode()
 _BLANK_LINE = re.compile(rb"\n[ \t\r]*\n")
 
 
 def after_blank_line(data: bytes) -> int | None:
     return found.end() if (found := _BLANK_LINE.search(data)) else None
+
+
+def after_marker(data: bytes) -> int | None:
+    return data.find(_MARKER) + len(_MARKER) if _MARKER in data else None
+
+
+def file_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
+    """A document is a whole file, or what stands between its end-of-text markers."""
+    held, line = "", 1
+    for chunk in itertools.chain(chunks, [text.END_OF_TEXT]):
+        *ended, held = (held + chunk).split(text.END_OF_TEXT)
+        if len(held) > text.ROW_BYTES:
+            raise text.too_long(line, ' Or set document="paragraph".')
+        lines = list(itertools.accumulate((document.count("\n") for document in ended), initial=line))
+        kept, line = [number for number, document in enumerate(ended) if document.strip("\n")], lines[-1]
+        yield picker.table(Objects([{"text": ended[number]} for number in kept]), [lines[number] for number in kept])
 
 
 def text_tables(chunks: Iterator[bytes], picker: Picker, by_paragraph: bool) -> Iterator[Table]:

@@ -20,7 +20,17 @@ The key of its order is hashed from "order_name". That is its name, unless it ha
 _LISTED_FILES = 100  # up to here, a state can say which file changed
 _HASHES = ("tokenizer", "chat_template")
 _RESULTS = ("checksum", "tokens", "rows", "targets")  # these follow from the files and options
-_NO_INPUTS = ("order_name", "progress", "commit", "version", "evidence", "conventions", "held_out", "weights")
+_NO_INPUTS = (
+    "order_name",
+    "progress",
+    "commit",
+    "version",
+    "evidence",
+    "conventions",
+    "held_out",
+    "weights",
+    "transform",
+)
 
 _ETAG_ADVICE = ", going by the server's ETags; if the tokens are the same, resume once from a copy at another path"
 
@@ -169,6 +179,9 @@ def _changed_results(old: Identity, new: Identity) -> list[str]:
     if all(old[key] == new.get(key) for key in _RESULTS if key in old):
         return []
     counts = f"{old['tokens']:,} then, {new['tokens']:,} now"
+    if old.get("transform") or new.get("transform"):
+        cause = "the transform has changed or is not deterministic, or the tokenizer is another"
+        return [f"{cause}: the same files give other tokens ({counts})"]
     if "tokenizer" not in new:
         return [f"the same files give other tokens ({counts})"]
     return [f"the tokenizer, or the release of its library, is another: the same files give other tokens ({counts})"]

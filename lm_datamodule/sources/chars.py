@@ -6,6 +6,7 @@ from typing import Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.characters import ASCII, Alphabet, CharacterEncoder, characters_in
+from lm_datamodule.encoding.record_characters import RecordCharacterEncoder, characters_in_records
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.opened import OpenSource
@@ -39,18 +40,23 @@ class Chars(TextFileSource):
 
     def open(self, context: OpenContext) -> OpenSource:
         selection = self._selection(context)
-        encoder = CharacterEncoder(self._alphabet(context))
+        encoder = (CharacterEncoder if self.transform is None else RecordCharacterEncoder)(self._alphabet(context))
         with self._hashed_inputs(selection.files, selection, context, encoder) as inputs:
             encoded = encode_splits(inputs, encoder, context)
         fractions = self._fractions(context, encoded)
         spans = tail_splits(encoded["train"], fractions, fraction_counts_documents=False)
-        return self._with_notes(RowCutter.of(context, 0).open(encoded, spans, fractions, context.cache, {}), selection)
+        identity = {} if self.transform is None else {"checksum": encoded["train"].checksum}
+        opened = RowCutter.of(context, 0).open(encoded, spans, fractions, context.cache, identity)
+        return self._with_notes(opened, selection)
 
     def _alphabet(self, context: OpenContext) -> Alphabet:
         if self.characters is not None or self.alphabet != "corpus":
             return Alphabet(self.characters or {"ascii": ASCII, "bytes": None}[self.alphabet])
         selection = self._selection(context)
         with self._hashed_inputs(selection.files, selection, context, None) as found:
-            inputs = [input for own in found.values() for input in own]
+            inputs = [input for of_a_split in found.values() for input in of_a_split]
+            find = partial(characters_in if self.transform is None else characters_in_records, inputs)
+            if self.transform is not None and self.transform_version is None:
+                return Alphabet(find())
             key = context.cache.key("characters", [(input.digest, input.reading) for input in inputs])
-            return Alphabet(context.cache.memo.recall(key, partial(characters_in, inputs)))
+            return Alphabet(context.cache.memo.recall(key, find))

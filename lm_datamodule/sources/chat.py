@@ -63,11 +63,11 @@ class Chat(ChatOptions):
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
         encoder = self._encoder(context)
-        return encoder.prompts(self._read_again(opened, encoder.chat_columns.wanted))
+        return encoder.prompts(self._read_again(opened, encoder.columns))
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
-        encoded, selection = self._encode(encoder, encoder.chat_columns.wanted, context)
+        encoded, selection = self._encode(encoder, encoder.columns, context)
         identity = {
             "column": self.column,
             "tokenizer": context.tokenizer.behaviour,

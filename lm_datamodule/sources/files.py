@@ -111,6 +111,10 @@ class FileSource(Source):
     def _paths(self) -> dict[Split, Any]:
         return {split: paths for split, option in PATH_OPTIONS.items() if (paths := getattr(self, option)) is not None}
 
+    @property
+    def _reads_texts_as_records(self) -> bool:
+        return False
+
     def _split_choice(self) -> SplitChoice:
         return SplitChoice()
 
@@ -134,7 +138,9 @@ class FileSource(Source):
         paths, choice = self._paths(), self._split_choice()._replace(is_eval_set=context.is_eval_set)
         if context.is_eval_set:  # a data set may bring a validation split that nobody has named
             paths = {"train": paths["train"]} if paths else {}
-        return select_files(paths, listing, folder, take_whole, bool(self.exclude), choice)
+        return select_files(
+            paths, listing, folder, take_whole, bool(self.exclude), choice, self._reads_texts_as_records
+        )
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         """With the account of what was left out, held out or changed."""

@@ -16,6 +16,7 @@ from lm_datamodule.reading.dataset_folders import downloaded_files, is_a_downloa
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.record_list import ListInput, RecordList
 from lm_datamodule.reading.selection import Selection, SplitChoice
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.files import encode_splits
@@ -24,6 +25,7 @@ from lm_datamodule.sources.split_rule import SplitRule
 from lm_datamodule.sources.text_files import TextFileSource
 
 _FEW_SPELLINGS = 10
+_SPLITS = ("split", "val_split", "test_split")
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -33,7 +35,7 @@ class TableSource(TextFileSource):
     has_split_keys = True
 
     dataset: Any = field(default=None, hash=False)
-    """In place of `path`: a Hub name, a folder written by `save_to_disk`, or a `datasets` object."""
+    """In place of `path`: a Hub name, a folder written by `save_to_disk`, a `datasets` object, or a list of dicts."""
     subset: str | None = None
     revision: str | None = None
     split: str | None = None
@@ -49,8 +51,9 @@ class TableSource(TextFileSource):
     """The special tokens whose spelling in the data becomes the token."""
 
     def __post_init__(self) -> None:
+        if isinstance(self.dataset, Sequence) and not isinstance(self.dataset, str):
+            object.__setattr__(self, "dataset", RecordList(self.dataset))
         super().__post_init__()
-        _ = self._rules  # which checks the filters
 
     def identity(self) -> dict[str, Any]:
         allowed = self.allowed_special if self.allowed_special == "all" else sorted(set(self.allowed_special or ()))
@@ -63,7 +66,7 @@ class TableSource(TextFileSource):
 
     @property
     def has_named_splits(self) -> bool:
-        return self.dataset is not None and type(self.dataset).__name__ != "Dataset"
+        return self.dataset is not None and type(self.dataset).__name__ not in ("Dataset", "RecordList")
 
     def _check_location(self) -> None:
         refuse_marker(self.dataset, "The source's dataset", "source")
@@ -71,6 +74,8 @@ class TableSource(TextFileSource):
             raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
         if self.dataset is None and self.revision is not None:
             raise ConfigError("revision goes with dataset. In a URL of the Hub, write it after the name and an @.")
+        if isinstance(self.dataset, RecordList) and (named := list(self._changed("subset", "revision", *_SPLITS))):
+            raise ConfigError(f"{named[0]} has no effect, since dataset is a list. Leave it out.")
         splits = [name for name in (self._split, self.val_split, self.test_split) if name is not None]
         if len(set(splits)) < len(splits) or (self.val_split and self.val_path) or (self.test_split and self.test_path):
             raise ConfigError("split, val_split and test_split must differ, and each split takes a name or a path.")
@@ -81,7 +86,8 @@ class TableSource(TextFileSource):
 
     @property
     def _rules(self) -> RowRules:
-        return RowRules(Filters(self.filters) if self.filters else None, self.on_error, split_by=self.split_by)
+        filters = Filters(self.filters) if self.filters else None
+        return dataclasses.replace(super()._rules, filters=filters, split_by=self.split_by)
 
     def _split_rule(self, context: OpenContext) -> SplitRule:
         return SplitRule(self.split_by, is_rendered=context.conventions.split_keys == "rendered")
@@ -113,7 +119,9 @@ class TableSource(TextFileSource):
         selection = self._selection(context)
         with self._hashed_inputs(selection.files, selection, context, encoder) as found:
             inputs: dict[Split, Sequence[Input]] = dict(found)
-            if self.dataset is not None and "train" not in inputs:
+            if isinstance(self.dataset, RecordList):
+                inputs = {"train": [ListInput(self.dataset, self._rules)], **inputs}
+            elif self.dataset is not None and "train" not in inputs:
                 dataset = DatasetSplits(self.dataset, self.subset, self.revision, self._split)
                 names = chosen_splits(dataset.label, dataset.names, self._split, self.val_split, self.test_split)
                 for split, name in names.items():

@@ -59,7 +59,8 @@ class Text(TableSource):
                 raise ConfigError("Text takes column or template, not both. Name the column in the template.")
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | self._changed("template", "document")
+        # A resume reads only a stream's latest group again, so there the version stands for the checksum.
+        return super().identity() | self._changed("template", "document", *["transform_version"] * self.stream)
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
         return {"eos_id": context.tokenizer.eos_id} if self.append_eos else {}
@@ -126,6 +127,16 @@ class Text(TableSource):
             raise ConfigError(f"{given[0]} needs the size of the data, which a stream does not know. Use max_tokens.")
         if self.stream and self.dataset is not None and (not isinstance(self.dataset, str) or is_saved(self.dataset)):
             raise ConfigError("stream=True reads files. Give dataset a Hub name, or give the files as path.")
+        if self.stream and self.transform is not None and self.transform_version is None:
+            raise ConfigError(
+                "A stream cannot run its transform over all the data to see if it has changed. Set "
+                'transform_version="1", and change that whenever the function would return something else.'
+            )
+
+    @property
+    def _reads_texts_as_records(self) -> bool:
+        has_path = self.template is not None and "path" in Template.parse(self.template).fields
+        return has_path or super()._reads_texts_as_records
 
     def _paths(self) -> dict[Split, Any]:
         if not (self.stream and is_a_hub_name(self.dataset)):
@@ -135,7 +146,7 @@ class Text(TableSource):
 
     @property
     def _needs_tables(self) -> bool:
-        return bool(self.filters or self.split_by)
+        return bool(self.filters or self.split_by) and not self._reads_texts_as_records
 
     @property
     def _document(self) -> Document:
@@ -150,5 +161,6 @@ class Text(TableSource):
             if any(extensions(name)[0] in TABLE_FORMATS for name in selection.as_text):
                 fix = "To read only the folder's tables, name them with a glob"
             reason = f"the files are read as plain text, such as {first}. {fix}. Or leave the option out."
-            idle |= dict.fromkeys(("column", "template", "filters", "split_by"), reason)
+            options = () if self._reads_texts_as_records else ("column", "template", "filters", "split_by")
+            idle |= dict.fromkeys(options, reason)
         return idle

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError, quoted_option
+from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import File
+from lm_datamodule.base.validation import OBJECT_MARKER, refuse_marker
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.encoder import Encoder
 from lm_datamodule.reading.file_input import Document, FileInput
@@ -17,6 +20,7 @@ from lm_datamodule.reading.first_bytes import head_of, is_json_lines
 from lm_datamodule.reading.folders import Wanted
 from lm_datamodule.reading.picker import RowRules
 from lm_datamodule.reading.selection import Selection
+from lm_datamodule.reading.transform import Transform, source_code
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import Downloads
 from lm_datamodule.sources.files import FileSource
@@ -35,10 +39,33 @@ class TextFileSource(FileSource):
     """For files whose extension misleads."""
     on_error: Literal["error", "skip"] = "error"
     """With "skip", bad rows and files are left out and counted."""
+    transform: Annotated[Any, Callable | str | None] = None
+    """A function from a record to a record, a list of them or None. Or its import path."""
+    transform_version: Annotated[Any, str | int | None] = None
+    """With this, the function is called again only when the version, its code or the data changes."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        refuse_marker(self.transform, "The source's transform", "source")
+        if self.transform is None and self.transform_version is not None:
+            raise ConfigError("transform_version goes with transform. Give that too, or leave this out.")
+        _ = self._rules  # which imports the transform, and checks the filters
+
+    def as_hparams(self) -> dict[str, Any]:
+        """Even an import path is not stored, since loading the checkpoint would then run code that it names."""
+        return super().as_hparams() | ({} if self.transform is None else {"transform": OBJECT_MARKER})
 
     @property
     def _rules(self) -> RowRules:
-        return RowRules(on_error=self.on_error)
+        version = None if self.transform_version is None else str(self.transform_version)
+        transform = None if self.transform is None else Transform(_function(self.transform), version)
+        subclasses = [kind for kind in type(self).__mro__[:-1] if not kind.__module__.startswith("lm_datamodule.")]
+        code = content_key(list(map(source_code, subclasses))) if subclasses else None
+        return RowRules(on_error=self.on_error, transform=transform, subclass=code)
+
+    @property
+    def _reads_texts_as_records(self) -> bool:
+        return self.transform is not None
 
     @property
     def _needs_tables(self) -> bool:
@@ -72,7 +99,7 @@ class TextFileSource(FileSource):
         """From a file and its digest."""
         rules, document = dataclasses.replace(self._rules, is_streamed=is_streamed), self._document
         return lambda file, digest: FileInput(
-            file, digest, selection.formats[file.name], self.encoding, rules, document
+            file, digest, selection.formats[file.name], self.encoding, rules, document, selection.paths.get(file.name)
         )
 
     @contextlib.contextmanager
@@ -81,6 +108,7 @@ class TextFileSource(FileSource):
     ) -> Iterator[dict[Split, list[FileInput]]]:
         """Encode them inside this block, while the downloads of the remote ones are still there."""
         as_input = self._input_maker(selection)
+        encoder = encoder if self.transform is None else None  # a transform cannot fork from the threads that download
         with Downloads(
             context, as_input, encoder, suggests_streaming=self.can_stream and not self.is_streamed
         ) as found:
@@ -88,7 +116,8 @@ class TextFileSource(FileSource):
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         idle = list(self._without_effect(selection))
-        return dataclasses.replace(super()._with_notes(opened, selection), idle_options=idle)
+        identity = opened.identity | ({} if self.transform is None else {"transform": True})
+        return super()._with_notes(dataclasses.replace(opened, idle_options=idle, identity=identity), selection)
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         """The options that do nothing to these files, each with the reason and the fix."""
@@ -116,6 +145,17 @@ class TextFileSource(FileSource):
                 stacklevel=2,
             )
         return files
+
+
+def _function(transform: Any) -> Any:
+    try:
+        function = pkgutil.resolve_name(transform) if isinstance(transform, str) else transform
+    except (ImportError, AttributeError, ValueError) as error:
+        problem = f"transform={quoted_option(transform)} cannot be imported ({type(error).__name__})."
+        raise ConfigError(f'{problem} Write it like "my_module.clean", and put that module on PYTHONPATH.') from error
+    if not callable(function):
+        raise ConfigError(f"transform={quoted_option(transform)} is no function. Name one that takes a record.")
+    return function
 
 
 def _refuse_misnamed_tables(files: Sequence[File], context: OpenContext) -> None:

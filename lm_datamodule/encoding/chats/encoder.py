@@ -1,5 +1,7 @@
 """Rows of chats to examples: documents with a span of targets for each reply."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +19,7 @@ from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
-from lm_datamodule.reading.columns import Table
+from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
@@ -67,8 +69,20 @@ class ChatEncoder(TextEncoder):
             "chat", rows=vars(self.chat_columns), template=self.templates.cache_key, rule=self.chats_in.__name__
         )
 
+    @property
+    def columns(self) -> Columns:
+        return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
+
+    def split_key(self, row: Row) -> str | None:
+        with contextlib.suppress(BadChat):
+            return next((chat.split_key for chat in self.chats_in(row, self.chat_columns)[1]), None)
+        return None
+
+    def _split_keys(self, table: Table) -> list[str | None]:
+        return list(map(self.split_key, self.chat_columns.rows(table)))
+
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.chat_columns.wanted))
+        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.columns))
         self.encode_tables(job, tables, out)
 
     def encode_tables(self, job: Sequence[Part], tables: Iterable[tuple[int, Table]], out: DocumentWriter) -> None:
@@ -122,7 +136,7 @@ class ChatEncoder(TextEncoder):
                 # For a question and its answer, the key and the rest are then the fields that QA has.
                 rests[number] = "\0".join([chat.contents for chat in chats]).removeprefix(key + "\0")
                 example_counts[number] = examples
-        by_row = key_arrays([keys], [rests], table.record_ids, table.split_by, earlier_keys)
+        by_row = key_arrays([keys], [rests], table, earlier_keys)
         rendered.keys = taken(by_row, np.arange(count).repeat(example_counts))
         return rendered
 

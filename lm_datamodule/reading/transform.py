@@ -1,0 +1,208 @@
+"""A user's function from a record to records. It runs after the filters, and before any column is read."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import itertools
+import pickle
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
+
+import xxhash
+
+from lm_datamodule.base.errors import DataError, brief
+from lm_datamodule.base.forked import forked_map
+from lm_datamodule.base.hashing import content_key
+from lm_datamodule.reading.columns import Columns, SplitKey, Table
+from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.json_rows import Objects
+from lm_datamodule.reading.picker import Picker
+from lm_datamodule.reading.record_keys import split_by_values, split_keys
+from lm_datamodule.reading.record_list import pickled
+from lm_datamodule.reading.text import LineError
+
+Record = dict[str, Any]
+
+_BATCH_RECORDS = 256
+_TRIAL_SECONDS, _WORTH_FORKING = 0.05, 2
+"""After so long in the function, it moves to other processes if it has taken so many times as long as the reading."""
+_SPOOLED_BYTES = 256 << 20  # of one job's output that stay in memory
+
+
+class _Outputs(NamedTuple):
+    """What the function made of a batch of records. The last two lists have a value for each record of the batch."""
+
+    records: list[Record]
+    counts: list[int]
+    """How many of `records` each gave."""
+    split_keys: list[SplitKey | None]
+    split_by: list[str | None] | None
+
+
+class _Failed(Exception):
+    """The function failed. The arguments are the record's place in its batch, and the problem."""
+
+
+@dataclass(frozen=True)
+class Transform:
+    """The function, and the version by which its user vouches for what it returns."""
+
+    function: Callable[[Record], Any]
+    version: str | None
+
+    @functools.cached_property
+    def key(self) -> str:
+        """For the cache. Without a version, an entry is also keyed on all that the function returned."""
+        return content_key(self.version, None if self.version is None else source_code(self.function))
+
+    def tables(self, job: Sequence[Part], columns: Columns) -> Iterator[tuple[int, Table]]:
+        """Yield the wanted columns of the outputs. Each table comes with its part's place in the job."""
+        rules = job[0].input.rules
+        output_rules = dataclasses.replace(rules, filters=None, split_by=None, transform=None)
+        picker = Picker(columns, output_rules, job[0].tally)
+        for (origin, batch), outputs in self._results(job, columns):
+            part = job[origin]
+            picker.tally = part.tally
+            with part.blamed():
+                if (table := _table_of(outputs, batch, picker, rules.split_by)).lines:
+                    yield origin, table
+        if job[0].count == 1:  # otherwise another part may have those columns
+            with job[0].blamed():
+                picker.check_all_were_seen()
+
+    def _results(self, job: Sequence[Part], columns: Columns) -> Iterator[tuple[tuple[int, Table], _Outputs]]:
+        """Sending records to another process takes longer than a cheap function does, so this times the function."""
+        run = functools.partial(self._run, columns, job[0].input.rules.split_by)
+
+        def run_here(origin: int, batch: Table) -> _Outputs:
+            try:
+                return run(batch)
+            except _Failed as failure:
+                part, (number, problem) = job[origin], failure.args
+                place = part.input.place(batch.lines[number], part.start)
+                raise DataError(f"{place}: transform {problem}") from failure.__cause__
+
+        def run_elsewhere(item: tuple[int, Table]) -> _Outputs | None:
+            with contextlib.suppress(_Failed):
+                return run(item[1])
+            return None  # it then fails again in the parent, with its traceback
+
+        batches, start, spent = _batches(job, columns), time.perf_counter(), 0.0
+        may_fork = threading.current_thread() is threading.main_thread()
+        for item in batches:
+            before = time.perf_counter()
+            outputs = run_here(*item)
+            spent += time.perf_counter() - before
+            yield item, outputs
+            if may_fork and spent > max(_TRIAL_SECONDS, _WORTH_FORKING * (time.perf_counter() - start - spent)):
+                break
+        with forked_map(run_elsewhere, batches) as results:
+            yield from ((item, found or run_here(*item)) for item, found in results)
+
+    def _run(self, columns: Columns, split_by: str | None, batch: Table) -> _Outputs:
+        # The function may edit a record in place, so the keys are taken first.
+        (records,) = batch.values
+        keys, groups = split_keys(records, columns, is_strict=True), split_by_values(records, split_by)
+        outputs = list(itertools.starmap(self._call, enumerate(records)))
+        if None in keys or None in (groups or ()):
+            firsts = [made[0] if made else {} for made in outputs]
+            keys = _first_known(keys, split_keys(firsts, columns, is_strict=False))
+            groups = groups and _first_known(groups, split_by_values(firsts, split_by) or [])
+        return _Outputs(list(itertools.chain.from_iterable(outputs)), list(map(len, outputs)), keys, groups)
+
+    def _call(self, number: int, record: Record) -> list[Record]:
+        try:
+            result = self.function(record)
+            if type(result) is dict:
+                return [result]
+            made = [] if result is None else list(result) if isinstance(result, list | tuple | Iterator) else [result]
+        except Exception as error:  # the user's code may raise anything
+            raise _Failed(
+                number, f"raised {type(error).__name__}: {error}. Fix the function, or the record."
+            ) from error
+        if not all(isinstance(output, Mapping) for output in made):
+            raise _Failed(number, f"returned {brief(result)}. Return a dict, a list of dicts, or None to drop it.")
+        return list(map(dict, made))
+
+
+def source_code(function: Any) -> str:
+    """Return the text of a function or a class. Where Python has none, as at a prompt, return what it compiled."""
+    if isinstance(function, functools.partial):
+        return f"{source_code(function.func)} {function.args} {function.keywords}"
+    subject = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+    # The text of a lambda is its whole line, which may hold others.
+    if inspect.iscode(code := getattr(subject, "__code__", function)) and code.co_name == "<lambda>":
+        return _compiled(code)
+    try:
+        return inspect.getsource(subject)
+    except (OSError, TypeError):
+        functions = vars(subject).values() if inspect.isclass(subject) else [subject]
+        codes = (_compiled(part.__code__) for part in functions if hasattr(part, "__code__"))
+        return " ".join([subject.__qualname__, *codes])
+
+
+def _compiled(code: Any) -> str:
+    constants = (_compiled(value) if inspect.iscode(value) else repr(value) for value in code.co_consts)
+    return " ".join([code.co_code.hex(), *code.co_names, *constants])
+
+
+@contextlib.contextmanager
+def transformed_ahead(job: Sequence[Part], columns: Columns) -> Iterator[str]:
+    """Run the job's transform, and give a hash of what it returned. Inside the block, the parts give those tables."""
+    transform, digest = job[0].input.rules.transform, xxhash.xxh3_128()
+    assert transform is not None
+    offsets: list[list[int]] = [[] for _ in job]
+    with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as spool:
+        for origin, table in transform.tables(job, columns):
+            offsets[origin].append(spool.tell())
+            digest.update(data := pickled((origin, table)))
+            spool.write(data)
+        try:
+            for part, starts in zip(job, offsets):
+                part.replay = functools.partial(_replay, spool, starts)
+            yield content_key(digest.hexdigest(), [part.tally.stored() for part in job])
+        finally:
+            for part in job:
+                part.replay = None
+
+
+def _replay(spool: IO[bytes], offsets: list[int]) -> Iterator[Table]:
+    for offset in offsets:
+        spool.seek(offset)
+        yield pickle.load(spool)[1]
+
+
+def _batches(job: Sequence[Part], columns: Columns) -> Iterator[tuple[int, Table]]:
+    """Yield whole records, few enough at a time that even a small file gives every core some."""
+    for origin, part in enumerate(job):
+        for table in part.untransformed(dataclasses.replace(columns, reads_all=True)):
+            for start in range(0, count := len(table.lines), _BATCH_RECORDS):
+                yield origin, table.take(range(start, min(count, start + _BATCH_RECORDS)))
+
+
+def _first_known(values: list[Any], fallbacks: list[Any]) -> list[Any]:
+    return [fallback if value is None else value for value, fallback in zip(values, fallbacks)]
+
+
+def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | None) -> Table:
+    """Each output keeps the line, the id and the split of the record that it was made from."""
+    counts = picker.tally.counts
+    counts["dropped by transform"] += (dropped := outputs.counts.count(0))
+    counts["added by transform"] += len(outputs.records) - (len(outputs.counts) - dropped)
+    counts["rows"] -= len(outputs.counts) - dropped  # the picker counts the outputs in their place
+    owners = [number for number, count in enumerate(outputs.counts) for _ in range(count)]
+    # The picker is given each output's record in place of an id, so that its table says which are left.
+    records = Objects(outputs.records, ordinals=owners)
+    table = picker.table(records, [batch.lines[owner] for owner in owners], may_hold_surrogates=True)
+    if outputs.split_by is not None:
+        for line, owner in zip(table.lines, table.record_ids):
+            if outputs.split_by[owner] is None:
+                picker.reject(LineError(line, f'"{split_by}" is missing or null, also after transform. Fix the row.'))
+        table = table.take([n for n, owner in enumerate(table.record_ids) if outputs.split_by[owner] is not None])
+    origins = Table(batch.lines, [], batch.record_ids, outputs.split_by, outputs.split_keys).take(table.record_ids)  # type: ignore[arg-type]
+    return table._replace(record_ids=origins.record_ids, split_by=origins.split_by, split_keys=origins.split_keys)
