@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lm_datamodule.integrations.attention import cu_seqlens, flex_mask, sdpa_mask
     from lm_datamodule.integrations.isolation import check_isolation
     from lm_datamodule.integrations.lightning.datamodule import LMDataModule
-    from lm_datamodule.integrations.pair_sums import pair_sums
+    from lm_datamodule.integrations.sums import example_sums, pair_sums
     from lm_datamodule.integrations.transformers import TransformersTrainer as TransformersTrainer
     from lm_datamodule.loading.batches import Batch
     from lm_datamodule.sources.chars import Chars
@@ -37,6 +37,7 @@ __all__ = [
     "Tokenized",
     "check_isolation",
     "cu_seqlens",
+    "example_sums",
     "flex_mask",
     "pair_sums",
     "sdpa_mask",
@@ -47,7 +48,7 @@ _MODULES = {
     "LMDataModule": "integrations.lightning.datamodule",
     "check_isolation": "integrations.isolation",
     "TransformersTrainer": "integrations.transformers",  # not in __all__, since it needs an extra
-    "pair_sums": "integrations.pair_sums",
+    **dict.fromkeys(("example_sums", "pair_sums"), "integrations.sums"),
     "Batch": "loading.batches",
     **dict.fromkeys(("cu_seqlens", "flex_mask", "sdpa_mask"), "integrations.attention"),
     **{

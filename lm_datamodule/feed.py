@@ -99,6 +99,11 @@ class Feed:
     def eval_sets(self) -> Mapping[str, Source]:
         return self.options.eval_sets or {}
 
+    @property
+    def sources(self) -> list[Source]:
+        """The run's source, and each evaluation set."""
+        return [self.source, *self.eval_sets.values()]
+
     def prepare(self, ray_address: str | None = None) -> OpenData:
         """Encode what the cache lacks: here, or on the Ray cluster at that address."""
         if ray_address is None:

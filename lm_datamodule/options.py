@@ -14,6 +14,7 @@ from lm_datamodule.order.phases import ShapePhase, parse_phases, parse_skips
 from lm_datamodule.order.plan import Shape
 
 BatchFormat = Literal["dict", "tuple", "hf"]
+LossUnit = Literal["target", "example"]
 OnChange = Literal["error", "restart"]
 
 
@@ -58,6 +59,8 @@ class Options(Checked):
     pin_memory: bool | None = None
     """None means: when training on CUDA."""
     batch_format: BatchFormat = "dict"
+    loss_unit: LossUnit = "target"
+    """What `loss_divisor` counts."""
     isolate_documents: bool = False
     """Say where documents start inside a window."""
     trim_padding: bool = False

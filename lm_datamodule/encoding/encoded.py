@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Ints, edges_of
+from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.hashing import Checksum, content_key
 from lm_datamodule.cache.entry import Arrays, Entry
 from lm_datamodule.cache.store import Cache
@@ -19,12 +19,13 @@ from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
 from lm_datamodule.encoding.findings import Findings, lines_before
 from lm_datamodule.encoding.jobs import Runner, get_or_build_entries
-from lm_datamodule.encoding.keys import KEY_ARRAYS
+from lm_datamodule.encoding.keys import CARRIED_ARRAYS, KEY_ARRAYS
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Input, Part, jobs_of
 
+_NOT_IN_THE_INDEX = ("tokens", "lines", "origins", *KEY_ARRAYS, *CARRIED_ARRAYS)
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
 
 
@@ -58,19 +59,29 @@ class Encoded:
 
     def __getstate__(self) -> dict[str, Any]:
         """Arrays that are only in memory are made again, and not pickled."""
-        in_memory = [name for name in ("index", "keys") if isinstance(vars(self).get(name), dict)]
+        in_memory = [name for name in ("index", "keys") if isinstance(vars(self).get(name), dict)] + ["_carried"]
         return {name: value for name, value in vars(self).items() if name not in in_memory}
 
     @cached_property
     def index(self) -> Arrays:
         if not self.documents:
             return {"starts": np.empty(0, np.int64)}
-        return self._joined("index", lambda name: name not in ("tokens", "lines", "origins", *KEY_ARRAYS))
+        return self._joined("index", lambda name: name not in _NOT_IN_THE_INDEX)
 
     @cached_property
     def keys(self) -> Arrays:
         """The arrays that `encoding.keys` describes, apart from "hashes". And each document's "origins" in its job."""
         return self._joined("keys", lambda name: name in ("origins", *KEY_ARRAYS))
+
+    def carried(self, documents: Ints) -> list[bytes]:
+        """Return the carried values of these documents, as `reading.carried` stores them."""
+        values, edges = self._carried
+        return [values[start:stop].tobytes() for start, stop in zip(edges[documents], edges[documents + 1])]
+
+    @cached_property
+    def _carried(self) -> tuple[Array, Ints]:
+        arrays = self._joined("carried", CARRIED_ARRAYS.__contains__)
+        return arrays["carried"], edges_of(arrays["carried_sizes"].astype(np.int64))
 
     def _joined(self, kind: str, is_wanted: Callable[[str], bool]) -> Arrays:
         def chunks() -> Iterator[Arrays]:

@@ -37,6 +37,14 @@ class RecordEncoder(Encoder, Protocol):
         """The columns that it reads of each record."""
 
 
+class ExampleEncoder(RecordEncoder, Protocol):
+    """An encoder that writes with `DocumentWriter.add_examples`."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What checkpoints know its tokens by. Unlike `options`, it names nothing that a resume may change."""
+
+
 @runtime_checkable
 class PlainTextEncoder(Protocol):
     """An encoder whose tokens keep the line ends of plain text."""
@@ -54,6 +62,14 @@ class EncodedExamples(NamedTuple):
     span_stops: Ints
 
 
+class Prompt(NamedTuple):
+    """What `model.generate` is given for one example, and what its output is judged by."""
+
+    ids: list[int]
+    reference: str
+    carried: bytes | None
+
+
 class DocumentWriter:
     """Writes an entry's tokens and, for each document, where it starts and where it came from."""
 
@@ -63,6 +79,9 @@ class DocumentWriter:
 
     def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
         """`starts` count from the first of `tokens`. `origins` are the places of the documents' parts in the job."""
+        if "carried" in more:
+            sizes = np.fromiter(map(len, more["carried"]), np.uint32)
+            more |= {"carried": np.frombuffer(b"".join(more["carried"]), np.uint8), "carried_sizes": sizes}
         self.writer.append(
             tokens=tokens,
             starts=starts + self._size,

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry
+from lm_datamodule.reading.carried import merged_kinds
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
 
@@ -43,6 +44,7 @@ class Findings:
             if tally.bad_file is not None:
                 self.bad_files.setdefault(part.input.name, part.input.name + tally.bad_file)
         self.counts: Counter[Count] = Counter()
+        self.carried_kinds = merged_kinds(tally.kinds for _, _, tally in tallies)
         self.bad_rows: list[str] = []
         self.spelt: str | None = None
         """A special token that the data spells, and where."""

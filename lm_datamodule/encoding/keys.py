@@ -5,9 +5,10 @@
     contents    of all that is read from its record
     record_ids  see `Table.record_ids`
     split_by    of its value in that column, where the source has the option
+    carried     no hash, but the bytes of its record's carried values. The entry also has their `carried_sizes`
     rendered    of what release 0.2.0 split by, where that is not the split key
 
-Checkpoints imply all but `key_flags` and `record_ids`.
+Checkpoints imply all the hashes but `record_ids`.
 """
 
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ from lm_datamodule.reading.columns import Table
 
 KEY_ARRAYS = ("key_flags", "contents", "record_ids", "split_by", "rendered")
 """Those that most runs never read. `hashes` is in the index of a collection."""
+
+CARRIED_ARRAYS = ("carried", "carried_sizes")
 
 SHORT_CHARS, SHORT_IDS = 50, 13
 """Shorter keys, such as "Go on.", are often the same by chance."""
@@ -59,6 +62,8 @@ def with_record_keys(arrays: dict[str, Array], records: Table) -> dict[str, Arra
         hashes, flags = given[:, 0], (flags & SHORT_TEXT) | (given[:, 1] < SHORT_CHARS) * np.uint8(SHORT_KEY)
     ids = np.fromiter(records.record_ids, np.uint64, len(records.record_ids))
     added = {"hashes": hashes, "record_ids": np.where(ids == 0, hashes, ids)}
+    if records.carried is not None:
+        added["carried"] = np.array(records.carried, object)
     if records.split_by is not None:
         added["split_by"], lengths, _ = _Hashed.of(records.split_by)
         flags = flags | (lengths < SHORT_CHARS) * np.uint8(SHORT_SPLIT_BY)

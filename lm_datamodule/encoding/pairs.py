@@ -40,6 +40,10 @@ class PairEncoder(TextEncoder):
         return self._options("pairs", rows=vars(self.chat_columns), template=template)
 
     @property
+    def identity(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.behaviour, "chat_template": self.templates and self.templates.key}
+
+    @property
     def columns(self) -> Columns:
         return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
 

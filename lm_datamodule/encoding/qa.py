@@ -1,5 +1,6 @@
 """Questions and answers to examples: documents with spans of targets."""
 
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
+from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples, Prompt
 from lm_datamodule.encoding.keys import key_arrays
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
@@ -34,6 +35,11 @@ class QAEncoder(TextEncoder):
         return self._options(
             "qa", **{name: getattr(self, name) for name in ("question", "answer", "template", "sep_token", "end_token")}
         )
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        names = {"question": self.question, "answer": self.answer, "template": self.template}
+        return names | {"tokenizer": self.tokenizer.behaviour, "sep_token": self.separator, "end_token": self.end_id}
 
     @cached_property
     def fields(self) -> list[str]:
@@ -61,11 +67,10 @@ class QAEncoder(TextEncoder):
             )
         return self.tokenizer.newline if self.template is None else []
 
-    def prompts(self, tables: Iterable[Table]) -> Iterator[tuple[list[int], str]]:
-        """The prompt and the answer of each row."""
+    def prompts(self, tables: Iterable[Table]) -> Iterator[Prompt]:
         for table in tables:
             *fields, answers = table.values
-            yield from zip(self.prompt_ids(fields), answers)
+            yield from map(Prompt, self.prompt_ids(fields), answers, table.carried or itertools.repeat(None))
 
     def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:
         """For each row, the ids that have no loss before an answer that begins with a letter."""

@@ -43,6 +43,10 @@ class TokenizedEncoder:
         return {"kind": "tokenized", "tokenizer": None, "column": self.column, "id_limit": self.id_limit}
 
     @property
+    def identity(self) -> dict[str, Any]:
+        return {"column": self.column}
+
+    @property
     def columns(self) -> Columns:
         return Columns([self.column], optional=_OTHERS, as_text=False, split_keys=self._split_keys)
 

@@ -33,32 +33,46 @@ def check_isolation(model: torch.nn.Module, batch_size: int = 1) -> None:
     `model` is a transformers model or holds some, on the device and in the precision that it will train in. Each one
     runs on a few tokens, with no gradients. Some kernels keep documents apart only at a `batch_size` of 1.
     """
-    _check(model, packed_rows=min(batch_size, 2), are_pairs=False)
+    _check(model, packed_rows=min(batch_size, 2), has_loss_of_its_own=False)
 
 
 def check_model(model: torch.nn.Module, feed: Feed) -> None:
     """What a Trainer checks before its first "hf" batch."""
-    sources, batch_size = [feed.source, *feed.eval_sets.values()], feed.batch_size
-    is_packed = any(source.keeps_documents_apart(feed.options) for source in sources)
-    rows = min(2, max(batch_size, feed.options.eval_batch_size(batch_size)))
-    _check(model, packed_rows=rows if is_packed else 0, are_pairs=feed.source.is_paired)
+    is_packed = any(source.keeps_documents_apart(feed.options) for source in feed.sources)
+    rows = min(2, max(feed.batch_size, feed.options.eval_batch_size(feed.batch_size)))
+    members = [member for source in feed.sources for member in source.members.values()]
+    for found in _main_models(model):
+        is_classifier = type(found.inner).__name__.endswith("ForSequenceClassification")
+        if is_classifier and not all(member.keep_end for member in members):
+            raise ConfigError(
+                f"{found.name} pools at a text's last token, and these batches have that token only as a target. It "
+                "would be trained at one token and served at another. Set keep_end=True on each source."
+            )
+    _check(model, packed_rows=rows if is_packed else 0, has_loss_of_its_own=feed.source.finds_examples(feed.options))
 
 
-def _check(module: torch.nn.Module, packed_rows: int, are_pairs: bool) -> None:
+def _main_models(module: torch.nn.Module) -> list[LanguageModel]:
     """Beside a model that generates, any other is taken for a helper, such as a reward model."""
     found = list(language_models(module))
-    decoders = [model for model in found if not getattr(model.inner.config, "is_encoder_decoder", False)]
-    for model in [model for model in decoders if model.inner.can_generate()] or found:
-        # A classifier, or an encoder under the user's own head for pairs, predicts no next token.
+    return [model for model in found if _is_decoder(model) and model.inner.can_generate()] or found
+
+
+def _is_decoder(model: LanguageModel) -> bool:
+    return not getattr(model.inner.config, "is_encoder_decoder", False)
+
+
+def _check(module: torch.nn.Module, packed_rows: int, has_loss_of_its_own: bool) -> None:
+    for model in _main_models(module):
+        # A classifier, or an encoder under the user's own head for examples, predicts no next token.
         has_head = model.inner.get_output_embeddings() is not None
-        predicts_tokens = has_head or not (are_pairs or "Classification" in type(model.inner).__name__)
+        predicts_tokens = has_head or not (has_loss_of_its_own or "Classification" in type(model.inner).__name__)
         with _undisturbed(model.outer):
-            if predicts_tokens and (model not in decoders or model.with_weights(partial(_sees_ahead, model))):
+            if predicts_tokens and (not _is_decoder(model) or model.with_weights(partial(_sees_ahead, model))):
                 raise ConfigError(
                     f"{model.name} is not causal: it would see in its input the tokens that it is to predict. Use a "
                     'decoder-only model, or build this one\'s inputs and labels yourself from "dict" batches.'
                 )
-            if packed_rows and model in decoders and model.with_weights(partial(_leaks, model, packed_rows)):
+            if packed_rows and _is_decoder(model) and model.with_weights(partial(_leaks, model, packed_rows)):
                 raise ConfigError(
                     f"{model.name} lets the documents of a packed row see each other, so it would learn from "
                     f"contexts that do not exist. {_ADVICE}"

@@ -62,7 +62,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         _refuse_what_cannot_work(self.feed, args, options)
         for name in (name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)):
             raise _not_called(name)
-        has_pairs = any(source.is_paired for source in (self.feed.source, *self.feed.eval_sets.values()))
+        has_pairs = any(source.is_paired for source in self.feed.sources)
         if has_pairs and type(self).compute_loss is transformers.Trainer.compute_loss:
             raise ConfigError(
                 "A language model's own loss would also train on the rejected sides of Pairs. Subclass "
@@ -231,9 +231,10 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
         self._check_model()
         result = super().prediction_step(model, inputs, *arguments, **options)
-        if targets := inputs.get("num_pairs", inputs.get("num_items_in_batch")):  # in evaluation, the batch's own
+        is_filler = inputs.get("num_examples", inputs.get("num_pairs")) == 0
+        if not is_filler and (terms := inputs.get("num_items_in_batch")):  # in evaluation, the batch's own
             loss, count = self._eval_totals
-            self._eval_totals = (loss + result[0].item() * targets, count + targets)
+            self._eval_totals = (loss + result[0].item() * terms, count + terms)
         return result
 
     def _check_model(self) -> None:

@@ -1,8 +1,4 @@
-"""Blocks to batches of fresh int64 tensors, in each format.
-
-At 8 x 256 a batch takes 3 microseconds, so every Python call per batch shows. The work is done a block at a time, and
-chains of `map` hand the batches out.
-"""
+"""Blocks to batches of fresh int64 tensors, in each format. All that can be is worked out a block at a time."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,9 +10,11 @@ import torch
 
 from lm_datamodule.base.arrays import Array, edges_of
 from lm_datamodule.loading.blocks import BlockRequest
-from lm_datamodule.loading.pair_keys import paired
+from lm_datamodule.loading.example_keys import find_examples
+from lm_datamodule.loading.example_table import ExampleTable
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
+from lm_datamodule.rows.examples import DOCUMENT_STARTS
 
 
 class Batch(NamedTuple):
@@ -34,64 +32,105 @@ class BatchSpec:
     padded: bool
     trim: bool
     pin: bool
-    paired: bool = False
     eval_set: str | None = None
+    sides: int = 1
+    """2 for pairs."""
+    counts_examples: bool = False
+    """The loss is a mean over examples or pairs, and not over targets."""
+    examples: ExampleTable | None = None
+    """Where batches number their examples."""
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
-    """The block's batches of `size` rows.
-
-    Each is widened to int64 only when it is asked for, so that it is still in the processor's cache when it is used.
-    """
-    pairs, row_ids = paired(block, len(request.rows), size) if spec.paired else None, request.row_ids
-    if pairs is not None:
-        block, size = pairs.block, size * len(block.tokens) // len(request.rows)
-        row_ids = None if row_ids is None else row_ids[pairs.rows]
-    inputs = block.tokens[:, :-1]
-    targets = block.tokens[:, 1:] if block.targets is None else block.targets
-    rows, width = inputs.shape
-    lengths = np.full(rows, width) if block.lengths is None else block.lengths
-
-    def split(array: Array) -> Iterable[Array]:
-        batches = array.reshape(-1, size, *array.shape[1:])
-        if not spec.trim or array.ndim == 1:
-            return batches
-        widths = (lengths.reshape(-1, size).max(1) + 7) // 8 * 8
-        return [batch[:, :own] for batch, own in zip(batches, widths.tolist())]
-
-    def tensors(array: Array, dtype: type = np.int64) -> Iterator[torch.Tensor]:
-        if spec.pin:
-            return map(_pinned, split(array), repeat(dtype))
-        return map(torch.from_numpy, map(np.ndarray.astype, split(array), repeat(np.dtype(dtype))))
-
-    def padding() -> Array:
-        runs = np.stack([lengths, width - lengths], 1).ravel()
-        return np.tile([False, True], rows).repeat(runs).reshape(rows, width)
-
+    """Return the block's batches of `size` rows."""
+    lines_per_row = len(block.tokens) // len(request.rows)
+    lines_per_batch = size * lines_per_row
+    if request.row_ids is not None:
+        block.named["row_ids"] = request.row_ids.repeat(lines_per_row)
+    examples = None
+    if DOCUMENT_STARTS in block.named:
+        examples = find_examples(block, lines_per_batch, spec.examples)
+        names = ["side_ids"] * (spec.sides > 1) + ["example_ids"] * (spec.examples is not None)
+        block.named |= dict.fromkeys(names, examples.ids)
+    # As in TRL, a batch of padded pairs has all its chosen sides first.
+    order = np.arange(len(block.tokens)).reshape(-1, size, lines_per_row).transpose(0, 2, 1).ravel()
+    cutter = _Cutter(block.take(order) if lines_per_row > 1 else block, lines_per_batch, spec)
     if spec.format == "tuple":
-        return map(Batch, tensors(inputs), tensors(targets))
-    counts = np.maximum(1, block.target_counts().reshape(-1, size).sum(1)).tolist()
-    divisors = request.loss_divisors or map(float, counts if pairs is None else np.maximum(1, pairs.pair_counts))
-    columns: dict[str, Iterable[Any]] = {"input_ids": tensors(inputs)}
-    if spec.format == "dict":
-        columns |= {"targets": tensors(targets), "num_targets": counts, "loss_divisor": divisors}
-        columns |= {"padding_mask": tensors(padding(), bool)} if spec.padded else {}
-        columns |= {} if block.document_ids is None else {"document_ids": tensors(block.document_ids)}
-    else:
-        columns |= {"labels": tensors(_unshifted(inputs, targets)), "shift_labels": tensors(targets)}
-        columns["num_items_in_batch"] = divisors
-        if block.position_ids is not None:
-            # Restarting positions isolate documents only where there is no attention_mask and no cache.
-            columns |= {"use_cache": repeat(False), **_kernel_keys(split(block.position_ids))}
-        elif spec.padded:
-            columns["attention_mask"] = tensors(~padding())
-    if pairs is not None:
-        columns |= {"side_ids": tensors(pairs.side_ids), "num_pairs": pairs.pair_counts}
+        return map(Batch, cutter.tensors(cutter.inputs), cutter.tensors(cutter.targets))
+
+    terms = examples.counts // spec.sides if examples and spec.counts_examples else cutter.target_counts
+    divisors = request.loss_divisors or np.maximum(1.0, terms).tolist()
+    columns = _dict_columns(cutter, divisors) if spec.format == "dict" else _hf_columns(cutter, divisors)
+    if spec.sides > 1:
+        columns["num_pairs"] = terms.tolist()
     if spec.eval_set is not None:
         columns["eval_set"] = repeat(spec.eval_set)
-    optional = {"position_ids": block.position_ids, "source_ids": block.source_ids, "row_ids": row_ids}
-    columns |= {key: tensors(array) for key, array in optional.items() if array is not None}
-    return map(dict, map(zip, repeat(tuple(columns)), zip(*columns.values())))
+    keys = tuple(columns)
+    batches = (dict(zip(keys, values)) for values in zip(*columns.values()))
+    if examples is None or spec.examples is None:
+        return batches
+    lines = order.argsort() % lines_per_batch
+    return (
+        batch | examples.keys_of(number, lines, batch["input_ids"].shape[1], spec.examples, spec.sides)
+        for number, batch in enumerate(batches)
+    )
+
+
+class _Cutter:
+    """Cuts the arrays of a block into batches."""
+
+    def __init__(self, block: Block, lines_per_batch: int, spec: BatchSpec) -> None:
+        self.block, self.spec, self._size = block, spec, lines_per_batch
+        self.inputs = block.tokens[:, :-1]
+        self.targets = block.tokens[:, 1:] if block.targets is None else block.targets
+        self._lengths = np.full(*self.inputs.shape) if block.lengths is None else block.lengths
+        self.target_counts = block.target_counts().reshape(-1, lines_per_batch).sum(1)
+
+    def arrays(self, array: Array) -> Iterable[Array]:
+        batches = array.reshape(-1, self._size, *array.shape[1:])
+        if not self.spec.trim or array.ndim == 1:
+            return batches
+        widths = (self._lengths.reshape(-1, self._size).max(1) + 7) // 8 * 8
+        return [batch[:, :width] for batch, width in zip(batches, widths.tolist())]
+
+    def tensors(self, array: Array, dtype: type = np.int64) -> Iterator[torch.Tensor]:
+        """Each is widened only when it is asked for, so that it is still in the processor's cache when it is used."""
+        if self.spec.pin:
+            return (_pinned(batch, dtype) for batch in self.arrays(array))
+        return (torch.from_numpy(batch.astype(dtype)) for batch in self.arrays(array))
+
+    def padding(self) -> Array:
+        runs = np.stack([self._lengths, self.inputs.shape[1] - self._lengths], 1).ravel()
+        return np.tile([False, True], len(self.inputs)).repeat(runs).reshape(self.inputs.shape)
+
+
+def _dict_columns(cutter: _Cutter, divisors: list[float]) -> dict[str, Iterable[Any]]:
+    """Return each key of the batches, with its value in one batch after the other."""
+    columns: dict[str, Iterable[Any]] = {
+        "input_ids": cutter.tensors(cutter.inputs),
+        "targets": cutter.tensors(cutter.targets),
+        "num_targets": np.maximum(1, cutter.target_counts).tolist(),
+        "loss_divisor": divisors,
+    }
+    if cutter.spec.padded:
+        columns["padding_mask"] = cutter.tensors(cutter.padding(), bool)
+    return columns | {key: cutter.tensors(array) for key, array in cutter.block.named.items()}
+
+
+def _hf_columns(cutter: _Cutter, divisors: list[float]) -> dict[str, Iterable[Any]]:
+    named = cutter.block.named
+    columns: dict[str, Iterable[Any]] = {
+        "input_ids": cutter.tensors(cutter.inputs),
+        "labels": cutter.tensors(_unshifted(cutter.inputs, cutter.targets)),
+        "shift_labels": cutter.tensors(cutter.targets),
+        "num_items_in_batch": divisors,
+    }
+    if "position_ids" in named:
+        # Restarting positions isolate documents only where there is no attention_mask and no cache.
+        columns |= {"use_cache": repeat(False), **_kernel_keys(cutter.arrays(named["position_ids"]))}
+    elif cutter.spec.padded:
+        columns["attention_mask"] = cutter.tensors(~cutter.padding())
+    return columns | {key: cutter.tensors(array) for key, array in named.items() if key != "document_ids"}
 
 
 def _pinned(array: Array, dtype: type) -> torch.Tensor:
@@ -119,12 +158,12 @@ def _kernel_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
     numbers = (np.arange(len(lengths)) - firsts[:-1].repeat(np.diff(firsts))).astype(np.int32).repeat(lengths)
     edges = edges.astype(np.int32)
 
-    def own_edges() -> Iterator[torch.Tensor]:
+    def edges_by_batch() -> Iterator[torch.Tensor]:
         return (torch.from_numpy(edges[low : high + 1] - edges[low]) for low, high in pairwise(firsts.tolist()))
 
-    own_numbers = (
+    numbers_by_batch = (
         torch.from_numpy(numbers[start : start + batch.size].reshape(batch.shape).copy())
         for start, batch in zip(batch_edges.tolist(), batches)
     )
-    keys = {"cu_seq_lens_q": own_edges(), "cu_seq_lens_k": own_edges(), "seq_idx": own_numbers}
+    keys = {"cu_seq_lens_q": edges_by_batch(), "cu_seq_lens_k": edges_by_batch(), "seq_idx": numbers_by_batch}
     return {**keys, "max_length_q": longest, "max_length_k": longest}

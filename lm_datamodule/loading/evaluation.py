@@ -32,7 +32,7 @@ class EvalPlan:
     """Batch j, counted over all ranks, is number `j // ranks` of rank `j % ranks`. Each rank has `length` batches."""
 
     def __init__(
-        self, name: str, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool, are_pairs: bool
+        self, name: str, order: EvalOrder, rows: Rows, batch_size: int, ranks: int, predicting: bool, divides_rows: bool
     ) -> None:
         if not order.count:
             fix = f" or {name}_fraction, or set it to 0 and name no {name}_path" if name in SPLITS else ""
@@ -41,7 +41,7 @@ class EvalPlan:
                 f"Raise seq_len (or eval_seq_len, if that is set){fix}."
             )
         self._order, self._batch_size, self._ranks, self._predicting = order, batch_size, ranks, predicting
-        self._divides_rows = not (predicting or are_pairs)
+        self._divides_rows = divides_rows
         self.length = -(-order.count // (batch_size * ranks))
         self._shared = _share_last_rows(name, order, rows, self.length * ranks if self._divides_rows else 0)
 

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.batches import BatchSpec, batches_of
 from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import EvalPlan
+from lm_datamodule.loading.example_table import ExampleTable
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.loading.training import block_requests
@@ -35,6 +37,7 @@ class Loader:
         is_streamed = split == "train" and data.source.is_streamed
         self._eval_set: str | None = None
         self.data, self._rows = data, rows
+        self._examples = ExampleTable(data, split) if data.source.numbers_examples(data.options) else None
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
         self._prefers_thread = batch_size * self._row_tokens >= _LARGE_BATCH_TOKENS and not data.has_masks
         # A stream is bound by encoding, so workers would gain nothing. The thread does the waiting for it.
@@ -86,8 +89,17 @@ class Loader:
     def _spec(self, placement: Placement) -> BatchSpec:
         options = self.data.options
         pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
-        is_padded, is_paired = self.data.context.is_padded, self.data.source.is_paired
-        return BatchSpec(options.batch_format, is_padded, options.trim_padding, pin, is_paired, self._eval_set)
+        source = self.data.source
+        return BatchSpec(
+            options.batch_format,
+            self.data.context.is_padded,
+            options.trim_padding,
+            pin,
+            self._eval_set,
+            source.examples_per_term,
+            source.counts_examples(options),
+            self._examples,
+        )
 
     def _batches_by_block(
         self, requests: Iterator[BlockRequest], size: int, spec: BatchSpec
@@ -136,14 +148,20 @@ class EvalLoader(Loader):
     def __init__(self, run_data: OpenData, name: str, batch_size: int, predicting: bool) -> None:
         """`batch_size` is that of training."""
         data, split = run_data.split_called(name)
-        super().__init__(data, split, {1: data.rows(split)}, data.options.eval_batch_size(batch_size))
+        if data.context.use_of(split) != "train":
+            batch_size = data.options.eval_batch_size(batch_size)
+        elif data.source.is_streamed:
+            raise ConfigError(
+                "A stream's training rows have no end, so they cannot each be read once. Leave out stream."
+            )
+        super().__init__(data, split, {1: data.rows(split)}, batch_size)
         self._name, self._predicting, self._eval_set = name, predicting, None if data is run_data else name
         self.order = (EvalOrder.unshuffled if predicting else EvalOrder.mixed)(data, split)
         self.count = self.order.count
 
     def plan(self, ranks: int) -> EvalPlan:
-        are_pairs = self.data.source.is_paired
-        return EvalPlan(self._name, self.order, self._rows[1], self.batch_size, ranks, self._predicting, are_pairs)
+        divides_rows = not (self._predicting or self.data.source.finds_examples(self.data.options))
+        return EvalPlan(self._name, self.order, self._rows[1], self.batch_size, ranks, self._predicting, divides_rows)
 
     def batches(self, placement: Placement) -> Iterator[Any]:
         plan, done = self.plan(placement.ranks), 0

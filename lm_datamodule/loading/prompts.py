@@ -9,6 +9,7 @@ import torch
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.loading.example_table import CarriedColumns
 from lm_datamodule.loading.placement import Placement
 from lm_datamodule.sources.open_data import OpenData
 
@@ -19,11 +20,12 @@ class PromptLoader:
     def __init__(self, data: OpenData, split: Split, batch_size: int) -> None:
         self.batch_size, self._pad_id = batch_size, data.vocabulary.pad_id or 0
         self._names_sources = bool(data.source.names_in_batches)
+        self._carried = CarriedColumns(data)
         self._examples = [
-            (np.array(ids, np.int32), reference, number)
+            (np.array(ids, np.int32), reference, carried, number)
             for number, (name, member) in enumerate(data.source.members.items())
             if member.has_prompts and split in data.members[name].splits
-            for ids, reference in member.prompts(data.members[name].splits[split], data.context_of(name))
+            for ids, reference, carried in member.prompts(data.members[name].splits[split], data.context_of(name))
         ]
         if not self._examples:
             raise ConfigError(f"prompt_dataloader() needs a QA or Chat source with examples in its {split} split.")
@@ -37,19 +39,16 @@ class PromptLoader:
         rest = (self.count - 1) % (self.batch_size * placement.ranks) + 1
         full = range(0, self.count - rest, self.batch_size)
         last = (self.count - rest * left // placement.ranks for left in range(placement.ranks, -1, -1))
-        own = list(itertools.pairwise([*full, *last]))[placement.rank :: placement.ranks]
-        return [(start, stop) for start, stop in own if start < stop]
+        ranges = list(itertools.pairwise([*full, *last]))[placement.rank :: placement.ranks]
+        return [(start, stop) for start, stop in ranges if start < stop]
 
     def batches(self, placement: Placement) -> Iterator[dict[str, Any]]:
         for start, stop in self.ranges(placement):
-            prompts, references, sources = zip(*self._examples[start:stop])
+            prompts, references, carried, sources = zip(*self._examples[start:stop])
             lengths = np.array(list(map(len, prompts)))
             is_real = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
             ids = np.full(is_real.shape, self._pad_id, np.int64)
             ids[is_real] = np.concatenate(prompts)
             batch = {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(is_real.astype(np.int64))}
-            yield (
-                batch
-                | {"references": list(references)}
-                | ({"source_ids": torch.tensor(sources)} if self._names_sources else {})
-            )
+            batch |= {"source_ids": torch.tensor(sources)} if self._names_sources else {}
+            yield batch | {"references": list(references)} | self._carried.of(carried)

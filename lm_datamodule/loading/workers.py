@@ -35,16 +35,15 @@ class _Worker(Dataset[Any]):
         except (ConfigError, DataError) as error:
             return error  # as a value, so that its message is not buried in the worker's traceback
         layout, size = {}, 0
-        for name, array in vars(block).items():
-            if array is not None:
-                layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
+        for name, array in (arrays := block.arrays()).items():
+            layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
         self._buffers.rotate(-1)
         if len(buffer := self._buffers[-1]) < size:
             if (larger := _shared_buffer(size)) is None:
                 return block  # through a pipe, which is slower
             buffer = self._buffers[-1] = larger
         for name, view in _views(buffer, layout).items():
-            view[...] = getattr(block, name)
+            view[...] = arrays[name]
         return buffer, layout
 
 
@@ -103,7 +102,7 @@ class Workers:
                 raise sent
             if not isinstance(sent, Block):
                 self._mapped.append(sent[0])
-                sent = Block(**_views(*sent))
+                sent = Block.of(_views(*sent))
             yield self._requests.sent.popleft(), sent
         if self._requests.sent:
             raise RuntimeError("The loader's workers were ended, by teardown(), in the middle of a loop over it.")

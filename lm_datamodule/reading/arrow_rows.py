@@ -36,6 +36,8 @@ def stored_values(batch: Any, key: str) -> list[Any]:
 class _Batch:
     """An Arrow batch as `Records`. A column becomes Python values only when it is asked for."""
 
+    are_cells = False
+
     batch: Any
     features: Mapping[str, Any]
     picker: Picker

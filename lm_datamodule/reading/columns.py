@@ -54,6 +54,8 @@ class Table(NamedTuple):
     """Each row's value in the column that the option of this name gives."""
     split_keys: list[SplitKey | None] | None = None
     """After a transform: the key that takes the place of each row's own."""
+    carried: list[bytes] | None = None
+    """Each row's values in the columns of `carry`. See `reading.carried`."""
 
     @property
     def size(self) -> int:
@@ -70,6 +72,10 @@ class Table(NamedTuple):
 
 class Records(Protocol):
     """Some rows as a format's reader has parsed them."""
+
+    @property
+    def are_cells(self) -> bool:
+        """Whether the format has no types, so that a number is spelt as text."""
 
     def values(self, name: str) -> list[Any]:
         """The column's value in each row, or ABSENT."""

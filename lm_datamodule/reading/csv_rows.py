@@ -22,6 +22,8 @@ _UNQUOTED = ' If quotes are ordinary text in this file, set format="tsv-unquoted
 class _Cells:
     """Rows of cells under a header, as `Records`."""
 
+    are_cells = True
+
     header: list[str]
     rows: list[list[str]]
 

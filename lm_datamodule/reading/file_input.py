@@ -103,6 +103,10 @@ class FileInput:
         return text.decoded(chunks, self.encoding, at_start=not part.index)
 
     @property
+    def has_cells(self) -> bool:
+        return self.format in ("csv", "tsv", "tsv-unquoted")
+
+    @property
     def has_rows(self) -> bool:
         return self.format != "text" or self.document != "file" or self.path is not None
 

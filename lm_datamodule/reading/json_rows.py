@@ -30,6 +30,7 @@ class Objects:
     """Those in which the spelling matters: all but the columns of filters."""
     ordinals: Sequence[int] = ()
     """Each row's number in a JSON file, which may have all its rows on one line."""
+    are_cells: bool = False
 
     def values(self, name: str) -> list[Any]:
         try:
@@ -50,7 +51,7 @@ class Objects:
     def take(self, numbers: list[int]) -> "Objects":
         sources = self.sources and [self.sources[i] for i in numbers]
         ordinals = self.ordinals and [self.ordinals[i] for i in numbers]
-        return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns, ordinals)
+        return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns, ordinals, self.are_cells)
 
     def ids(self, lines: Sequence[int]) -> Sequence[int]:
         """A row of JSONL is known by the hash of its line, since a piece of a stream cannot count the lines before."""

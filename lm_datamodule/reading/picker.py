@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 
 from lm_datamodule.base.hashing import content_key
+from lm_datamodule.reading import carried
 from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.tally import LISTED, Tally
@@ -30,6 +31,7 @@ class RowRules:
     """None where the source has no such option."""
     is_streamed: bool = False
     split_by: str | None = None
+    carry: tuple[str, ...] = ()
     transform: "Transform | None" = None
     subclass: str | None = None
     """A hash of the code of the source's class, where that is a user's."""
@@ -51,7 +53,7 @@ class RowRules:
     @cached_property
     def key(self) -> str:
         filters, transform = self.filters.plain() if self.filters else None, self.transform and self.transform.key
-        return content_key(filters, self.skips, self.split_by, transform, self.subclass)
+        return content_key(filters, self.skips, self.split_by, self.carry, transform, self.subclass)
 
     def reject(self, error: LineError, tally: Tally) -> None:
         """Raise the error of a bad row, or count the row."""
@@ -68,6 +70,10 @@ class _WithPartition:
 
     records: Records
     partition: Mapping[str, Any]
+
+    @property
+    def are_cells(self) -> bool:
+        return self.records.are_cells
 
     def values(self, name: str) -> list[Any]:
         values = self.records.values(name)
@@ -99,7 +105,7 @@ class Picker:
         """`partition` has the columns that a file's path gives, as "lang=en/" does."""
         self.columns, self._rules, self.tally, self._partition = columns, rules, tally, partition or {}
         filtered = rules.filters.columns if rules.filters else []
-        self._required = [] if columns.reads_all else [*columns.required, *filter(None, [rules.split_by])]
+        self._required = [] if columns.reads_all else [*columns.required, *filter(None, [rules.split_by]), *rules.carry]
         wanted = [] if columns.reads_all else [*columns.fields, *self._required, *columns.named]
         self.needed = list(dict.fromkeys([*wanted, *filtered]))
         """The columns that a file must have."""
@@ -150,6 +156,8 @@ class Picker:
         table = Table(lines, values, records.ids(lines))
         if (name := self._rules.split_by) is not None:
             table = table._replace(split_by=_column(name, Columns([name]), records, lines, problems))
+        if self._rules.carry:
+            table = table._replace(carried=self._carried(records, lines, problems))
         if self.columns.fields:
             self._find_empty_rows(table, problems)
         if self.columns.as_text:
@@ -169,6 +177,15 @@ class Picker:
             else:
                 kept.append(number)
         return kept
+
+    def _carried(self, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[bytes]:
+        names = self._rules.carry
+        columns = [_column(name, Columns([name], as_text=False), records, lines, problems) for name in names]
+        if len(problems) < len(lines):
+            kept = ([value for number, value in enumerate(values) if number not in problems] for values in columns)
+            kinds = {name: carried.kind_of(values, records.are_cells) for name, values in zip(names, kept)}
+            self.tally.kinds = carried.merged_kinds([self.tally.kinds, kinds])
+        return carried.stored(columns)
 
     def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
         fields = table.values[: len(self.columns.fields)]

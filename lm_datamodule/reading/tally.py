@@ -39,6 +39,8 @@ class Tally:
     """Why the whole input is left out, as a message that goes on from its name."""
     spelt: str | None = None
     """A special token that the data spells."""
+    kinds: dict[str, Any] = field(default_factory=dict)
+    """The `carried.Kind` of each carried column."""
 
     def count_spelt(self, token: str, documents: int = 1) -> None:
         self.counts["spelt"] += documents

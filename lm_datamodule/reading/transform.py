@@ -19,6 +19,7 @@ from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.base.forked import forked_map
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
+from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Part
 from lm_datamodule.reading.json_rows import Objects
 from lm_datamodule.reading.picker import Picker
@@ -67,9 +68,9 @@ class Transform:
         picker = Picker(columns, output_rules, job[0].tally)
         for (origin, batch), outputs in self._results(job, columns):
             part = job[origin]
-            picker.tally = part.tally
+            picker.tally, are_cells = part.tally, isinstance(part.input, FileInput) and part.input.has_cells
             with part.blamed():
-                if (table := _table_of(outputs, batch, picker, rules.split_by)).lines:
+                if (table := _table_of(outputs, batch, picker, rules.split_by, are_cells)).lines:
                     yield origin, table
         if job[0].count == 1:  # otherwise another part may have those columns
             with job[0].blamed():
@@ -189,7 +190,7 @@ def _first_known(values: list[Any], fallbacks: list[Any]) -> list[Any]:
     return [fallback if value is None else value for value, fallback in zip(values, fallbacks)]
 
 
-def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | None) -> Table:
+def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | None, are_cells: bool) -> Table:
     """Each output keeps the line, the id and the split of the record that it was made from."""
     counts = picker.tally.counts
     counts["dropped by transform"] += (dropped := outputs.counts.count(0))
@@ -197,7 +198,7 @@ def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | N
     counts["rows"] -= len(outputs.counts) - dropped  # the picker counts the outputs in their place
     owners = [number for number, count in enumerate(outputs.counts) for _ in range(count)]
     # The picker is given each output's record in place of an id, so that its table says which are left.
-    records = Objects(outputs.records, ordinals=owners)
+    records = Objects(outputs.records, ordinals=owners, are_cells=are_cells)
     table = picker.table(records, [batch.lines[owner] for owner in owners], may_hold_surrogates=True)
     if outputs.split_by is not None:
         for line, owner in zip(table.lines, table.record_ids):

@@ -16,7 +16,8 @@ Kind = Literal["loss", "masked", "boundary", "padding", "remark"]
 def runs_of_line(block: Block, line: int, codec: Codec | None) -> list[tuple[Kind, str]]:
     inputs, targets = block.tokens[line, :-1].tolist(), block.writable_targets()[line].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[line])
-    starts = [0] if block.position_ids is None else np.flatnonzero(block.position_ids[line, :length] == 0).tolist()
+    positions = block.named.get("position_ids")
+    starts = [0] if positions is None else np.flatnonzero(positions[line, :length] == 0).tolist()
     runs: list[tuple[Kind, str]] = []
     for start, stop in zip(starts, [*starts[1:], length]):
         # Each input is shown as the target that it is of the position before it. The last target follows them.

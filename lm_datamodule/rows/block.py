@@ -1,7 +1,7 @@
 """The rows of several batches, in compact dtypes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -11,21 +11,44 @@ from lm_datamodule.base.arrays import Array, Ints
 IGNORE = -100
 
 
+BATCH_KEYS = {
+    *("input_ids", "targets", "num_targets", "loss_divisor", "padding_mask", "position_ids", "document_ids"),
+    *("labels", "shift_labels", "num_items_in_batch", "attention_mask", "use_cache", "seq_idx"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
+    *("side_ids", "num_pairs", "example_ids", "num_examples", "example_numbers", "last_positions"),
+    *("source_ids", "row_ids", "eval_set", "references"),
+}
+"""Every key that some batch has. No carried column may have such a name."""
+
+
 @dataclass
 class Block:
     """The rows of several batches. T is `seq_len`, and an array is None where it would say nothing."""
 
     tokens: Array
-    """[rows, T + 1]. The inputs are all but the last column."""
+    """[lines, T + 1]. The inputs are all but the last column."""
     targets: Array | None = None
-    """[rows, T] int32. None where every target is simply the next token."""
+    """[lines, T] int32. None where every target is simply the next token."""
     lengths: Ints | None = None
-    """[rows]: the inputs that are not padding. None where rows are full."""
+    """[lines]: the inputs that are not padding. None where lines are full."""
     counts: Ints | None = None
-    """[rows]: the targets that are not masked. None where all count."""
-    position_ids: Array | None = None
-    document_ids: Array | None = None
-    source_ids: Ints | None = None
+    """[lines]: the targets that are not masked. None where all count."""
+    named: dict[str, Array] = field(default_factory=dict)
+    """Integer arrays of [lines] or [lines, T]. Each reaches the batch under its name, through Mixes and workers."""
+
+    @classmethod
+    def of(cls, arrays: dict[str, Array]) -> "Block":
+        named = dict(arrays)
+        targets, lengths, counts = (named.pop(name, None) for name in ("targets", "lengths", "counts"))
+        return cls(named.pop("tokens"), targets, lengths, counts, named)
+
+    def arrays(self) -> dict[str, Array]:
+        """Return all its arrays by name. `Block.of` makes the same block of them."""
+        found = {"tokens": self.tokens, "targets": self.targets, "lengths": self.lengths, "counts": self.counts}
+        return {name: array for name, array in found.items() if array is not None} | self.named
+
+    def take(self, lines: Ints) -> "Block":
+        return Block.of({name: array[lines] for name, array in self.arrays().items()})
 
     def writable_targets(self) -> Array:
         """The targets, as an array that may be written to."""
@@ -64,9 +87,9 @@ class Block:
         lengths, openers = edges[1:] - edges[:-1], edges.searchsorted(np.append(firsts, rows * width))
         each, dtype = openers[1:] - openers[:-1], np.min_scalar_type(max(width, 256))
         numbers = np.arange(len(lengths)) - openers[:-1].repeat(each)
-        self.document_ids = numbers.astype(dtype).repeat(lengths).reshape(rows, width)
+        self.named["document_ids"] = numbers.astype(dtype).repeat(lengths).reshape(rows, width)
         offsets = (edges[:-1] - firsts.repeat(each)).astype(dtype).repeat(lengths).reshape(rows, width)
-        self.position_ids = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
+        self.named["position_ids"] = np.subtract(np.arange(width, dtype=dtype), offsets, out=offsets)
 
 
 def lines_of(rows: Ints, lines_per_row: int) -> Ints:
@@ -91,9 +114,7 @@ def merged_blocks(places: Sequence[Ints], blocks: Sequence[Block]) -> Block:
     if any(block.lengths is not None for block in blocks):
         full = np.array(whole.tokens.shape[1] - 1)
         whole.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
-    if blocks[0].position_ids is not None:
-        whole.position_ids = merged([block.position_ids for block in blocks])
-        whole.document_ids = merged([block.document_ids for block in blocks])
+    whole.named = {name: merged([block.named[name] for block in blocks]) for name in blocks[0].named}
     return whole
 
 
@@ -136,7 +157,7 @@ class SourceRows(Rows, Protocol):
         """The targets of each row, found with as little reading as can be."""
 
     def count_loss_terms(self, rows: Ints) -> Ints:
-        """What a step's loss is the mean over, in each row: its targets, or its pairs."""
+        """What a step's loss is the mean over, in each row: its targets, its examples or its pairs."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         """The ranges of the corpus that the row is made of."""

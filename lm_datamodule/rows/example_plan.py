@@ -1,6 +1,6 @@
 """A stored plan of which examples are in which row, and where their targets are.
 
-An example of n tokens takes n - 1 columns: its last token is a target and never an input.
+An example of n tokens takes n - 1 columns: its last token is a target and never an input, unless it keeps its end.
 """
 
 from typing import NamedTuple
@@ -31,6 +31,8 @@ class PlacedExamples(NamedTuple):
     """The column of each one's last target."""
     end_ids: Ints
     """That target. In a truncated example it is the end token, and not the corpus's next."""
+    opens_group: Ints
+    """1 for the first of the documents that stay together, or for one that is by itself. Otherwise 0."""
 
 
 class ExamplePlan:
@@ -51,6 +53,11 @@ class ExamplePlan:
     def first_overlong(self) -> list[int]:
         """The document and the length of the first example that is too long. Empty if none is."""
         return self.arrays["first_overlong"].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def widest_scattered(self) -> list[int]:
+        """The first document and the width of the widest group that does not fit one row. Empty if all do."""
+        return self.arrays["widest_scattered"].tolist()  # type: ignore[no-any-return]
 
     def before(self, rows: Ints) -> RowTotals:
         return RowTotals(*self.arrays["rows"].reshape(-1, len(RowTotals._fields)).take(rows, 0).T)

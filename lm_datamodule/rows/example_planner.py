@@ -1,59 +1,105 @@
 """Decides which examples go into which row, and where their targets are."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of, runs_of_about
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged, runs_of_about
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.example_plan import PlacedExamples, RowTotals
-from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws, by_group
+from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws
 from lm_datamodule.rows.packing import pack
 
 _CHUNK = 1 << 17  # even, so that no pair is divided
 
 
 def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitting) -> Iterator[Arrays]:
-    """The arrays of an `ExamplePlan` for the chosen documents of `index`.
+    """Yield the arrays of an `ExamplePlan` for the chosen documents of `index`.
 
     It goes a chunk at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
     """
-    group, span_edges = 2 if fitting.are_pairs else 1, edges_of(index["span_counts"])
-    fit = functools.partial(Fitted.of, index, span_edges, corpus.size, fitting)
-    documents = np.empty(np.count_nonzero(is_chosen), np.min_scalar_type(len(is_chosen)))
-    group_widths = np.empty(len(documents) // group, np.min_scalar_type(group * fitting.seq_len))
-    kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
-    first_overlong: list[int] = []
-    for low in range(0, len(is_chosen), _CHUNK):
-        own = fit(low + np.flatnonzero(is_chosen[low : low + _CHUNK]))
-        first, kept = kept, kept + len(own.kept)
-        documents[first:kept] = own.documents[own.kept]
-        group_widths[first // group : kept // group] = by_group(own.widths, group).sum(1)
-        flaws += own.flaws(index, group)
-        first_overlong = first_overlong or own.first_overlong(group if fitting.packs else 1)
-    yield {"flaws": flaws, "first_overlong": np.array(first_overlong, np.int64)}
+    fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting)
+    documents, widths, findings = _kept_documents(fit, index, is_chosen, fitting)
+    has_groups = fitting.keeps_groups and "opens_row" in index
+    record_starts = np.flatnonzero(index["opens_row"]) if has_groups else None
+    group_edges = None
+    if record_starts is not None:
+        group_edges = np.append(np.flatnonzero(_opens_group(documents, record_starts)), len(documents))
+    scattered = [] if group_edges is None else _widest_scattered(documents, widths, group_edges, fitting)
+    yield findings | {"widest_scattered": np.array(scattered, np.int64)}
+    if scattered:
+        return
+    documents, row_edges = _in_rows(documents, widths, group_edges, fitting)
 
-    if fitting.packs:
-        order, row_edges = pack(group_widths[: kept // group], fitting.seq_len)
-        documents, row_edges = by_group(documents, group)[order].ravel(), row_edges * group
-    else:
-        row_edges = np.arange(kept + 1)
     before, none = np.zeros(len(RowTotals._fields), np.int64), np.empty(0, np.int64)
     yield {"rows": before, "examples": none, "target_ranges": none}
     for low, high in runs_of_about(row_edges, _CHUNK):
-        own = fit(documents[row_edges[low] : row_edges[high]].astype(np.int64))
-        totals, placed, target_ranges = _placed(own, row_edges[low : high + 1] - row_edges[low], index, corpus, fitting)
+        fitted = fit(documents[row_edges[low] : row_edges[high]].astype(np.int64))
+        opens_group = _opens_group(fitted.documents, record_starts)
+        edges = row_edges[low : high + 1] - row_edges[low]
+        totals, placed, target_ranges = _placed(fitted, edges, opens_group, index, corpus, fitting)
         rows = np.stack(totals, 1)[1:] + before
         before = rows[-1]
         examples = np.stack(placed, 1, dtype=np.int64)
         yield {"rows": rows.ravel(), "examples": examples.ravel(), "target_ranges": target_ranges.ravel()}
 
 
+def _kept_documents(
+    fit: Callable[[Ints], Fitted], index: Arrays, is_chosen: Array, fitting: Fitting
+) -> tuple[Array, Array, dict[str, Array]]:
+    """Return the documents that are not dropped, the columns that each takes, and what users are told of the rest."""
+    documents = np.empty(np.count_nonzero(is_chosen), np.min_scalar_type(len(is_chosen)))
+    widths = np.empty(len(documents), np.min_scalar_type(fitting.seq_len))
+    kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
+    first_overlong: list[int] = []
+    for low in range(0, len(is_chosen), _CHUNK):
+        fitted = fit(low + np.flatnonzero(is_chosen[low : low + _CHUNK]))
+        first, kept = kept, kept + len(fitted.kept)
+        documents[first:kept], widths[first:kept] = fitted.documents[fitted.kept], fitted.widths
+        flaws += fitted.flaws(index, fitting.sides)
+        first_overlong = first_overlong or fitted.first_overlong(fitting)
+    return documents[:kept], widths[:kept], {"flaws": flaws, "first_overlong": np.array(first_overlong, np.int64)}
+
+
+def _opens_group(documents: Array, record_starts: Ints | None) -> Array:
+    """Return whether each document is of another record than the one before it."""
+    if record_starts is None:
+        return np.ones(len(documents), bool)
+    opens: Array = np.diff(record_starts.searchsorted(documents, "right"), prepend=0) != 0
+    return opens
+
+
+def _group_widths(widths: Array, group_edges: Ints) -> Ints:
+    return np.diff(edges_of(widths.astype(np.int64))[group_edges])
+
+
+def _widest_scattered(documents: Array, widths: Array, group_edges: Ints, fitting: Fitting) -> list[int]:
+    """Without packing, a row has a line for each side and no more."""
+    group_widths = _group_widths(widths, group_edges)
+    is_scattered = group_widths > fitting.seq_len if fitting.packs else np.diff(group_edges) > fitting.sides
+    if not is_scattered.any():
+        return []
+    widest = (group_widths * is_scattered).argmax()
+    return [documents[group_edges[widest]], group_widths[widest]]
+
+
+def _in_rows(documents: Array, widths: Array, group_edges: Ints | None, fitting: Fitting) -> tuple[Array, Ints]:
+    """Return the documents in the order of their rows, and the edges of the rows among them."""
+    if not fitting.packs:
+        return documents, np.arange(len(documents) + 1)
+    if group_edges is None:
+        order, row_edges = pack(widths, fitting.seq_len)
+        return documents[order], row_edges
+    order, row_edges = pack(_group_widths(widths, group_edges).astype(widths.dtype), fitting.seq_len)
+    sizes = np.diff(group_edges)[order]
+    return documents[ragged(group_edges[order], sizes)], edges_of(sizes)[row_edges]
+
+
 def _placed(
-    fitted: Fitted, row_edges: Ints, index: Arrays, corpus: Corpus, fitting: Fitting
+    fitted: Fitted, row_edges: Ints, opens_group: Array, index: Arrays, corpus: Corpus, fitting: Fitting
 ) -> tuple[RowTotals, PlacedExamples, Ints]:
     """For examples that are all kept and in row order: the rows' running totals, the examples and the ranges."""
     _, starts, _, is_overlong, spans, _, last_spans, widths = fitted
@@ -68,7 +114,7 @@ def _placed(
     targets = edges_of(target_ranges[:, 1] - target_ranges[:, 0])[range_edges]
     end_columns, end_ids = columns + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
     if fitting.overlong == "cut" and (cut := np.flatnonzero(is_overlong)).size:
-        ends = Pieces(starts[cut] + widths[cut], np.ones_like(cut), np.arange(len(cut)))
+        ends = Pieces(starts[cut] + widths[cut] - fitting.keeps_end, np.ones_like(cut), np.arange(len(cut)))
         end_ids[cut] = corpus.read(ends, (len(cut), 1), None)[:, 0]
     totals = RowTotals(row_edges, range_edges, input_edges[row_edges], targets)
-    return totals, PlacedExamples(starts, widths, columns, end_columns, end_ids), target_ranges
+    return totals, PlacedExamples(starts, widths, columns, end_columns, end_ids, opens_group), target_ranges

@@ -19,8 +19,17 @@ class Fitting(NamedTuple):
     trains_on_all: bool
     """Every token is a target, and not only those of the answer. This needs examples of one span each."""
     packs: bool
-    are_pairs: bool
-    """Every two examples are a pair, which is kept or dropped as one, and packed into one row."""
+    sides: int
+    """So many documents in turn are kept or dropped as one: 2 for pairs, and otherwise 1."""
+    keeps_groups: bool
+    """The documents of one record must share a row."""
+    keeps_end: bool
+    """A document's last token is an input too."""
+
+    @property
+    def unused_tokens(self) -> int:
+        """How many tokens of a document take no column."""
+        return 0 if self.keeps_end else 1
 
 
 class Flaws(NamedTuple):
@@ -61,44 +70,47 @@ class Fitted(NamedTuple):
     def of(cls, index: Arrays, span_edges: Ints, corpus_size: int, fitting: Fitting, documents: Ints) -> Self:
         starts, count = index["starts"][documents], len(index["starts"])
         ends = np.where(documents + 1 < count, index["starts"].take(documents + 1, mode="clip"), corpus_size)
-        lengths, group = ends - starts, 2 if fitting.are_pairs else 1
+        lengths, sides = ends - starts, fitting.sides
         rooms = _rooms(lengths, fitting)
         is_overlong = lengths > rooms
         spans = _spans_that_fit(index, span_edges, documents, rooms, is_overlong, fitting)
         # An example with no span is dropped, and one that is too long ends with its last span that fits.
-        kept = np.flatnonzero(by_group(spans.counts > 0, group).all(1).repeat(group))
+        kept = np.flatnonzero(by_record(spans.counts > 0, sides).all(1).repeat(sides))
         last_spans = spans.counts.cumsum()[kept] - 1
-        widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - 1
+        widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - fitting.unused_tokens
         return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths)
 
-    def flaws(self, index: Arrays, group: int) -> Flaws:
+    def flaws(self, index: Arrays, sides: int) -> Flaws:
         return Flaws(
-            by_group(self.is_overlong[self.kept], group).any(1).sum(),
-            (len(self.documents) - len(self.kept)) // group,
+            by_record(self.is_overlong[self.kept], sides).any(1).sum(),
+            (len(self.documents) - len(self.kept)) // sides,
             index["span_is_empty"][self.spans.numbers].sum(),
-            by_group(index["span_counts"][self.documents] == 0, group).any(1).sum(),
+            by_record(index["span_counts"][self.documents] == 0, sides).any(1).sum(),
         )
 
-    def first_overlong(self, sharing_a_row: int) -> list[int]:
+    def first_overlong(self, fitting: Fitting) -> list[int]:
         """See `ExamplePlan.first_overlong`."""
         if not self.is_overlong.any():
             return []
-        first = int(self.is_overlong.argmax())
-        return [self.documents[first], by_group(self.lengths - 1, sharing_a_row)[first // sharing_a_row].sum() + 1]
+        first, sharing_a_row = int(self.is_overlong.argmax()), fitting.sides if fitting.packs else 1
+        widths = by_record(self.lengths - fitting.unused_tokens, sharing_a_row)[first // sharing_a_row]
+        return [self.documents[first], widths.sum() + fitting.unused_tokens]
 
 
-def by_group(values: Array, group: int) -> Array:
-    """A line for each pair, or with a `group` of 1 for each example."""
-    return values.reshape(-1, group)
+def by_record(values: Array, sides: int) -> Array:
+    """Return a line for each record, with a value for each of its sides."""
+    return values.reshape(-1, sides)
 
 
 def _rooms(lengths: Ints, fitting: Fitting) -> Ints:
-    """The most tokens that each example may keep. A side of a packed pair has half a row, and what the other leaves."""
-    if not (fitting.are_pairs and fitting.packs):
-        return np.broadcast_to(fitting.seq_len + 1, len(lengths))
+    """Return the most tokens that each document may keep."""
+    whole_row = fitting.seq_len + fitting.unused_tokens
+    if fitting.sides == 1 or not fitting.packs:
+        return np.broadcast_to(whole_row, len(lengths))
+    # A side of a packed pair has half a row, and what the other side leaves of its half.
     halves = fitting.seq_len // 2, fitting.seq_len - fitting.seq_len // 2
-    taken = np.minimum(by_group(lengths - 1, 2), halves)
-    return fitting.seq_len + 1 - taken[:, ::-1].ravel()
+    taken = np.minimum(by_record(lengths - fitting.unused_tokens, 2), halves)
+    return whole_row - taken[:, ::-1].ravel()
 
 
 def _spans_that_fit(

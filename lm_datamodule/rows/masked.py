@@ -8,6 +8,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.corpus.pieces import Pieces, cut
 from lm_datamodule.rows.block import IGNORE, Block, SourceRows, Usage
+from lm_datamodule.rows.examples import DOCUMENT_STARTS, Examples
 
 _GATHERED_TOKENS = 1 << 20
 
@@ -25,13 +26,14 @@ class MaskableRows(SourceRows, Protocol):
 
 @dataclass(frozen=True)
 class MaskedRows:
-    """A row that would lose all its targets keeps the last, so that a mean loss is never NaN. A pair keeps none."""
+    """A row that would lose all its targets keeps the last, so that a mean loss is never NaN.
+
+    Where batches count their pairs or examples, a masked one keeps no target, and so is not counted.
+    """
 
     rows: MaskableRows
     edges: Ints
     """0, the start and the stop of each masked range in ascending order, and the size of the corpus."""
-    are_pairs: bool
-    lines_per_row: int
 
     @property
     def count(self) -> int:
@@ -51,10 +53,11 @@ class MaskedRows:
         return counts
 
     def count_loss_terms(self, rows: Ints) -> Ints:
-        if not self.are_pairs:
+        if not (isinstance(self.rows, Examples) and self.rows.counts_groups):
             return self.count_targets(rows)
-        masked_sides = np.bincount(self._rows_of(self._masked_pieces(rows)), minlength=len(rows))
-        return self.rows.count_loss_terms(rows) - masked_sides // 2
+        places, starts = self.rows.groups(rows)
+        is_kept = self.edges.searchsorted(starts + 1, "right") % 2 == 1
+        return np.bincount(places[is_kept], minlength=len(rows))
 
     def gather(self, rows: Ints) -> Block:
         block, pieces = self.rows.gather(rows), self._masked_pieces(rows)
@@ -65,7 +68,7 @@ class MaskedRows:
         last_columns = self.rows.seq_len - 1 - (targets[touched, ::-1] != IGNORE).argmax(1)
         last_targets = targets[touched, last_columns]
         block.mask(lines, columns)
-        if not self.are_pairs:
+        if DOCUMENT_STARTS not in block.named:
             is_emptied = (block.target_counts()[touched] == 0) & (last_targets != IGNORE)
             targets[touched[is_emptied], last_columns[is_emptied]] = last_targets[is_emptied]
             block.target_counts()[touched[is_emptied]] = 1
@@ -95,4 +98,5 @@ class MaskedRows:
         return Pieces(*(array[is_masked] for array in pieces))
 
     def _rows_of(self, pieces: Pieces) -> Ints:
-        return pieces.destinations // (self.rows.seq_len * self.lines_per_row)
+        lines_per_row = self.rows.lines_per_row if isinstance(self.rows, Examples) else 1
+        return pieces.destinations // (self.rows.seq_len * lines_per_row)

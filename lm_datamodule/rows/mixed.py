@@ -20,18 +20,20 @@ class Mixed:
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)
         sources = self._sources(rows)
-        places, blocks = zip(*((where, member.gather(own)) for member, where, own in self._divide(rows, sources)))
+        places, blocks = zip(
+            *((where, member.gather(numbers)) for member, where, numbers in self._divide(rows, sources))
+        )
         mixed = merged_blocks(places, blocks)
-        mixed.source_ids = sources.repeat(len(mixed.tokens) // len(rows))
+        mixed.named["source_ids"] = sources.repeat(len(mixed.tokens) // len(rows))
         return mixed
 
     def read_soon(self, rows: Ints) -> None:
-        for member, _, own in self._divide(rows, self._sources(rows)):
-            member.read_soon(own)
+        for member, _, numbers in self._divide(rows, self._sources(rows)):
+            member.read_soon(numbers)
 
     def start_downloads(self, rows: Ints) -> None:
-        for member, _, own in self._divide(rows, self._sources(rows)):
-            member.start_downloads(own)
+        for member, _, numbers in self._divide(rows, self._sources(rows)):
+            member.start_downloads(numbers)
 
     def _sources(self, rows: Ints) -> Ints:
         return self.edges.searchsorted(rows, "right") - 1
@@ -39,8 +41,8 @@ class Mixed:
     def _divide(self, rows: Ints, sources: Ints) -> Iterator[tuple[Rows, Ints, Ints]]:
         """Each source that has some of the rows, where those are among the rows, and its own numbers for them."""
         order = sources.astype(np.min_scalar_type(len(self._members))).argsort(kind="stable")
-        own = (rows - self.edges[sources])[order]
+        numbers = (rows - self.edges[sources])[order]
         edges = edges_of(np.bincount(sources)).tolist()
         for member, low, high in zip(self._members, edges, edges[1:]):
             if member is not None and low < high:
-                yield member, order[low:high], own[low:high]
+                yield member, order[low:high], numbers[low:high]

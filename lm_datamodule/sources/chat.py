@@ -1,7 +1,6 @@
 """Conversations."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +15,6 @@ from lm_datamodule.reading.text import LineError
 from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
-from lm_datamodule.sources.opened import OpenSource, OpenSplit
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -42,7 +40,7 @@ class Chat(ChatOptions):
         return "Chat, whose template comes with it"
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | self._changed("prompt", "completion", "train_on")
+        return super().identity() | self._changed("prompt", "completion", "train_on") | {"column": self.column}
 
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         """`question` is a list of messages, a user's text, or a mapping of columns as in a row."""
@@ -61,21 +59,9 @@ class Chat(ChatOptions):
             raise DataError(f"prompt(): {getattr(error, 'problem', error)}") from None
         return renderer.tokenizer.encode_all([text], marked=True)[0].tolist()  # type: ignore[no-any-return]
 
-    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
-        encoder = self._encoder(context)
-        return encoder.prompts(self._read_again(opened, encoder.columns))
-
-    def open(self, context: OpenContext) -> OpenSource:
-        encoder = self._encoder(context)
-        encoded, selection = self._encode(encoder, encoder.columns, context)
-        identity = {
-            "column": self.column,
-            "tokenizer": context.tokenizer.behaviour,
-            "chat_template": encoder.templates.key,
-        }
-        opened = self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)
-        correction = "Chat has come to train each reply in the context that it has at inference"
-        return self._with_notes(dataclasses.replace(opened, correction=correction), selection)
+    @property
+    def _correction(self) -> str:
+        return "Chat has come to train each reply in the context that it has at inference"
 
     def _encoder(self, context: OpenContext) -> ChatEncoder:
         filters = self._rules.filters
@@ -88,7 +74,7 @@ class Chat(ChatOptions):
         refused = {
             "chosen": "chosen",
             "rejected": "rejected",
-            "label": None if filters and "label" in filters.columns else "label",
+            "label": None if "label" in [*(filters.columns if filters else ()), *(self.carry or ())] else "label",
         }
         tokenizer, chat_columns = context.tokenizer, self._chat_columns(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)

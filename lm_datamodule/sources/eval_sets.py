@@ -31,7 +31,9 @@ def set_contexts(context: OpenContext) -> Mapping[str, OpenContext]:
     """What each set is opened with. This refuses one with another vocabulary, before anything is encoded."""
     found = {}
     for name, source in (context.options.eval_sets or {}).items():
-        found[name] = dataclasses.replace(context, source=source, options=_of_a_set(context.options), is_eval_set=True)
+        found[name] = dataclasses.replace(
+            context, source=source, options=_of_a_set(context.options, source), is_eval_set=True
+        )
         with naming(name):
             vocabulary = source.vocabulary(found[name])
             if not context.vocabulary.agrees_with(vocabulary.size, vocabulary.id_hash):
@@ -52,9 +54,10 @@ def naming(name: str) -> Iterator[None]:
         raise
 
 
-def _of_a_set(options: Options) -> Options:
+def _of_a_set(options: Options, source: Source) -> Options:
     nothing_held_out: dict[str, Any] = {"val_fraction": 0, "test_fraction": 0, "eval_sets": None}
-    return dataclasses.replace(options, **nothing_held_out, phases=None, allow_overlap=True)
+    loss_unit = options.loss_unit if source.has_loss_masks else "target"
+    return dataclasses.replace(options, **nothing_held_out, loss_unit=loss_unit, phases=None, allow_overlap=True)
 
 
 def _checked(name: str, given: Source, run: Source, options: Options) -> Source:
@@ -70,7 +73,7 @@ def _checked(name: str, given: Source, run: Source, options: Options) -> Source:
         raise ConfigError('say which split of its data set is evaluated, as in split="test".')
     if options.batch_format == "tuple":
         raise ConfigError('batch_format="tuple" cannot say which set a batch is of. Use "dict" or "hf".')
-    given.check_options(_of_a_set(options))
+    given.check_options(_of_a_set(options, given))
     sources = [given, *run.members.values()]
     is_mixed = any(s.is_encoded_already for s in sources) and any(s.has_default_tokenizer for s in sources)
     if is_mixed and options.tokenizer is None:

@@ -2,14 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array
-from lm_datamodule.base.errors import DataError
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
@@ -17,13 +17,14 @@ from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, chosen_documents, spans_of_chosen
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.encoder import ExampleEncoder, Prompt
 from lm_datamodule.options import Options
-from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.rows.block import BATCH_KEYS
 from lm_datamodule.rows.example_plan import ExamplePlan
 from lm_datamodule.rows.example_planner import plan_examples
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.rows.fitting import Fitting, Overlong
-from lm_datamodule.rows.pairs import PairRows
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.tables import TableSource
@@ -39,45 +40,84 @@ class ExampleSource(TableSource):
     """What happens to an example of more than `seq_len + 1` tokens."""
     pack: bool = False
     """Put several examples in a row."""
+    carry: Sequence[str] | None = field(default=None, hash=False)
+    """Columns that travel to the batch under their own names. Even `[]` adds the keys for examples."""
+    keep_end: bool = False
+    """An example's last token is an input too, with no target."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if taken := sorted(BATCH_KEYS.intersection(self.carry or ())):
+            raise ConfigError(f'carry names "{taken[0]}", which is a key of batches. Rename it with a transform.')
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._changed("keep_end")
+
+    def open(self, context: OpenContext) -> OpenSource:
+        encoder = self._encoder(context)
+        encoded, selection = self._encode(encoder, context)
+        fractions, splits = self._fractions(context, encoded), {}
+        for split in SPLITS:
+            fitting = self._fitting(context, split)
+            if split in fractions.splits:
+                splits[split] = self._open_split(encoded["train"], fractions, split, context, fitting)
+            elif split in encoded:  # with nothing held out, all its documents are in the "train" part of its own files
+                splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, fitting)
+        self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
+        identity = encoder.identity | self._identity_of_rows(splits["train"], context) | fractions.identity
+        may_overlap_itself = not self._split_rule(context).goes_by_keys
+        opened = OpenSource(splits, identity, correction=self._correction, may_overlap_itself=may_overlap_itself)
+        return self._with_notes(opened, selection)
+
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
+        """They are made of the split's records, which are read again from their files."""
+        assert isinstance(opened.collection, Encoded)
+        encoder: Any = self._encoder(context)
+        firsts = opened.record_starts(opened.collection.index)
+        return encoder.prompts(opened.collection.tables(encoder.columns, firsts))  # type: ignore[no-any-return]
+
+    def _encoder(self, context: OpenContext) -> ExampleEncoder:
+        """Return what turns records into examples. It is all that a new kind of source has to define."""
+        raise NotImplementedError
+
+    @property
+    def _trains_on_all(self) -> bool:
+        """Whether every token is a target, whatever spans the encoder gives."""
+        return False
+
+    @property
+    def _correction(self) -> str | None:
+        """See `OpenSource.correction`."""
+        return None
 
     @property
     def _needs_tables(self) -> bool:
         return True
 
-    def _open_examples(
-        self,
-        encoded: Mapping[Split, Encoded],
-        context: OpenContext,
-        pad_id: int,
-        identity: dict[str, Any],
-        trains_on_all: bool = False,
-    ) -> OpenSource:
-        fractions = self._fractions(context, encoded)
-        splits = {}
-        for split in (split for split in SPLITS if split in fractions.splits or split in encoded):
-            seq_len = context.options.seq_len_of(context.use_of(split))
-            fitting = Fitting(seq_len, self.overlong, trains_on_all, self.pack, self.is_paired)
-            if split in fractions.splits:
-                splits[split] = self._open_split(encoded["train"], fractions, split, context, pad_id, fitting)
-            else:  # with nothing held out, all its documents are in the "train" part of its own files
-                splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, pad_id, fitting)
-        self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
-        train = splits["train"]
-        fitted = {
+    @property
+    def _rules(self) -> RowRules:
+        return dataclasses.replace(super()._rules, carry=tuple(self.carried_columns or ()))
+
+    def _fitting(self, context: OpenContext, split: Split) -> Fitting:
+        seq_len, keeps_groups = context.options.seq_len_of(context.use_of(split)), self.finds_examples(context.options)
+        return Fitting(seq_len, self.overlong, self._trains_on_all, self.pack, self.sides, keeps_groups, self.keep_end)
+
+    def _identity_of_rows(self, train: OpenSplit, context: OpenContext) -> dict[str, Any]:
+        assert isinstance(train.collection, Encoded)
+        identity = {
             "pack": self.pack,
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
+            "pad_token": self.vocabulary(context).pad_id or 0,
+            "targets": train.rows.usage().targets,
+            "checksum": train.collection.checksum,
         }
-        common = {"pad_token": pad_id, "targets": train.rows.usage().targets, "checksum": encoded["train"].checksum}
-        identity = {**identity, **fitted, **common, **fractions.identity}
-        return OpenSource(splits, identity, may_overlap_itself=not self._split_rule(context).goes_by_keys)
-
-    def _read_again(self, opened: OpenSplit, columns: Columns) -> Iterator[Table]:
-        """The rows of a split, as its files have them."""
-        assert isinstance(opened.collection, Encoded)
-        index = opened.collection.index
-        documents = opened.documents(index)
-        firsts = documents[index["opens_row"][documents]] if "opens_row" in index else documents
-        return opened.collection.tables(columns, firsts)
+        # carry and loss_unit change the rows only where they hold the examples of a divided chat together.
+        if (
+            self.numbers_examples(context.options)
+            and train.collection.documents > self.sides * train.collection.rows_read
+        ):
+            identity["whole chats in a row"] = True
+        return identity
 
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], options: Options) -> None:
         """Each warning starts with the first file of the splits that it is about."""
@@ -110,15 +150,9 @@ class ExampleSource(TableSource):
             )
 
     def _open_split(
-        self,
-        encoded: Encoded,
-        fractions: SplitFractions,
-        split: Split,
-        context: OpenContext,
-        pad_id: int,
-        fitting: Fitting,
+        self, encoded: Encoded, fractions: SplitFractions, split: Split, context: OpenContext, fitting: Fitting
     ) -> OpenSplit:
-        seq_len, size, rule = fitting.seq_len, encoded.corpus.size, self._split_rule(context)
+        size, rule, pad_id = encoded.corpus.size, self._split_rule(context), self.vocabulary(context).pad_id or 0
 
         def compute() -> Iterator[Arrays]:
             index = encoded.index
@@ -129,22 +163,31 @@ class ExampleSource(TableSource):
 
         key = [encoded.key, rule, fractions, split, list(fitting)]
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
-        if self.overlong == "error" and plan.first_overlong:
-            document, length = plan.first_overlong
-            what = "pair" if self.is_paired and self.pack else "example"
-            option = "seq_len" if seq_len == context.options.seq_len else "eval_seq_len"
-            raise DataError(
-                f"{encoded.place(document)}: this {what} has {length:,} tokens, and {option}={seq_len} takes "
-                f'{seq_len + 1:,}. Raise {option}, or set overlong to "cut" or "drop".'
-            )
-        tokens = SplitTokens(
-            encoded.corpus,
-            {"starts": np.array(plan.arrays["split_starts"]), "edges": np.array(plan.arrays["split_edges"])},
-        )
-        rows = Examples(encoded.corpus, plan, seq_len, pad_id, context.keeps_documents_apart)
+        _refuse_what_does_not_fit(plan, encoded, fitting, context.options)
+        spans = {"starts": np.array(plan.arrays["split_starts"]), "edges": np.array(plan.arrays["split_edges"])}
+        counts_groups = self.counts_examples(context.options)
+        rows = Examples(encoded.corpus, plan, fitting, pad_id, context.keeps_documents_apart, counts_groups)
         if self.pack and rows.count:
             rows = _laid_out(rows, context.cache, [*key, pad_id])
-        return OpenSplit(PairRows(rows, self.lines_per_row) if self.is_paired else rows, encoded, tokens, *plan.flaws)
+        return OpenSplit(rows, encoded, SplitTokens(encoded.corpus, spans), *plan.flaws)
+
+
+def _refuse_what_does_not_fit(plan: ExamplePlan, encoded: Encoded, fitting: Fitting, options: Options) -> None:
+    option = "seq_len" if fitting.seq_len == options.seq_len else "eval_seq_len"
+    if fitting.overlong == "error" and plan.first_overlong:
+        document, length = plan.first_overlong
+        what = "pair" if fitting.sides > 1 and fitting.packs else "example"
+        raise DataError(
+            f"{encoded.place(document)}: this {what} has {length:,} tokens, and {option}={fitting.seq_len} takes "
+            f'{fitting.seq_len + fitting.unused_tokens:,}. Raise {option}, or set overlong to "cut" or "drop".'
+        )
+    if plan.widest_scattered:
+        document, width = plan.widest_scattered
+        needs = ["pack=True"] * (not fitting.packs) + [f"{option}={width} or more"] * (width > fitting.seq_len)
+        raise DataError(
+            f"{encoded.place(document)}: the template divides this chat, and with carry or loss_unit its parts must "
+            f'share a row. Set {" and ".join(needs)}, or set train_on="last".'
+        )
 
 
 def _chosen(index: Arrays, hashes: Array, fractions: SplitFractions, split: Split) -> Array:

@@ -61,6 +61,9 @@ class Mix(Source):
             raise ConfigError(
                 "Pairs mix only with other Pairs, and all need the same value of pack. Change the others."
             )
+        carried = {name: member.carried_columns for name, member in self.members.items()}
+        if any(columns != self.carried_columns for columns in carried.values()):
+            raise ConfigError(f"All sources of a Mix must carry the same columns, and these carry {brief(carried)}.")
         if self.weights is not None:
             self._check_weights(self.weights, "weights")
             if self.temperature is not None:

@@ -53,6 +53,11 @@ class OpenSplit:
         """The numbers of those that have a token in the split. `index` is the collection's."""
         return ragged(*self.tokens.documents(index["starts"]))
 
+    def record_starts(self, index: Arrays) -> Ints:
+        """Return the first document of each record in the split. A chat or a pair may have several."""
+        documents = self.documents(index)
+        return documents[index["opens_row"][documents]] if "opens_row" in index else documents
+
 
 @dataclass(frozen=True)
 class OpenSource:

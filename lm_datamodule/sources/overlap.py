@@ -63,7 +63,7 @@ class Overlap:
         share = int(np.diff(train.tokens.before(edges))[::2].sum()) / train.tokens.size
         assert isinstance(train.rows, MaskableRows)
         edges = np.concatenate([[0], edges, [encoded.corpus.size]])
-        rows = MaskedRows(train.rows, edges, member.is_paired, member.lines_per_row)
+        rows = MaskedRows(train.rows, edges)
         return Masked(dataclasses.replace(train, rows=rows), len(documents), share, str(encoded.place(documents[0])))
 
     def too_much(self, train: OpenSplit) -> ConfigError:

@@ -2,8 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.pairs import PairEncoder
 from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
@@ -25,19 +26,27 @@ class Pairs(ChatOptions):
     rejected: str = "rejected"
     overlong: Overlong = "cut"
 
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._column_names
+
     def open(self, context: OpenContext) -> OpenSource:
-        tokenizer = context.tokenizer
-        names = {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
-        chat_columns = self._chat_columns(names | {"messages": "messages"}, required=("chosen", "rejected"))
-        templates = self._templates(context) if self._has_template(tokenizer) else None
-        encoder = PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), chat_columns, templates)
-        encoded, selection = self._encode(encoder, chat_columns.wanted, context)
-        if 4 * encoded["train"].findings.counts["unshared"] > encoded["train"].documents:
+        opened = super().open(context)
+        train = opened.train.collection
+        assert isinstance(train, Encoded)
+        if 4 * train.findings.counts["unshared"] > train.documents:
             warnings.warn(
-                f"{encoded['train'].contents[0][0]}: the sides of most pairs start differently, so they have no "
+                f"{train.contents[0][0]}: the sides of most pairs start differently, so they have no "
                 "prompt. If it is in a column of its own, name that with prompt.",
                 stacklevel=2,
             )
-        identity = names | {"tokenizer": tokenizer.behaviour, "chat_template": templates and templates.key}
-        opened = self._open_examples(encoded, context, self.vocabulary(context).pad_id or 0, identity)
-        return self._with_notes(opened, selection)
+        return opened
+
+    @property
+    def _column_names(self) -> dict[str, str | None]:
+        return {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
+
+    def _encoder(self, context: OpenContext) -> PairEncoder:
+        tokenizer = context.tokenizer
+        columns = self._chat_columns(self._column_names | {"messages": "messages"}, required=("chosen", "rejected"))
+        templates = self._templates(context) if self._has_template(tokenizer) else None
+        return PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), columns, templates)

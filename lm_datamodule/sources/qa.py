@@ -1,7 +1,7 @@
 """Questions and answers."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +13,6 @@ from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -57,22 +56,16 @@ class QA(ExampleSource):
             raise DataError(f"prompt(): {error.problem}") from None
         return encoder.prompt_ids([[value] for value in values])[0]
 
-    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
-        encoder = self._encoder(context)
-        return encoder.prompts(self._read_again(opened, encoder.columns))
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"train_on_question": self.train_on_question}
 
-    def open(self, context: OpenContext) -> OpenSource:
-        encoder = self._encoder(context)
-        encoded, selection = self._encode(encoder, encoder.columns, context)
-        identity = {name: getattr(self, name) for name in ("question", "answer", "template", "train_on_question")}
-        identity |= {
-            "tokenizer": context.tokenizer.behaviour,
-            "sep_token": encoder.separator,
-            "end_token": encoder.end_id,
-        }
-        opened = self._open_examples(encoded, context, self._pad_id(context), identity, self.train_on_question)
-        correction = None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
-        return self._with_notes(dataclasses.replace(opened, correction=correction), selection)
+    @property
+    def _trains_on_all(self) -> bool:
+        return self.train_on_question
+
+    @property
+    def _correction(self) -> str | None:
+        return None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         has_template = {"question": "template takes its place. Leave it out."} if self.template is not None else {}

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.validation import Checked, plain
+from lm_datamodule.encoding.encoder import Prompt
 from lm_datamodule.options import Options
 from lm_datamodule.order.mix_schedule import MixSchedule
 from lm_datamodule.order.schedule import Change, EpochSchedule, Schedule
@@ -26,9 +27,11 @@ class Source(Checked):
     backend: str
     """What a mapping calls this kind of source."""
 
-    # A kind of source may make options of these two.
+    # A kind of source may make options of these.
     pack = False
     stream = False
+    keep_end = False
+    carry: Sequence[str] | None = None
 
     is_mix: ClassVar[bool] = False
     has_default_tokenizer: ClassVar[bool] = False
@@ -63,8 +66,8 @@ class Source(Checked):
         """With `has_prompts`: return the ids to generate an answer from."""
         raise NotImplementedError
 
-    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[tuple[list[int], str]]:
-        """With `has_prompts`: yield those ids for each example of a split, and its answer."""
+    def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
+        """With `has_prompts`: yield the prompt of each example of a split."""
         raise NotImplementedError
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
@@ -129,6 +132,24 @@ class Source(Checked):
         """Whether batches say where each document starts."""
         return options.isolate_documents or self.is_packed
 
+    @property
+    def carried_columns(self) -> list[str] | None:
+        """The columns that travel to the batch, in the order in which they are stored. All members agree on them."""
+        carry = next(iter(self.members.values())).carry
+        return None if carry is None else sorted(set(carry))
+
+    def numbers_examples(self, options: Options) -> bool:
+        """Whether batches have `example_ids` and the keys that go with it."""
+        return self.carried_columns is not None or options.loss_unit == "example"
+
+    def counts_examples(self, options: Options) -> bool:
+        """Whether the loss is a mean over examples or pairs, and not over targets."""
+        return self.is_paired or options.loss_unit == "example"
+
+    def finds_examples(self, options: Options) -> bool:
+        """Whether batches say, by either kind of keys, which targets are of which example."""
+        return self.is_paired or self.numbers_examples(options)
+
     def trains_on(self, name: str) -> bool:
         """Whether training ever reads that member."""
         return name in self.members_with_weight(0, math.inf)
@@ -155,11 +176,15 @@ class Source(Checked):
                 'batch_format="tuple" cannot say where documents start, so they would see each other. '
                 'Use "dict" or "hf", or turn off pack and isolate_documents.'
             )
-        if options.batch_format == "tuple" and self.is_paired:
-            raise ConfigError('batch_format="tuple" cannot say which targets are of which pair. Use "dict" or "hf".')
+        if options.batch_format == "tuple" and self.finds_examples(options):
+            unit = "pair" if self.is_paired else "example"
+            raise ConfigError(f'batch_format="tuple" cannot say which targets are of which {unit}. Use "dict" or "hf".')
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
         for name, member in self.members.items():
+            if options.loss_unit == "example" and not member.has_loss_masks:
+                problem = self.about(name, f"{type(member).__name__} has no examples")
+                raise ConfigError(f'loss_unit="example" cannot be counted: {problem}. Use "target", or another source.')
             if member.stream and options.test_fraction and getattr(member, "test_path", None) is None:
                 problem = self.about(name, "test_fraction needs the size of the data, which a stream does not know")
                 raise ConfigError(f"{problem}. Give it a test_path.")

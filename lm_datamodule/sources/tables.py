@@ -9,8 +9,7 @@ from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.validation import refuse_marker
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.reading.columns import Columns
+from lm_datamodule.encoding.encoder import RecordEncoder
 from lm_datamodule.reading.dataset import DatasetSplits, chosen_splits
 from lm_datamodule.reading.dataset_folders import downloaded_files, is_a_download
 from lm_datamodule.reading.filters import Filters
@@ -113,9 +112,7 @@ class TableSource(TextFileSource):
         names = chosen_splits(self.dataset, list(files), self._split, self.val_split, self.test_split)
         return {split: files[name] for split, name in names.items()} | super()._paths()
 
-    def _encode(
-        self, encoder: Encoder, columns: Columns, context: OpenContext
-    ) -> tuple[dict[Split, Encoded], Selection]:
+    def _encode(self, encoder: RecordEncoder, context: OpenContext) -> tuple[dict[Split, Encoded], Selection]:
         selection = self._selection(context)
         with self._hashed_inputs(selection.files, selection, context, encoder) as found:
             inputs: dict[Split, Sequence[Input]] = dict(found)
@@ -126,7 +123,7 @@ class TableSource(TextFileSource):
                 names = chosen_splits(dataset.label, dataset.names, self._split, self.val_split, self.test_split)
                 for split, name in names.items():
                     if split not in inputs and (split == "train" or not context.is_eval_set):
-                        inputs[split] = [dataset.input(name, columns, self._rules, context.cache.memo)]
+                        inputs[split] = [dataset.input(name, encoder.columns, self._rules, context.cache.memo)]
             encoded = encode_splits(inputs, encoder, context)
         if self.allowed_special is None:
             refuse_many_spellings(encoded["train"])

@@ -73,7 +73,7 @@ class Text(TableSource):
             return self._open_stream(encoder, context)
         if is_a_hub_name(self.dataset):
             announce_data_set(self.dataset, self.subset, self.revision, self._storage_options, context.cache.memo)
-        encoded, selection = self._encode(encoder, encoder.columns, context)
+        encoded, selection = self._encode(encoder, context)
         train, fractions = encoded["train"], self._fractions(context, encoded)
         rule = self._split_rule(context)
         hashes = functools.cache(lambda: rule.hashes(train, fractions))

@@ -10,7 +10,6 @@ from lm_datamodule.reading.selection import Selection
 from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.examples import ExampleSource
-from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
 
@@ -33,12 +32,8 @@ class Tokenized(ExampleSource):
         known = context.vocabulary_of_ids(self.vocab_size)
         return dataclasses.replace(known, pad_id=known.pad_id or 0)
 
-    def open(self, context: OpenContext) -> OpenSource:
-        vocabulary = self.vocabulary(context)
-        encoder = TokenizedEncoder(self.column, vocabulary.size or context.vocabulary.size or MAX_IDS)
-        encoded, selection = self._encode(encoder, encoder.columns, context)
-        opened = self._open_examples(encoded, context, vocabulary.pad_id or 0, {"column": self.column})
-        return self._with_notes(opened, selection)
+    def _encoder(self, context: OpenContext) -> TokenizedEncoder:
+        return TokenizedEncoder(self.column, self.vocabulary(context).size or context.vocabulary.size or MAX_IDS)
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         return super()._without_effect(selection) | {"allowed_special": "the rows hold no text. Leave it out."}

@@ -137,7 +137,11 @@ def test_an_encoder_may_be_a_decoder_a_helper_or_a_classifier_of_pairs():
             self.steps += 1
             return self.model(batch["input_ids"], attention_mask=batch["attention_mask"])[0].sum()
 
-    pairs = module(Pairs(jsonl("p.jsonl", [{"prompt": "p", "chosen": "a", "rejected": "b"}])), batch_format="hf")
+    path = jsonl("p.jsonl", [{"prompt": "p", "chosen": "a", "rejected": "b"}])
+    with pytest.raises(ConfigError, match="Set keep_end=True"):
+        model = holding(not_causal("RobertaForSequenceClassification"), Scores)
+        trainer(max_steps=1).fit(model, module(Pairs(path), batch_format="hf"))
+    pairs = module(Pairs(path, keep_end=True), batch_format="hf")
     for name in ("RobertaForSequenceClassification", "RobertaModel"):
         trainer(max_steps=1).fit(holder := holding(not_causal(name), Scores), pairs)
         assert holder.steps == 1

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
 from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row
 from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
-from lm_datamodule.encoding.encoder import DocumentWriter
+from lm_datamodule.encoding.encoder import DocumentWriter, Prompt
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
@@ -70,6 +71,10 @@ class ChatEncoder(TextEncoder):
         )
 
     @property
+    def identity(self) -> dict[str, Any]:
+        return {"tokenizer": self.tokenizer.behaviour, "chat_template": self.templates.key}
+
+    @property
     def columns(self) -> Columns:
         return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
 
@@ -106,20 +111,20 @@ class ChatEncoder(TextEncoder):
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer, self.templates, self.allowed)
 
-    def prompts(self, tables: Iterable[Table]) -> Iterator[tuple[list[int], str]]:
-        """For each example: what a server would give the model, and its last reply."""
+    def prompts(self, tables: Iterable[Table]) -> Iterator[Prompt]:
+        """Yield for each example what a server would give the model, and its last reply."""
         renderer = self.renderer()
         for table in tables:
-            texts, references = [], []
-            for row in self.chat_columns.rows(table):
+            texts, references, carried = [], [], []
+            for row, values in zip(self.chat_columns.rows(table), table.carried or itertools.repeat(None)):
                 for chat in self.chats_in(row, self.chat_columns)[1]:
-                    for number in [
-                        example.spans[-1].message for example in renderer.examples(chat)[0] if example.spans
-                    ]:
-                        texts.append(renderer.prompt(chat._replace(messages=chat.messages[:number])))
-                        references.append(chat.messages[number].as_reference)
+                    examples, _ = renderer.examples(chat)
+                    for reply in (example.spans[-1].message for example in examples if example.spans):
+                        texts.append(renderer.prompt(chat._replace(messages=chat.messages[:reply])))
+                        references.append(chat.messages[reply].as_reference)
+                        carried.append(values)
             ids, edges = renderer.tokenizer.encode_all(texts, marked=True)
-            yield from zip((own.tolist() for own in np.split(ids, edges[1:-1])), references)
+            yield from map(Prompt, (prompt.tolist() for prompt in np.split(ids, edges[1:-1])), references, carried)
 
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered, count = Rendered(), len(table.lines)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -23,7 +23,7 @@ from lm_datamodule.integrations.lightning.dataloaders import EvalDataLoader, Pro
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.integrations.metrics import LossMetrics
 from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
-from lm_datamodule.options import BatchFormat, OnChange, Options
+from lm_datamodule.options import BatchFormat, LossUnit, OnChange, Options
 from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.summary import Summary, summarise
 from lm_datamodule.reports.trace import TracedRow, trace_step
@@ -78,6 +78,7 @@ class LMDataModule(LightningDataModule):
         num_workers: int = Options.num_workers,
         pin_memory: bool | None = Options.pin_memory,
         batch_format: BatchFormat = Options.batch_format,
+        loss_unit: LossUnit = Options.loss_unit,
         isolate_documents: bool = Options.isolate_documents,
         trim_padding: bool = Options.trim_padding,
         on_change: OnChange = Options.on_change,
@@ -311,10 +312,13 @@ class LMDataModule(LightningDataModule):
     def test_dataloader(self) -> EvalDataLoader:
         return EvalDataLoader(self.feed, self._tracker, "test")
 
-    def predict_dataloader(self) -> EvalDataLoader:
-        return EvalDataLoader(
-            self.feed, self._tracker, "test" if self.feed.data.has("test") else "val", predicting=True
-        )
+    def predict_dataloader(self, split: str | None = None) -> EvalDataLoader:
+        """Each row once, in the order of the files. `split` may be "train", or the name of an evaluation set.
+
+        None means the test split, or else validation.
+        """
+        split = split or ("test" if self.feed.data.has("test") else "val")
+        return EvalDataLoader(self.feed, self._tracker, split, predicting=True)
 
     def state_dict(self) -> dict[str, Any]:
         if self._tracker.running is not None and not self.feed.has_state:  # the Trainer has only evaluated
@@ -341,6 +345,8 @@ class LMDataModule(LightningDataModule):
 
     def _set_up_trainer(self, trainer: Trainer, stage: str) -> None:
         internals.log_batch_size_as_float(trainer)
+        if carried := {name for source in self.feed.sources for name in source.carried_columns or ()}:
+            patches.wrap(trainer, trainer.precision_plugin, "convert_input", _convert_all_but, carried)
         self._is_model_checked = False
         for loop in ("validation", "test", "predict"):
             internals.after_hook(trainer, f"on_{loop}_start", functools.partial(self._check_model, trainer))
@@ -373,6 +379,12 @@ class LMDataModule(LightningDataModule):
     def _skip_validation(self, trainer: Trainer, is_set_up: bool) -> None:
         if type(self).val_dataloader is LMDataModule.val_dataloader:
             internals.hide_val_dataloader(trainer, is_set_up)
+
+
+def _convert_all_but(carried: set[str], convert: Callable[[Any], Any], batch: Any) -> Any:
+    """Under true half precision, Lightning would cast the carried floats too."""
+    kept = {name: batch[name] for name in carried & batch.keys()} if isinstance(batch, dict) else {}
+    return convert(batch) | kept if kept else convert(batch)
 
 
 def _all_gather(trainer: Trainer, numbers: list[int]) -> list[list[int]]:
