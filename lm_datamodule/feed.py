@@ -70,7 +70,7 @@ class Feed:
 
     @property
     def data(self) -> OpenData:
-        """It is opened on first use, and again for a state whose run has other conventions."""
+        """The data is opened on first use, and again for a state whose run has other conventions."""
         if self._data is None:
             self._data = self.data_for(self._held_state)
         return self._data
@@ -165,7 +165,7 @@ class Feed:
 
     @property
     def run(self) -> Run:
-        """As `open_run`, so the first use opens the data, and can raise a ResumeError."""
+        """The run that `open_run` gives. The first use opens the data, and can raise a ResumeError."""
         return self.open_run()
 
     @property
@@ -186,7 +186,7 @@ class Feed:
         return bool(self.options.max_tokens or self.options.phases or self.options.skip or self.source.has_caps)
 
     def epoch_batches(self, layout: Layout, cursor: Cursor | None = None) -> int:
-        """Of the whole epoch that is under way, or that `cursor` is in."""
+        """Count the batches of the whole epoch that is under way, or that `cursor` is in."""
         if self.has_plan:
             return self.run.course(layout, cursor).epoch_batches
         return plan_of(self.data, layout, 0).usual_epoch_batches

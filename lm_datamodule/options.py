@@ -35,11 +35,11 @@ class Options(Checked):
     tokenizer: Any = None
     """A tiktoken name, a Hub id, a path or a tokenizer object. None means "gpt2" for Text and QA."""
     eos_token: str | None = None
-    """In place of the tokenizer's own."""
+    """An end-of-text token to use in place of the tokenizer's own."""
     stride: int | None = None
     """The distance between training windows. None means `seq_len`."""
     eval_stride: int | None = None
-    """The same for evaluation. The overlap is context only."""
+    """The distance between evaluation's windows. The overlap is context only."""
     eval_tokens: int | None = None
     """Evaluate about this many targets of each source, in whole rows. None means all."""
     eval_seq_len: int | None = None

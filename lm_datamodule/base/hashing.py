@@ -42,7 +42,7 @@ def text_hashes(texts: Iterable[str], chars: int = HASHED_CHARS) -> Array:
 
 
 class Checksum(NamedTuple):
-    """Of a sequence of whole numbers: value i times `_BASE ** i`, summed.
+    """A checksum of a sequence of whole numbers: value i times `_BASE ** i`, summed.
 
     The checksums of parts give that of the whole. So it depends neither on dtypes nor on how the cache divides a
     corpus, and is worked out where each part is encoded.

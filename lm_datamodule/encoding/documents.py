@@ -186,7 +186,7 @@ class DocumentEncoder(TextEncoder):
                 yield _Read([text], [line], eos, continued)
 
     def _pieces(self, part: Part, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
-        """Of plain text: each one's line, whether EOS follows it, and whether it goes on with a document."""
+        """Yield plain texts, each with its line, whether EOS follows it, and whether it goes on with a document."""
         held, line = "", 1
         continued = False if input.is_streamed else None  # a stream's piece is a text of its own
         for chunk in input.text(part, _after_marker_or_line if input.is_streamed else self._boundary):
@@ -210,7 +210,7 @@ class DocumentEncoder(TextEncoder):
             yield held, line, self.append_eos and (input.is_streamed or part.stop == input.size), bool(continued)
 
     def _boundary(self, data: bytes) -> int | None:
-        """After a marker, or else so deep inside a document that its hash is already decided."""
+        """Return where a part may start: after a marker, or so deep in a document that its hash is decided."""
         if (marker := data.find(_MARKER)) >= 0:
             return marker + len(_MARKER)
         text = data.decode(errors="surrogateescape")

@@ -51,7 +51,7 @@ class Encoded:
 
     @classmethod
     def of(cls, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> Self:
-        """Of whole inputs. It encodes what the cache lacks."""
+        """Return the corpus of whole inputs, after encoding what the cache lacks."""
         jobs = jobs_of(inputs)
         encoded = cls(jobs, get_or_build_entries(jobs, encoder, cache, runner), encoder, cache)
         encoded.findings.refuse_mostly_bad(len(encoded.contents) + len(encoded.findings.bad_files), encoded.documents)
@@ -110,7 +110,7 @@ class Encoded:
         return starts[documents], np.where(documents + 1 < len(starts), following, self.corpus.size)
 
     def total(self, name: str) -> int:
-        """Of a number that the manifest of each entry has."""
+        """Add up a number that the manifest of each entry has."""
         return sum(entry.manifest[name] for entry in self._entries)
 
     @property
@@ -120,9 +120,9 @@ class Encoded:
 
     @property
     def checksum(self) -> str:
-        """Of all the ids and masks that a tokenizer gave. Checkpoints store it."""
+        """A checksum of all the ids and masks that a tokenizer gave. Checkpoints store it."""
         parts = ([Checksum(*entry.manifest["checksums"][name]) for entry in self._entries] for name in CHECKED_ARRAYS)
-        return content_key([list(functools.reduce(Checksum.followed_by, own, Checksum())) for own in parts])
+        return content_key([list(functools.reduce(Checksum.followed_by, checksums, Checksum())) for checksums in parts])
 
     def tables(self, columns: Columns, documents: Ints) -> Iterator[Table]:
         """Read again the rows that these documents were encoded from. `documents` ascend, and has one for each row."""
@@ -158,13 +158,13 @@ class Encoded:
         return Place(part.input.name, number + 1, line + lines_before(part, self._entries, job))
 
     def _origin(self, document: int) -> tuple[int, int, Part]:
-        """Its job, its number in that job's entry, and its part."""
+        """Return a document's job, its number in that job's entry, and its part."""
         job = int(self._document_edges.searchsorted(document, "right")) - 1
         local = document - int(self._document_edges[job])
         return job, local, self._jobs[job][int(self._entries[job]["origins"][local])]
 
     def _place_within(self, document: int, token: int) -> Place:
-        """In plain text, with the line that this token of the corpus is on."""
+        """Return a document's place. In plain text, its line is the one that this token of the corpus is on."""
         place, input = self.place(document), self._origin(document)[2].input
         if self._line_ends is None or place.line is None or not isinstance(input, FileInput) or input.format != "text":
             return place

@@ -95,7 +95,7 @@ class DocumentWriter:
                 self.checksums[name] = self.checksums[name].extended(array)
 
     def add_text(self, tokens: Array, origin: int, opens_file: bool) -> None:
-        """For files that are one document each."""
+        """Add tokens of a file that is one document."""
         documents = 1 if opens_file else 0
         self.add(tokens, np.zeros(documents, np.int64), np.ones(documents), origin)
 

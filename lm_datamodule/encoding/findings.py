@@ -25,7 +25,7 @@ _COUNTED: dict[Count, tuple[str, str]] = {
 
 
 def lines_before(part: Part, entries: Sequence[Entry], number: int) -> int:
-    """In the file's earlier parts, whose entries come just before entry `number`. A stream's pieces have none."""
+    """Count the lines of the file's earlier parts, whose entries come just before `number`. A stream has none."""
     return 0 if part.is_streamed else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
 
 

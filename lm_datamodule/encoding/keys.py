@@ -21,7 +21,7 @@ from lm_datamodule.base.hashing import HASHED_CHARS, SPREAD, byte_hashes, text_h
 from lm_datamodule.reading.columns import Table
 
 KEY_ARRAYS = ("key_flags", "contents", "record_ids", "split_by", "rendered")
-"""Those that most runs never read. `hashes` is in the index of a collection."""
+"""The arrays that most runs never read. `hashes` is in the index of a collection."""
 
 CARRIED_ARRAYS = ("carried", "carried_sizes")
 
@@ -58,7 +58,7 @@ def with_record_keys(arrays: dict[str, Array], records: Table) -> dict[str, Arra
     hashes, flags = arrays["hashes"], arrays["key_flags"]
     if records.split_keys is not None:
         pairs = zip(records.split_keys, hashes.tolist())
-        given = np.array([key or (own_hash, 0) for key, own_hash in pairs], np.uint64).reshape(-1, 2)
+        given = np.array([key or (fallback, 0) for key, fallback in pairs], np.uint64).reshape(-1, 2)
         hashes, flags = given[:, 0], (flags & SHORT_TEXT) | (given[:, 1] < SHORT_CHARS) * np.uint8(SHORT_KEY)
     ids = np.fromiter(records.record_ids, np.uint64, len(records.record_ids))
     added = {"hashes": hashes, "record_ids": np.where(ids == 0, hashes, ids)}

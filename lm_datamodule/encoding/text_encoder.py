@@ -17,7 +17,7 @@ class TextEncoder:
     def id_limit(self) -> int:
         return self.tokenizer.size
 
-    def _options(self, kind: str, **own: Any) -> dict[str, Any]:
-        """For `Encoder.options`."""
+    def _options(self, kind: str, **particular: Any) -> dict[str, Any]:
+        """Return `Encoder.options`, from the options that only this kind of encoder has."""
         tokenizer = {"tokenizer": self.tokenizer.digest, "eos_token": self.tokenizer.eos_token}
-        return {"kind": kind, **tokenizer, "allowed": self.allowed, **own}
+        return {"kind": kind, **tokenizer, "allowed": self.allowed, **particular}

@@ -28,7 +28,7 @@ class _Row(NamedTuple):
     ids: Array
     has_loss: Array
     lengths: list[int]
-    """Of its examples. There are several in a row that is packed already."""
+    """The lengths of its examples. There are several in a row that is packed already."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class TokenizedEncoder:
                     self._write(rows, table._replace(values=[]).take(numbers), origin, out)
 
     def _row(self, values: list[Any], line: int) -> _Row:
-        given = {name: _numbers(own, name, line) for name, own in zip(self.columns.names, values) if own is not None}
+        given = {
+            name: _numbers(value, name, line) for name, value in zip(self.columns.names, values) if value is not None
+        }
         ids, lengths = given[self.column], given.pop("seq_lengths", None)
         for name, array in given.items():
             if len(array) != len(ids):

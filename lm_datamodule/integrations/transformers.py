@@ -80,7 +80,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         """The summed loss and the targets of the evaluation under way."""
         self._epoch_batches = 1
         self._called: set[str] = set()
-        """Those of `_OVERRIDDEN` that have run since training started."""
+        """The methods of `_OVERRIDDEN` that have run since training started."""
         self._is_model_checked = False
 
     @property
@@ -141,7 +141,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return batches, None
 
     def _get_num_items_in_batch(self, *_: Any) -> None:
-        """Each batch brings its own, so the ranks need not exchange counts."""
+        """Each batch brings its own divisor, so the ranks need not exchange counts."""
 
     def _init_training_state(self, *arguments: Any) -> tuple[int, int]:
         """The epoch to start in, and the batches to skip: none, since the loader starts where the run stands."""
@@ -154,8 +154,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         course = self.feed.run.course(self.layout)
         batches, steps = course.epoch_end.batches - course.start.batches, course.epoch_end.step - course.start.step
         self._epoch_batches = course.epoch_batches
-        own = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
-        super()._run_epoch(**options | own | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
+        lengths = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
+        super()._run_epoch(**options | lengths | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._called.add("_save_checkpoint")

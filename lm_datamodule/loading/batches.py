@@ -94,7 +94,7 @@ class _Cutter:
         return [batch[:, :width] for batch, width in zip(batches, widths.tolist())]
 
     def tensors(self, array: Array, dtype: type = np.int64) -> Iterator[torch.Tensor]:
-        """Each is widened only when it is asked for, so that it is still in the processor's cache when it is used."""
+        """A batch is widened only when it is asked for, so that it is still in the processor's cache when used."""
         if self.spec.pin:
             return (_pinned(batch, dtype) for batch in self.arrays(array))
         return (torch.from_numpy(batch.astype(dtype)) for batch in self.arrays(array))

@@ -21,9 +21,9 @@ class _BatchPlaces(NamedTuple):
     """What some batches hold. The rest of each is filled with copies that have no targets."""
 
     positions: Ints
-    """Of each one's first row, in the order of evaluation."""
+    """The position of each batch's first row, in the order of evaluation."""
     sizes: Ints
-    """Each one's real rows."""
+    """How many real rows each batch has."""
     target_slices: Ints
     """[batches, 2]: as in `BlockRequest`."""
 
@@ -46,7 +46,7 @@ class EvalPlan:
         self._shared = _share_last_rows(name, order, rows, self.length * ranks if self._divides_rows else 0)
 
     def requests(self, rank: int, block_batches: int, done: int) -> Iterator[BlockRequest]:
-        """Those of one rank, after its first `done` batches."""
+        """Yield the requests of one rank, after its first `done` batches."""
         slots = np.arange(self._batch_size)
         for count in block_sizes(self.length - done, block_batches):
             batches = self._batches(np.arange(done, done + count) * self._ranks + rank)

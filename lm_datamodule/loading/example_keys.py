@@ -19,7 +19,7 @@ class BlockExamples:
     ids: Array
     """[lines, T]: at each target, which of its batch's examples it belongs to. Elsewhere -1."""
     batch_edges: Ints
-    """Those of the batches, among the examples."""
+    """Where each batch starts among the examples, and where the last one stops."""
     numbers: Ints
     last_lines: Ints
     last_columns: Ints

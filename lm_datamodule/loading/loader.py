@@ -131,7 +131,7 @@ class TrainLoader(Loader):
     def batches(
         self, stretches: Sequence[Stretch], placement: Placement, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
-        """Those of these stretches, until `counter` goes stale. Returns whether it got to the end."""
+        """Yield the batches of these stretches until `counter` goes stale. Return whether they were all given."""
         blocks_ahead = 3 + BLOCKS_AHEAD * self._worker_count
         for stretch in stretches:
             size, parts = stretch.batching.batch_size, stretch.batching.parts

@@ -10,7 +10,7 @@ class Placement(NamedTuple):
 
     rank: int = 0
     ranks: int = 1
-    """Of data parallelism: the processes of one tensor-parallel replica share a rank."""
+    """The ranks of data parallelism: the processes of one tensor-parallel replica share a rank."""
     accumulate: int = 1
     """The batches in an optimizer step."""
     is_on_cuda: bool = False

@@ -38,24 +38,26 @@ def block_requests(
     for batches in block_sizes(stretch.batches, block_batches):
         if len(ready) < batches * batch_size:
             blocks = max(1, order_rows // (batches * batch_size)) if done else 1
-            ready = _own_rows(stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows)
+            ready = _rows_of_rank(
+                stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows
+            )
         places = stretch.places(done * global_batch) if remote else {}
         for name, (lap, index) in places.items():
             if name in remote:
                 rows.start_downloads(shuffles[name].upcoming(index, lap) * parts + first_rows[name])
-        own_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
-        yield BlockRequest(ready[: batches * batch_size], loss_divisors=own_divisors, parts=parts)
+        block_divisors = None if divisors is None else list(itertools.islice(divisors, batches))
+        yield BlockRequest(ready[: batches * batch_size], loss_divisors=block_divisors, parts=parts)
         done, ready = done + batches, ready[batches * batch_size :]
 
 
-def _own_rows(stretch: Stretch, rank: int, batches: Ints, first_rows: dict[str, int]) -> Ints:
+def _rows_of_rank(stretch: Stretch, rank: int, batches: Ints, first_rows: dict[str, int]) -> Ints:
     """This rank's rows in these batches, or its parts of rows, numbered one member after the other."""
     size, ranks, parts = stretch.batching.batch_size, stretch.batching.ranks, stretch.batching.parts
     offsets = (batches[:, None] * (size * ranks) + rank * size + np.arange(size)).ravel()
     if parts == 1:
         return _rows_at(stretch, offsets, first_rows)
-    whole_rows, own_parts = np.divmod(offsets, parts)
-    return _rows_at(stretch, whole_rows, first_rows) + own_parts
+    whole_rows, part_numbers = np.divmod(offsets, parts)
+    return _rows_at(stretch, whole_rows, first_rows) + part_numbers
 
 
 def _rows_at(stretch: Stretch, offsets: Ints, first_rows: dict[str, int]) -> Ints:
@@ -68,7 +70,7 @@ def _rows_at(stretch: Stretch, offsets: Ints, first_rows: dict[str, int]) -> Int
 
 
 def _downloaded_in_groups(stretch: Stretch) -> dict[str, Locality]:
-    """Those whose remote shards are downloaded a group at a time."""
+    """Return the locality of each member whose remote shards are downloaded a group at a time."""
     trains = {name: member.train for name, member in stretch.data.members.items()}
     return {
         name: train.locality for name, train in trains.items() if train.locality and train.tokens.corpus.remote.any()

@@ -78,7 +78,7 @@ def _is_numbers(array: Any) -> bool:
 
 
 def needed_keys(keys: list[str], picker: Picker) -> list[str]:
-    """Those of a file's columns that are to be read. Raises if it lacks one."""
+    """Return the columns of a file that are to be read. Raise if it lacks one."""
     picker.check_columns(keys, 1)
     if picker.columns.reads_all:
         return keys
@@ -105,12 +105,14 @@ def _without_views(batch: Any) -> Any:
     if pa.string_view() not in batch.schema.types:
         return batch
     return batch.cast(
-        pa.schema(own.with_type(pa.large_string()) if own.type == pa.string_view() else own for own in batch.schema)
+        pa.schema(
+            field.with_type(pa.large_string()) if field.type == pa.string_view() else field for field in batch.schema
+        )
     )
 
 
 def _decoded_bytes(array: Any) -> int:
-    """What the values take once each is spelt out. A dictionary holds a repeated value only once."""
+    """Return the bytes that the values take once each is spelt out. A dictionary holds a repeated value only once."""
     if isinstance(array, pa.ChunkedArray):
         return sum(map(_decoded_bytes, array.chunks))
     if isinstance(array, pa.StructArray):

@@ -14,11 +14,11 @@ class Columns:
 
     required: Sequence[str] = ()
     fields: Sequence[str] = ()
-    """Those of a template. One that is null or absent is empty, but a file must have each."""
+    """The columns of a template. One that is null or absent is empty, but a file must have each."""
     optional: Sequence[str] = ()
     """None where they are null or absent. If these are all there is, a file must have one of them."""
     named: Sequence[str] = ()
-    """Those of the optional ones that a file must have, since the user named them."""
+    """The optional columns that a file must have, since the user named them."""
     as_text: bool = True
     """False leaves the values as they are."""
     split_keys: Callable[["Table"], list[Any]] | None = None
@@ -29,7 +29,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        """In the order of a table's values."""
+        """All the columns, in the order of a table's values."""
         return [*self.fields, *self.required, *self.optional]
 
 

@@ -53,7 +53,7 @@ class _Lines:
         self._rest = lines
         self._again: list[bytes] = []
         self.number = number
-        """Of the row's first line."""
+        """The number of the row's first line."""
         self.taken: list[bytes] = []
         """The lines of the row that is being parsed."""
         self.undecodable: LineError | None = None

@@ -37,10 +37,10 @@ class DatasetInput:
     name: str
     rules: RowRules
     digest: str = ""
-    """Of the columns that hold the text, as they are stored. Checkpoints hold it."""
+    """A hash of the columns that hold the text, as they are stored. Checkpoints hold it."""
     size: int = 0
     reading: str = ""
-    """It covers the other columns that are read, too."""
+    """For the cache, this covers the other columns that are read, too."""
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -111,8 +111,8 @@ class DatasetSplits:
 
 def chosen_splits(label: str, names: list[str], train: str, val: str | None, test: str | None) -> dict[Split, str]:
     """Which of a data set's splits is for what. Its own validation split is used unless another is named."""
-    own = next((name for name in _VALIDATION_NAMES if name in names), None)
-    val = val or (None if own in (train, test) else own)
+    usual_val = next((name for name in _VALIDATION_NAMES if name in names), None)
+    val = val or (None if usual_val in (train, test) else usual_val)
     given: dict[Split, str | None] = {"train": train, "val": val, "test": test}
     for name in given.values():
         if name is not None and name not in names:

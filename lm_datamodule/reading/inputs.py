@@ -67,7 +67,7 @@ class Part:
     limit: int | None = None
     """For a sample: reading ends after the chunk of rows or text that takes `bytes_read` to this."""
     bytes_read: float = 0
-    """As they are once decompressed, and before any filter."""
+    """The bytes read so far, counted once decompressed and before any filter."""
     start: int = 0
     stop: int = 0
     """Its range of bytes, once it is being read."""
@@ -118,7 +118,7 @@ class Part:
         return self.guarded(self._tables(columns))
 
     def guarded(self, items: Iterator[T]) -> Iterator[T]:
-        """What a reader makes of this part. If it fails, that is an error, or else the whole file is left out."""
+        """Yield what a reader makes of this part. If it fails, that is an error, or else the whole file is left out."""
         if self.tally.bad_file is not None:
             return
         has_begun = False
@@ -135,7 +135,7 @@ class Part:
                     raise StartAgain from None
 
     def reject(self, error: LineError) -> None:
-        """For a row of a table that an encoder finds to be bad."""
+        """Raise for, or count, a record that an encoder finds to be bad."""
         with self.blamed():
             self.input.rules.reject(error, self.tally)
 
@@ -148,7 +148,7 @@ class Part:
             raise DataError(self._message(error) + self.input.rules.hint) from None
 
     def _message(self, error: LineError) -> str:
-        """It names the file, and the line in the whole file."""
+        """Return a message that names the file, and the line in the whole file."""
         if isinstance(error, FileError):
             return f"{self.input.name} {error.problem}"
         column = f", column {error.column}" if error.column else ""

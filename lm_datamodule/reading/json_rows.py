@@ -27,7 +27,7 @@ class Objects:
     sources: Sequence[bytes] = ()
     """Each row's JSON, if orjson parsed it and so lost the spelling of its numbers."""
     spelt_columns: Sequence[str] = ()
-    """Those in which the spelling matters: all but the columns of filters."""
+    """The columns in which the spelling matters: all but the columns of filters."""
     ordinals: Sequence[int] = ()
     """Each row's number in a JSON file, which may have all its rows on one line."""
     are_cells: bool = False

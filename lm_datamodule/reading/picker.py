@@ -110,7 +110,7 @@ class Picker:
         self.needed = list(dict.fromkeys([*wanted, *filtered]))
         """The columns that a file must have."""
         self.unseen = [name for name in self.needed if name not in self._required]
-        """Those of them that a row may lack, and that no row has had so far."""
+        """The needed columns that a row may lack, and that no row has had so far."""
         self._first: tuple[int, list[str]] | None = None
 
     @property
@@ -126,7 +126,7 @@ class Picker:
         return next((name for name in self.needed if path_to(name, keys) is None), None)
 
     def check_columns(self, keys: Sequence[str], line: int) -> None:
-        """For formats that name their columns before the rows."""
+        """Raise if a column is missing, in a format that names its columns before its records."""
         if (name := self.lacking(keys)) is not None:
             raise LineError(line, no_column(name, keys))
 
@@ -135,7 +135,7 @@ class Picker:
             raise LineError(self._first[0], no_column(self.unseen[0], self._first[1]))
 
     def reject(self, error: LineError) -> None:
-        """For a row that cannot be parsed."""
+        """Raise for, or count, a record that cannot be parsed."""
         self.tally.counts["rows"] += 1
         self._rules.reject(error, self.tally)
 

@@ -29,7 +29,7 @@ class Selection:
     as_text: set[str] = field(default_factory=set)
     """The names of the files that are in a folder of text, such as a repository."""
     formats: dict[str, Format] = field(default_factory=dict)
-    """Of each file by its name, for the sources that read text."""
+    """The format of each file by its name, for the sources that read text."""
     paths: dict[str, str] = field(default_factory=dict)
     """Where plain text is read as records: each file's path below the folder that was named, by its name."""
     notes: list[Note] = field(default_factory=list)
@@ -80,8 +80,8 @@ def select_files(
         if not any(listing.files for listing in listings):
             raise DataError(f"exclude leaves no file of {listings[0].label}. Narrow it.")
         if isinstance(given, str) and listings[0].folder is not None:
-            own_choice = choice if split == "train" else SplitChoice(is_eval_set=True)
-            _add_folder(selection, split, folder_splits(listings[0], own_choice.subset, read_folder), own_choice)
+            choice_here = choice if split == "train" else SplitChoice(is_eval_set=True)
+            _add_folder(selection, split, folder_splits(listings[0], choice_here.subset, read_folder), choice_here)
         elif split == "train" and choice.chooses:
             raise ConfigError(
                 "subset, split, val_split and test_split go with dataset, or with a path that is one folder. "
@@ -147,7 +147,7 @@ def _by_held_out_names(found: FolderSplits) -> dict[str, list[File]]:
 
 
 def _all_files(found: FolderSplits, is_a_set: bool) -> list[File]:
-    """For a folder that is evaluated whole."""
+    """Return the files of a folder that is evaluated whole."""
     listing, training = found.listing, found.files.get("train", [])
     if len(found.files) > 1 and (found.has_card or is_a_set):
         raise ConfigError(

@@ -25,7 +25,9 @@ class StreamPieces:
         self._bundles = _bundled(inputs) if len(inputs) > _MANY_FILES else [[input] for input in inputs]
         counts = np.array([bundle[0].parts() for bundle in self._bundles], np.int64)
         self._edges = edges_of(counts)
-        self.sizes = (np.array([sum(own.size for own in bundle) for bundle in self._bundles]) // counts).repeat(counts)
+        self.sizes = (np.array([sum(input.size for input in bundle) for bundle in self._bundles]) // counts).repeat(
+            counts
+        )
         """The stored bytes of each."""
 
     def job(self, piece: int) -> list[Part]:

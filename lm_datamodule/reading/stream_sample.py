@@ -17,7 +17,7 @@ _PACKED = 3  # about how many bytes of text a compressed byte holds
 
 
 def sample_jobs(inputs: Sequence[FileInput]) -> list[list[Part]]:
-    """They follow from the listing alone, and can be read side by side."""
+    """Return the jobs of the sample. They follow from the listing alone, and can be read side by side."""
     edges = edges_of(np.maximum([input.size * (_PACKED if input.compression else 1) for input in inputs], LEAST_BYTES))
     return _all_of(inputs, edges) if edges[-1] <= SAMPLE_BYTES else _spread_over(inputs, edges)
 

@@ -30,11 +30,11 @@ Count = Literal[
 
 @dataclass
 class Tally:
-    """Of one part of one input. Its cache entry stores it."""
+    """What reading found in one part of one input. Its cache entry stores it."""
 
     counts: Counter[Count] = field(default_factory=Counter)
     bad_rows: list[tuple[int, str]] = field(default_factory=list)
-    """Each one's line within the part, and its problem."""
+    """Each bad record's line within the part, and its problem."""
     bad_file: str | None = None
     """Why the whole input is left out, as a message that goes on from its name."""
     spelt: str | None = None

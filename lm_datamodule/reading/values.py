@@ -65,7 +65,7 @@ def as_text(value: Any, name: str, line: int) -> str:
 
 
 def without_surrogates(value: Any) -> Any:
-    """With U+FFFD for each lone surrogate, which is what a text that was cut inside an emoji ends in."""
+    """Put U+FFFD for each lone surrogate, which is what a text that was cut inside an emoji ends in."""
     if isinstance(value, str):
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, dict):

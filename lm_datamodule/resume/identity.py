@@ -42,7 +42,7 @@ class Comparison(NamedTuple):
     corrected: dict[str, str]
     """Their files and options are the same, but an earlier release made other rows of them."""
     grown: list[str]
-    """Those of the changed that have more files than they had."""
+    """The changed sources that have more files than they had."""
 
 
 def identify(data: OpenData) -> dict[str, Identity]:

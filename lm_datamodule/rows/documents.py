@@ -40,9 +40,9 @@ def plan_rows(tokens: SplitTokens, starts: Ints, seq_len: int, shard_edges: Ints
             end = int(starts[high]) if high < len(starts) else tokens.corpus.size
             firsts, lengths = _documents_in_split(tokens, np.append(starts[low:high], end))
             lone_tokens += int((lengths == 1).sum())
-            for own_starts, widths, row_edges in _rows_of(firsts, lengths - 1, seq_len):
+            for piece_starts, widths, row_edges in _rows_of(firsts, lengths - 1, seq_len):
                 yield {
-                    "starts": own_starts,
+                    "starts": piece_starts,
                     "widths": widths.astype(np.int32),
                     "pieces_before": pieces + row_edges[1:],
                     "targets_before": targets + edges_of(widths)[row_edges[1:]],
@@ -103,20 +103,20 @@ class PackedDocuments:
 
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)
-        starts, widths, own_rows, columns = self._pieces(rows)
+        starts, widths, lines, columns = self._pieces(rows)
         lengths, width = self.count_targets(rows), self.seq_len + 1
         # Each piece's last target has no column of its own, so those are read into spare rows below the others.
         size, ones = len(rows) * width, np.ones_like(widths)
         pieces = Pieces(
             np.concatenate([starts, starts + widths]),
             np.concatenate([widths, ones]),
-            np.concatenate([own_rows * width + columns, size + np.arange(len(starts))]),
+            np.concatenate([lines * width + columns, size + np.arange(len(starts))]),
         )
         shape = (len(rows) + math.ceil(len(starts) / width), width)
         tokens = self.corpus.read(pieces, shape, self.pad_id, 0 if self.evaluating else len(starts))
 
         block = Block(tokens[: len(rows)], lengths=lengths, counts=lengths.copy())
-        row_starts, places = np.arange(len(rows)) * self.seq_len, own_rows * self.seq_len + columns
+        row_starts, places = np.arange(len(rows)) * self.seq_len, lines * self.seq_len + columns
         block.keep_targets(np.stack([row_starts, row_starts + lengths], 1).ravel())
         block.writable_targets().reshape(-1)[places + widths - 1] = tokens.reshape(-1)[size : size + len(starts)]
         block.number_documents(places[columns > 0])

@@ -23,14 +23,14 @@ class PlacedExamples(NamedTuple):
     """Examples in row order."""
 
     starts: Ints
-    """In the corpus."""
+    """Where each example starts in the corpus."""
     widths: Ints
     columns: Ints
     """The first that each takes in its row."""
     end_columns: Ints
     """The column of each one's last target."""
     end_ids: Ints
-    """That target. In a truncated example it is the end token, and not the corpus's next."""
+    """The id of that target. In a truncated example it is the end token, and not the corpus's next."""
     opens_group: Ints
     """1 for the first of the documents that stay together, or for one that is by itself. Otherwise 0."""
 

@@ -39,14 +39,14 @@ class Flaws(NamedTuple):
     dropped: int
     empty_answers: int
     unanswered: int
-    """Those of the dropped that have no target at any length."""
+    """The dropped examples that have no target at any length."""
 
 
 class _Spans(NamedTuple):
     """The spans of target tokens that fit a row, in corpus order. Tokens count from their example's first."""
 
     numbers: Ints
-    """In the index."""
+    """The place of each span in the index."""
     firsts: Ints
     stops: Ints
     counts: Ints

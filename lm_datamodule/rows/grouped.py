@@ -38,14 +38,16 @@ class GroupedRows:
 
     def count_targets(self, rows: Ints) -> Ints:
         counts = np.empty_like(rows)
-        for _, own, where, numbers in self._by_group(rows):
-            counts[where] = own.count_targets(numbers)
+        for _, group_rows, where, numbers in self._by_group(rows):
+            counts[where] = group_rows.count_targets(numbers)
         return counts
 
     count_loss_terms = count_targets
 
     def gather(self, rows: Ints) -> Block:
-        found = [(group, where, own.gather(numbers)) for group, own, where, numbers in self._by_group(rows)]
+        found = [
+            (group, where, group_rows.gather(numbers)) for group, group_rows, where, numbers in self._by_group(rows)
+        ]
         groups, places, blocks = zip(*found)
         self.groups.note_use(groups[0], groups[-1])
         return blocks[0] if len(blocks) == 1 else merged_blocks(places, blocks)
@@ -57,21 +59,21 @@ class GroupedRows:
         """Groups are always in the cache."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
-        """In the corpus of its group."""
-        ((_, own, _, numbers),) = self._by_group(np.array([row]))
-        return own.ranges(int(numbers[0]))
+        """Return the row's ranges in the corpus of its group."""
+        ((_, group_rows, _, numbers),) = self._by_group(np.array([row]))
+        return group_rows.ranges(int(numbers[0]))
 
     def usage(self) -> Usage:
-        """Of the first group that has rows."""
-        ((_, own, _, _),) = self._by_group(np.zeros(1, np.int64))
-        return own.usage()
+        """Return the usage of the first group that has rows."""
+        ((_, group_rows, _, _),) = self._by_group(np.zeros(1, np.int64))
+        return group_rows.usage()
 
     def _by_group(self, rows: Ints) -> Iterator[tuple[int, SourceRows, Ints, Ints]]:
         """Each group with its rows, where among `rows` those are that it holds, and its own numbers for them."""
         for group, where, first, _ in self.groups.locate(rows // self.parts):
-            own = divided(self.groups.rows_of(group), self.parts)
-            assert own is not None
-            yield group, own, where, rows[where] - first * self.parts
+            group_rows = divided(self.groups.rows_of(group), self.parts)
+            assert group_rows is not None
+            yield group, group_rows, where, rows[where] - first * self.parts
 
 
 def divided(rows: SourceRows, parts: int) -> SourceRows | None:

@@ -21,7 +21,7 @@ class ChatOptions(ExampleSource):
     system: str | None = "system"
     """A column, used where rows have it. None ignores it."""
     tools: str | None = "tools"
-    """Likewise."""
+    """A column of tool schemas, used where records have it. None ignores it."""
     reasoning: bool = True
     """False drops the reasoning of replies."""
     chat_template: str | None = None

@@ -83,7 +83,7 @@ class OpenContext:
 
     @property
     def vocabulary(self) -> Vocabulary:
-        """That of all members together."""
+        """The vocabulary of all members together."""
         shared = self._shared
         shared.vocabulary = shared.vocabulary or shared.source.vocabulary(self)
         return shared.vocabulary

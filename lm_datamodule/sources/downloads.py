@@ -62,7 +62,7 @@ class Downloads:
         return list(map(self._as_input, copied, digests))
 
     def _map(self, function: Callable[[File], Any], files: Sequence[File]) -> Iterator[Any]:
-        """Over the files whose hashes are not known. One is downloaded while another is encoded."""
+        """Map over the files whose hashes are not known. One is downloaded while another is encoded."""
         size, cache = sum(file.size for file in files if file.remote), self._context.cache
         if not size:
             yield from map(function, files)
@@ -107,7 +107,7 @@ class Downloads:
 
 
 def announce_data_set(name: str, subset: str | None, revision: str | None, options: StorageOptions, memo: Memo) -> None:
-    """Before the first download of a data set from the Hub. If the Hub cannot say, loading it will give the reason."""
+    """Warn before the first download of a large data set. If the Hub cannot say, loading will give the reason."""
 
     def announce() -> bool:
         with contextlib.suppress(ConfigError, DataError):

@@ -28,7 +28,7 @@ def with_eval_sets(options: Options, source: Source) -> Options:
 
 
 def set_contexts(context: OpenContext) -> Mapping[str, OpenContext]:
-    """What each set is opened with. This refuses one with another vocabulary, before anything is encoded."""
+    """Return what each set is opened with. Refuse one with another vocabulary, before anything is encoded."""
     found = {}
     for name, source in (context.options.eval_sets or {}).items():
         found[name] = dataclasses.replace(

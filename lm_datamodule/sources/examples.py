@@ -70,7 +70,7 @@ class ExampleSource(TableSource):
         return self._with_notes(opened, selection)
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
-        """They are made of the split's records, which are read again from their files."""
+        """The prompts are made of the split's records, which are read again from their files."""
         assert isinstance(opened.collection, Encoded)
         encoder: Any = self._encoder(context)
         firsts = opened.record_starts(opened.collection.index)

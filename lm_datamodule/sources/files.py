@@ -51,7 +51,7 @@ class FileSource(Source):
     max_documents: int | None = None
     """Keep at most this many training documents."""
     encoding: str = "utf-8"
-    """Of text files."""
+    """The encoding of text files."""
     storage_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Passed to fsspec for URLs."""
 
@@ -84,7 +84,7 @@ class FileSource(Source):
         return {option: storable(value) for option, value in self._without_credentials().items()}
 
     def _changed(self, *options: str) -> dict[str, Any]:
-        """Those that differ from their defaults, for `identity`. A state from before an option has none for it."""
+        """Return the options that differ from their defaults, since an earlier state has no value for the others."""
         changed = (option for option in options if getattr(self, option) != getattr(type(self), option))
         return {option: "None" if getattr(self, option) is None else getattr(self, option) for option in changed}
 
@@ -143,14 +143,14 @@ class FileSource(Source):
         )
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
-        """With the account of what was left out, held out or changed."""
+        """Add the account of what was left out, held out or changed."""
         notes, identity = list(selection.notes), opened.identity
         _log_in_one_line(selection.notes)
         for split, found in opened.splits.items():
             is_own = split == "train" or found.collection is not opened.train.collection
             if is_own and isinstance(found.collection, Encoded):
-                own = found.collection.findings.notes()
-                notes += own if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in own)
+                read = found.collection.findings.notes()
+                notes += read if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in read)
         train = opened.train.collection
         if isinstance(train, Encoded) and (train.findings.bad_files or train.findings.bad_rows):
             identity = identity | {"on_error": "skip"}  # it counts only where it applies
@@ -159,14 +159,14 @@ class FileSource(Source):
         opened = dataclasses.replace(opened, whole_path=whole, cardless_path=cardless, is_divided=selection.is_divided)
         return dataclasses.replace(opened, notes=notes, identity=identity)
 
-    def _fractions(self, context: OpenContext, own_splits: Mapping[Split, Any]) -> SplitFractions:
-        val = 0.0 if "val" in own_splits else context.options.val_fraction
-        test = 0.0 if "test" in own_splits else context.options.test_fraction
+    def _fractions(self, context: OpenContext, named_splits: Mapping[Split, Any]) -> SplitFractions:
+        val = 0.0 if "val" in named_splits else context.options.val_fraction
+        test = 0.0 if "test" in named_splits else context.options.test_fraction
         return SplitFractions(float(val), float(test), float(self.fraction), self.max_documents)
 
 
 def _log_in_one_line(notes: Sequence[Note]) -> None:
-    """It is a warning unless every file that is left out is plainly no data, or is one that the user excluded."""
+    """Log a warning, unless every file that is left out is plainly no data, or is one that the user excluded."""
     if notes:
         is_plain = all(note.what.endswith(("cards and markers", "binary", "by exclude")) for note in notes)
         line = "; ".join(f"{counted(note.count, note.unit)} {note.what} ({note.examples[0]})" for note in notes)

@@ -36,7 +36,7 @@ class HeldOut:
     opened: OpenSplit
     encoded: Encoded
     description: str
-    """For messages, with "{}" for the name of a file."""
+    """What messages call it, with "{}" for the name of a file."""
     member: str | None
     """The source of the run that it belongs to, if any."""
     is_share: bool
@@ -47,7 +47,7 @@ class HeldOut:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of which documents it has. Checkpoints store it."""
+        """A hash of which documents it has. Checkpoints store it."""
         spans = np.concatenate([self.opened.tokens.spans["starts"], self.opened.tokens.spans["edges"]])
         return content_key([digest for _, digest in self.encoded.contents], *byte_hashes([spans]))[:12]
 
@@ -64,7 +64,7 @@ class HeldOut:
 
 
 def marks_of(encoded: Encoded, documents: Ints | slice) -> dict[str, Mark]:
-    """Those of these documents, by kind. Short keys, common keys and short texts do not count."""
+    """Return the marks of these documents, by kind. Short keys, common keys and short texts do not count."""
     keys, hashes = encoded.keys, encoded.index["hashes"][documents]
     flags, record_ids = keys["key_flags"][documents], keys["record_ids"][documents]
     marks = {

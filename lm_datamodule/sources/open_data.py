@@ -176,7 +176,7 @@ class OpenData:
         return any(split in member.splits for member in self.members.values())
 
     def splits(self, split: Split) -> list[OpenSplit]:
-        """That split of each member that has rows in it."""
+        """Return that split of each member that has rows in it."""
         found = (member.splits.get(split) for member in self.members.values())
         return [opened for opened in found if opened is not None and opened.rows.count]
 

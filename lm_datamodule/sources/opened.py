@@ -29,7 +29,7 @@ class OpenSplit:
     dropped: int = 0
     empty_answers: int = 0
     unanswered: int = 0
-    """Those of the dropped that have no target at any length."""
+    """The dropped examples that have no target at any length."""
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
     groups: "StreamGroups | None" = None
@@ -46,7 +46,7 @@ class OpenSplit:
         return self.holding(0)[0]
 
     def holding(self, row: int) -> tuple["OpenSplit", int]:
-        """What has the tokens of that row, which is this or one of a stream's groups. And the row's number there."""
+        """Return what has the tokens of that row (this, or one of a stream's groups), and the row's number there."""
         return (self, row) if self.groups is None else self.groups.holding(row)
 
     def documents(self, index: Arrays) -> Ints:
@@ -77,7 +77,7 @@ class OpenSource:
     is_divided: bool = False
     """A card or the names in its folder keep some data out of training. Before state version 3, they kept out less."""
     idle_options: Sequence[str] = ()
-    """Those in `identity` that do nothing to these files. State version 1 may hold any value for them."""
+    """The options in `identity` that do nothing to these files. State version 1 may hold any value for them."""
     notes: Sequence[Note] = ()
     may_overlap_itself: bool = False
     """A split key may be both in a fraction that it holds out and in its training split."""

@@ -22,7 +22,7 @@ from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.source import Source
 
 MOST_MASKED = 0.1
-"""Of a source's training tokens. With more, the config is likely to be wrong."""
+"""The share of a source's training tokens that may be masked. With more, the config is likely to be wrong."""
 
 
 class Masked(NamedTuple):
@@ -73,7 +73,7 @@ class Overlap:
         return self._error(held, held.encoded.contents[0][0], masked.first)
 
     def refuse_copies(self, streamed: Sequence[Input]) -> None:
-        """Before a stream is read: whether over a tenth of its bytes are files that are held out whole."""
+        """Before a stream is read, raise if over a tenth of its bytes are files that are held out whole."""
         for held in self.splits:
             inputs = [part.input for part in held.encoded.parts]
             if held.opened.tokens.size < held.encoded.corpus.size or held.is_share or inputs[0].rules.filters:

@@ -34,7 +34,7 @@ class SplitRule:
         return hashes
 
     def plain_hashes(self, encoded: Encoded) -> Array:
-        """With no regard to the other records, as a stream needs them."""
+        """Return the hashes with no regard to the other records, as a stream needs them."""
         if self.split_by is not None:
             return encoded.keys["split_by"]
         if self.is_rendered and "rendered" in encoded.keys:

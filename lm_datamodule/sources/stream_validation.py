@@ -31,7 +31,7 @@ class HeldShare:
     """What a stream validates on, and which documents it therefore does not train on."""
 
     sample: Encoded | None = None
-    """Those of its documents that `leaves_out` gives are the validation split."""
+    """Its documents that `leaves_out` gives are the validation split."""
     below: int = 0
     """Training leaves out every hash below this, and those in `dropped_hashes`."""
     dropped_hashes: Array = field(default_factory=lambda: np.empty(0, np.uint64))
@@ -74,7 +74,7 @@ def sample_of(jobs: Sequence[list[Part]], entries: Sequence[Entry], source: Piec
 
 
 def _hashes_to_spare(sample: Encoded) -> Array:
-    """In ascending order, those whose documents have a target and are no large part of the sample."""
+    """Return, in ascending order, the hashes whose documents have a target and are no large part of the sample."""
     distinct, owners, counts = np.unique(sample.index["hashes"], return_inverse=True, return_counts=True)
     tokens = np.bincount(owners, np.diff(sample.index["starts"], append=sample.corpus.size))
     return distinct[(tokens > 1) & (tokens <= _LARGEST_TO_SPARE * sample.corpus.size) & (counts < MANY_RECORDS)]

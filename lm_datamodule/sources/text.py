@@ -101,8 +101,8 @@ class Text(TableSource):
         return RowCutter.of(context, self.vocabulary(context).pad_id, packs=self.pack)
 
     def _encoding_identity(self, context: OpenContext) -> dict[str, Any]:
-        tokenizer, own = context.tokenizer, {"append_eos": self.append_eos, "column": self.column}
-        return {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, **own}
+        tokenizer, options = context.tokenizer, {"append_eos": self.append_eos, "column": self.column}
+        return {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, **options}
 
     def _open_stream(self, encoder: DocumentEncoder, context: OpenContext) -> OpenSource:
         selection = self._selection(context)

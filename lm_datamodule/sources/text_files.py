@@ -112,7 +112,7 @@ class TextFileSource(FileSource):
         with Downloads(
             context, as_input, encoder, suggests_streaming=self.can_stream and not self.is_streamed
         ) as found:
-            yield {split: found.inputs(own) for split, own in files.items()}
+            yield {split: found.inputs(of_a_split) for split, of_a_split in files.items()}
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         idle = list(self._without_effect(selection))

@@ -79,8 +79,8 @@ class RowCutter:
         splits = {}
         for split in (split for split in SPLITS if split in spans or split in collections):
             collection = collections["train" if split in spans else split]
-            own = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
-            splits[split] = self.split(collection, SplitTokens(collection.corpus, own), split, cache)
+            split_spans = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
+            splits[split] = self.split(collection, SplitTokens(collection.corpus, split_spans), split, cache)
         return OpenSource(splits, {**identity, **self.identity, **fractions.identity})
 
     def split(self, collection: Collection, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:

@@ -38,7 +38,7 @@ class Rendered:
     opens_row: list[bool] = field(default_factory=list)
     """Whether it is the first of its row's examples."""
     are_empty: list[bool] = field(default_factory=list)
-    """For each reply."""
+    """Whether each reply is empty."""
     tally: Tally = field(default_factory=Tally)
     bad_rows: list[tuple[int, str]] = field(default_factory=list)
 
@@ -148,10 +148,10 @@ class ChatEncoder(TextEncoder):
     def _render_row(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
         first, counts, spelt = len(rendered.lines), rendered.tally.counts, None
-        for messages, examples, own_spelt in made:
+        for messages, examples, spelt_in_chat in made:
             for example in examples:
                 rendered.add(example, messages, line, opens_row=len(rendered.lines) == first)
-            spelt = spelt or own_spelt
+            spelt = spelt or spelt_in_chat
             if messages[0].has_loss:
                 counts["opening replies"] += 1
         if spelt:

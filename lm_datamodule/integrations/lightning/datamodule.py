@@ -187,7 +187,7 @@ class LMDataModule(LightningDataModule):
 
     @property
     def tokens_seen(self) -> int:
-        """In training so far, on all ranks and across resumes. Padding counts, and skipped rows do not."""
+        """The tokens of training so far, on all ranks and across resumes. Padding counts, and skipped rows do not."""
         self._tracker.update_run()
         return self.feed.run.cursor.tokens
 
@@ -369,7 +369,7 @@ class LMDataModule(LightningDataModule):
         self._tracker.start_training(trainer)
 
     def _check_model(self, trainer: Trainer) -> None:
-        """Once in each run of a Trainer, before its first step of any kind."""
+        """Probe the model once in each run of a Trainer, before its first step of any kind."""
         if self.feed.options.batch_format == "hf" and not self._is_model_checked:
             self._is_model_checked = True
             internals.call_like_a_step(trainer, functools.partial(check_model, trainer.lightning_module, self.feed))
