@@ -8,6 +8,7 @@ SECTIONS = (
     "windows",
     "workers",
     "encoding",
+    "transforms",
     "chats",
     "examples",
     "plans",

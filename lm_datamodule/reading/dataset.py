@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import orjson
 import xxhash
 
 from lm_datamodule.base import storage, urls
+from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import ConfigError, DataError, suggest
-from lm_datamodule.base.hashing import content_key
+from lm_datamodule.base.hashing import byte_hashes, content_key
 from lm_datamodule.base.retries import login_advice
 from lm_datamodule.cache.memo import Memo
 from lm_datamodule.corpus.splits import Split
@@ -41,6 +43,7 @@ class DatasetInput:
     size: int = 0
     reading: str = ""
     """For the cache, this covers the other columns that are read, too."""
+    columns_read: tuple[str, ...] = ()
 
     @property
     def partition(self) -> dict[str, str | None]:
@@ -53,6 +56,19 @@ class DatasetInput:
         start, stop = (len(self.dataset) * index // part.count for index in (part.index, part.index + 1))
         batches = dataset_batches(self.dataset, needed_keys(self.dataset.column_names, picker), start, stop)
         return arrow_tables(batches, self.dataset.features.to_dict(), picker, start + 1)
+
+    def may_hide_rows_of(self, other: "DatasetInput") -> bool:
+        """Whether the two may have equal rows that do not give equal documents, since they are read differently."""
+        is_read_alike = self.columns_read == other.columns_read and not (self.rules.transform or other.rules.transform)
+        return not is_read_alike and set(self.dataset.column_names) == set(other.dataset.column_names)
+
+    def row_hashes(self, rows: Ints) -> Array:
+        """Return a hash of all the columns of each of these rows, which count from 0."""
+        keys, hashes = sorted(self.dataset.column_names), list[int]()
+        for batch in dataset_batches(self.dataset.select(rows), keys, 0, len(rows)):
+            records = zip(*(stored_values(batch, key) for key in keys))
+            hashes += byte_hashes(orjson.dumps(record, default=str) for record in records)
+        return np.array(hashes, np.uint64)
 
     def place(self, line: int, start: int = 0) -> str:
         return f"{self.name}, row {line}"
@@ -106,7 +122,7 @@ class DatasetSplits:
         first = names.index(next(name for name in columns.names if name in names))
         digest = xxhash.xxh3_128_hexdigest(bytes.fromhex("".join(digests[: len(main)] or [digests[first]])))
         reading = content_key(names, digests, dataset.select_columns(keys).features.to_dict(), rules.key)
-        return DatasetInput(dataset, name, rules, digest, size, reading)
+        return DatasetInput(dataset, name, rules, digest, size, reading, tuple(names))
 
 
 def chosen_splits(label: str, names: list[str], train: str, val: str | None, test: str | None) -> dict[Split, str]:

@@ -14,6 +14,7 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import SPREAD, byte_hashes, content_key
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_SPLIT_BY, SHORT_TEXT
+from lm_datamodule.reading.dataset import DatasetInput
 from lm_datamodule.reading.same_files import division, same_files
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.split_rule import common_keys
@@ -96,6 +97,21 @@ def same_records(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
     records = encoded.keys["record_ids"][shared] + files[parts[shared]].astype(np.uint64) * SPREAD
     found[shared] = is_among(records, held) | ~np.array(is_divided_alike)[parts[shared]]
     return found
+
+
+def same_dataset_rows(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
+    """Whether each document of `encoded` is from a row of a data set that equals the row of one of these of `other`.
+
+    Data sets that were selected from one another are known by nothing else, whichever of their columns are read.
+    """
+    input, other_input = encoded.parts[0].input, other.parts[0].input
+    if not (isinstance(input, DatasetInput) and isinstance(other_input, DatasetInput)) or not input.may_hide_rows_of(
+        other_input
+    ):
+        return np.zeros(encoded.documents, bool)
+    held = np.sort(other_input.row_hashes(other.keys["record_ids"][documents].astype(np.int64) - 1))
+    hashes = input.row_hashes(np.arange(len(input.dataset)))[encoded.keys["record_ids"].astype(np.int64) - 1]
+    return is_among(hashes, held)
 
 
 def is_among(values: Array, ascending: Array) -> Array:

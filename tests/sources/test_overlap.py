@@ -205,6 +205,11 @@ def test_a_saved_data_set_and_its_own_file_cannot_be_matched_by_record_and_are_r
     assert_kept_apart(made({"qa": QA("saved"), "text": Text("saved", stream=stream)}), 300)
 
 
+def test_a_data_set_and_a_selection_from_it_that_is_read_by_other_columns():
+    whole = datasets.Dataset.from_list(list(map(record, range(400))))
+    assert_kept_apart(made({"qa": QA(dataset=whole.shuffle(0).select(range(300))), "text": Text(dataset=whole)}), 400)
+
+
 def test_a_file_that_two_sources_divide_differently_is_all_overlap():
     write("a.txt", "\n".join(record(n)["text"] for n in range(300)))
     with pytest.raises(ConfigError, match='in source "lines", .*a.txt is val data, but in source "whole"'):
