@@ -1,6 +1,5 @@
 """Producing items on a thread. Tokenizers, NumPy and torch release the GIL, so the two sides overlap."""
 
-import os
 import queue
 import sys
 import threading
@@ -42,13 +41,14 @@ def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Ite
             room.release(waiting[1])
             yield waiting[0]
 
-    process, is_finalizing = os.getpid(), sys.is_finalizing  # at exit, `sys` may be gone before this ends
-    threading.Thread(target=produce, name=threading.current_thread().name, daemon=True).start()
+    is_finalizing = sys.is_finalizing  # at exit, `sys` may be gone before this ends
+    producer = threading.Thread(target=produce, name=threading.current_thread().name, daemon=True)
+    producer.start()
     try:
         yield consume()
     finally:
-        # At exit and in a forked child there is no such thread, and it may have left these locked.
-        if not is_finalizing() and os.getpid() == process:
+        # At exit and in a forked child the producer is gone, and it may have left these locked.
+        if not is_finalizing() and producer.is_alive():
             stop.set()
             room.release(_UNITS)
             ready.put(None)  # for a later stage's thread, if one is waiting here

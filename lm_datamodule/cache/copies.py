@@ -32,16 +32,14 @@ class Copies:
 
     def __init__(self, cache: Cache, limit: int | None) -> None:
         self.cache, self.limit = cache, limit
-        self._process = os.getpid()
         self._threads: dict[Path, threading.Thread] = {}
+        """The downloads that were started. In a forked child, Python marks them all as ended."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Copies, (self.cache, self.limit)
 
     def want(self, files: Iterable[File]) -> None:
         """Keep these from eviction, and start to fetch the missing ones."""
-        if self._process != os.getpid():  # threads do not survive a fork
-            self._process, self._threads = os.getpid(), {}
         self._threads = {path: thread for path, thread in list(self._threads.items()) if thread.is_alive()}
         for file in files:
             _touch(path := self._path(file))
@@ -55,7 +53,7 @@ class Copies:
                 return copy, map_file(copy.location, copy.size, random=True)
         if not fetch:
             return None
-        if self._process == os.getpid() and (thread := self._threads.get(self._path(file))) is not None:
+        if (thread := self._threads.get(self._path(file))) is not None:
             thread.join()
         with self._locked(file):  # so nothing evicts it now, and a failure is for good
             copy = self._fetch(file)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lm_datamodule.base import memory
+from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.copies import Copies
@@ -59,7 +60,13 @@ class MappedFiles:
         common = np.result_type(*self._dtypes)
         self.dtype = common if common.kind in "iu" else np.dtype(np.int64)
         self._is_large = sum(file.file.size for file in files) > _LARGE_BYTES
-        self._start_afresh()
+        self._pages = RemotePages(files)
+        self._on_disk = [file.file for file in files]
+        """The file behind each map: a local file itself, or the copy of a remote one."""
+        self._next_check = np.zeros(len(files))
+        self._unmap()
+        self._lock = threading.Lock()  # each loader reads on a thread of its own
+        after_fork(self, MappedFiles._replace_lock)
 
     def read(
         self, owners: Ints, pieces: Pieces, shape: tuple[int, int], fill: int | None, pieces_to_download: int
@@ -69,7 +76,7 @@ class MappedFiles:
         used = np.flatnonzero(np.bincount(owners))
         itemsizes = self._itemsizes[owners]
         offsets = pieces.starts * itemsizes
-        with self._own_lock():
+        with self._lock:
             self._unmap_if_many(len(owners))
             due = used[self._next_check[used] <= time.monotonic()]
             self._check_unchanged(used if len(used) <= _ALWAYS_CHECKED_FILES else due)
@@ -84,7 +91,7 @@ class MappedFiles:
                 addresses[is_unmapped] = memory.address_of(pages) + places
         block = self._copy(addresses, owners, pieces, shape, fill)
         if len(due):
-            with self._own_lock():
+            with self._lock:
                 started = time.monotonic()
                 self._check_unchanged(due)
                 round_seconds = 2 * (time.monotonic() - started) / len(due) * len(used)
@@ -93,27 +100,17 @@ class MappedFiles:
 
     def read_soon(self, owners: Ints, pieces: Pieces) -> None:
         """Start the disk reads that these pieces will need. This is only advice, which cannot fault."""
-        with self._own_lock():
+        with self._lock:
             self._map_local(np.unique(owners))
             firsts, sizes = self._maps.addresses[owners], self._itemsizes[owners]
         memory.read_soon((firsts + pieces.starts * sizes)[firsts != 0], (pieces.lengths * sizes)[firsts != 0])
 
-    def _start_afresh(self) -> None:
-        self._lock = threading.Lock()  # each loader reads on a thread of its own
-        self._unmap()
-        self._pages = RemotePages(self._files)
-        self._on_disk = [file.file for file in self._files]
-        """What each map is of: the local file, or the copy of a remote one."""
-        self._next_check = np.zeros(len(self._files))
-        self._process = os.getpid()
+    def _replace_lock(self) -> None:
+        """A fork may catch another thread holding the lock. The maps stay, as they are valid at every line."""
+        self._lock = threading.Lock()
 
     def _unmap(self) -> None:
         self._maps, self._reads = _Maps({}, np.zeros(len(self._files), np.int64)), 0
-
-    def _own_lock(self) -> threading.Lock:
-        if self._process != os.getpid():  # the fork may have caught another thread holding the lock, in mid-change
-            self._start_afresh()
-        return self._lock
 
     def _check_bounds(self, owners: Ints, pieces: Pieces) -> None:
         starts, lengths, _ = pieces

@@ -8,6 +8,7 @@ from typing import Any
 
 from filelock import Timeout
 
+from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.bounded import TooLarge
@@ -26,15 +27,14 @@ class PieceEncoder:
 
     def __init__(self, pieces: StreamPieces, encoder: Encoder, cache: Cache) -> None:
         self.pieces, self.encoder, self.cache = pieces, encoder, cache
-        self._start_afresh()
+        self._reset_threads()
+        after_fork(self, PieceEncoder._reset_threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PieceEncoder, (self.pieces, self.encoder, self.cache)
 
     def start(self, numbers: Sequence[int]) -> list[Future[None]]:
         """Have these pieces encoded, after those that were asked for before."""
-        if self._process != os.getpid():  # threads do not survive a fork
-            self._start_afresh()
         with self._lock:
             for number in (number for number in numbers if number not in self._futures):
                 self._futures[number] = self._threads.submit(self._encode_unless_taken, number)
@@ -50,8 +50,8 @@ class PieceEncoder:
             for number in numbers:
                 self._futures.pop(number, None)
 
-    def _start_afresh(self) -> None:
-        self._lock, self._threads, self._process = threading.Lock(), Threads(_THREADS), os.getpid()
+    def _reset_threads(self) -> None:
+        self._lock, self._threads = threading.Lock(), Threads(_THREADS)
         self._futures: dict[int, Future[None]] = {}
 
     def _encode_unless_taken(self, number: int) -> None:

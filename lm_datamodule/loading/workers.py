@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.loading.blocks import BlockRequest, Gatherer
@@ -81,7 +81,7 @@ class Workers:
     """Processes that stay from one epoch to the next, and end when this is closed or dropped."""
 
     def __init__(self, rows: Mapping[int, Rows], count: int) -> None:
-        _all_workers.add(self)
+        after_fork(self, _inherited.add)
         self._requests = _Requests()
         self._mapped: deque[torch.Tensor] = deque(maxlen=count * _BUFFERS)  # torch maps a buffer once while it lives
         self._loader = DataLoader(
@@ -119,6 +119,3 @@ class Workers:
 
 # A forked child keeps these for good, since dropping them would end its parent's workers.
 _inherited: set[Workers] = set()
-_all_workers: weakref.WeakSet[Workers] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.update(_all_workers))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.cache.entry import Entry
@@ -62,11 +62,14 @@ class StreamGroups:
         self.masked: Note | None = None
         """What the groups that this process has read have in common with held-out data, if anything."""
         self._masked_bytes = 0.0
-        self._open: dict[int, _Group] = {}
-        self._start_afresh()
+        self._reset_for_this_process()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None, "_open": {}, "_process": None}
+        return {**vars(self), "_lock": None, "_open": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset_for_this_process()
 
     def mask(self, overlap: Overlap) -> None:
         """Have each group masked. Call this before any is read."""
@@ -90,7 +93,7 @@ class StreamGroups:
         return self._group(group).split, row - first
 
     def note_use(self, first: int, last: int) -> None:
-        with self._own_lock():
+        with self._lock:
             self._open = {number: group for number, group in self._open.items() if number >= first}
             if last + 1 not in self._open:
                 self._encode_ahead(last + 1)
@@ -128,26 +131,23 @@ class StreamGroups:
 
     def take_up(self, progress: Mapping[str, Any]) -> None:
         """Take a state's word for its groups, so that none of the earlier ones is read again."""
-        with self._own_lock():
+        with self._lock:
             if len(progress["group_rows"]) >= len(self._edges):
                 self._edges = [0, *np.cumsum(progress["group_rows"]).tolist()]
             self._pass_rows = progress["pass_rows"] or self._pass_rows
 
-    def _start_afresh(self) -> None:
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._open = {}
+    def _reset_for_this_process(self) -> None:
+        """Set up what neither a fork nor a pickle can hand on."""
+        self._lock = threading.RLock()
+        self._open: dict[int, _Group] = {}
         self._ahead = -1
         """The latest group that was started before it was needed."""
-
-    def _own_lock(self) -> threading.RLock:
-        if self._process != os.getpid():  # after a fork or a pickle
-            self._start_afresh()
-        return self._lock
+        after_fork(self, StreamGroups._reset_for_this_process)
 
     def _count_up_to(self, row: int) -> None:
         idle_pieces = 0
         while self._edges[-1] <= row:
-            with self._own_lock():
+            with self._lock:
                 if self._edges[-1] <= row:
                     count = self._group(number := len(self._edges) - 1).split.rows.count
                     self._edges.append(self._edges[-1] + count)
@@ -168,7 +168,7 @@ class StreamGroups:
             self._encoder.start(self._order.group(number))
 
     def _group(self, number: int) -> _Group:
-        with self._own_lock():
+        with self._lock:
             if number not in self._open:
                 if number == self._ahead:  # training has come to it, so keep the threads busy beyond it
                     self._encode_ahead(number + 1)
