@@ -8,12 +8,8 @@ from urllib.parse import quote, unquote
 
 from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.base.fast_s3 import Bucket, bucket_of
-from lm_datamodule.base.retries import (
-    login_advice,
-    may_pass,
-    retried,
-)
+from lm_datamodule.base.fast_s3 import Bucket, UnsupportedKey, bucket_of
+from lm_datamodule.base.retries import login_advice, may_pass, retried
 from lm_datamodule.base.urls import StorageOptions, describe_error, redact
 
 T = TypeVar("T")
@@ -35,17 +31,16 @@ def request(
     fresh: bool = False,
     on_s3: Callable[[Bucket, str], T] | None = None,
 ) -> T:
-    """`call(filesystem, path)` for reading. With `fresh`, it sees no listing that was cached before.
+    """Return `call(filesystem, path)`, with retries. With `fresh`, the call sees no listing that was cached before.
 
-    `on_s3(bucket, key)` is a quicker way to the same result, which is tried first.
+    `on_s3(bucket, key)` gives the same result for a bucket that obstore reads.
     """
-    found = bucket_of(url, options) if on_s3 else None
-    if on_s3 is not None and found is not None:
-        with contextlib.suppress(Exception):
-            result, found[0].has_worked = on_s3(*found), True
-            return result
 
     def attempt() -> T:
+        if on_s3 is not None and (bucket_and_key := bucket_of(url, options)):
+            # What obstore does not find may be a folder or an unusual key, which only s3fs can tell.
+            with contextlib.suppress(FileNotFoundError, UnsupportedKey):
+                return on_s3(*bucket_and_key)
         if hub_url := _HUB_URL.fullmatch(url):
             return call(*_at_one_commit(hub_url, options))
         filesystem, path = open_filesystem(url, options)
@@ -53,10 +48,7 @@ def request(
             filesystem.invalidate_cache()
         return call(filesystem, path)
 
-    result = retried(attempt, url, options, patient)
-    if found is not None and not found[0].has_worked:  # s3fs knows better, as with a bucket in another region
-        found[0].is_given_up = True
-    return result
+    return retried(attempt, url, options, patient)
 
 
 def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:

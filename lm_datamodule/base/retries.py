@@ -66,7 +66,8 @@ def may_pass(error: BaseException) -> bool:
     if "CredentialRetrievalError" in kinds:  # only its text has the status that a container's service gave
         return "container-role" in str(error) and not re.search(r"response \(?4(?!08|29)", str(error))
     if (status := status_of(error)) is not None:
-        return status in (408, 429) or status >= 500 or "RequestTimeout" in str(error.__cause__)  # S3 sends it as 400
+        is_s3_timeout = "RequestTimeout" in str(error.__cause__ or error)  # S3 sends it as 400
+        return status in (408, 429) or status >= 500 or is_s3_timeout
     is_unreachable = any(
         isinstance(cause, socket.gaierror) or getattr(cause, "errno", None) in _NETWORK_ERRNOS
         for cause in _causes(error)

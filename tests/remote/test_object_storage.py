@@ -214,7 +214,7 @@ def test_only_our_own_copies_are_evicted_or_cleared(shards):
 def test_a_short_object_is_an_error(s3, shards):
     def cut_short(request, respond):
         if request.get("HTTP_RANGE") == f"bytes=0-{SHARD_BYTES - 1}":
-            respond("206 Partial Content", [("Content-Length", "10")])
+            respond("206 Partial Content", [("Content-Length", "10"), ("Content-Range", "bytes 0-9/10")])
             return [bytes(10)]
 
     s3.fault = cut_short
@@ -283,6 +283,57 @@ def test_a_bucket_that_only_s3fs_can_read_is_left_to_it(s3):
     s3.upload(write("docs/a.txt", "aa"), write("docs/b.txt", "b"))
     refused, s3.fault = [], refuse_obstore
     assert text_of(Text(s3.url("docs"), storage_options=s3.options)) == "aa|b|" and len(refused) == 1
+
+
+def _reply(status, body=b"", length=None, headers=()):
+    def reply(respond):
+        respond(status, [("Content-Length", str(length or len(body))), *headers])
+        return [body]
+
+    return reply
+
+
+def _answer_once(s3, method, reply):
+    """Return the user agents of all later requests, and a list that is empty once the reply was given."""
+    agents, waiting = [], [reply]
+
+    def fault(request, respond):
+        agents.append(request["HTTP_USER_AGENT"].lower())
+        return waiting.pop()(respond) if waiting and request["REQUEST_METHOD"] == method else None
+
+    s3.fault = fault
+    return agents, waiting
+
+
+@pytest.mark.parametrize(
+    ("method", "reply"),
+    [
+        ("HEAD", _reply("503 Slow Down")),
+        ("GET", _reply("503 Slow Down")),
+        ("GET", _reply("400 Bad Request", b"<Error><Code>RequestTimeout</Code></Error>")),
+        ("GET", _reply("206 Partial Content", b"so", 9, [("Content-Range", "bytes 0-8/9")])),
+    ],
+)
+def test_obstore_tries_again_after_a_fault_that_may_pass(s3, method, reply):
+    s3.upload(write("a.txt", "some text"))
+    agents, waiting = _answer_once(s3, method, reply)
+    assert stat(s3.url("a.txt"), s3.options).read(0, 9) == b"some text"
+    assert not waiting and not any("boto" in agent for agent in agents)
+
+
+def test_a_refusal_is_an_error_at_once_and_does_not_quote_the_reply(s3):
+    s3.upload(write("a.txt", "some text"))
+    _answer_once(s3, "GET", _reply("400 Bad Request", b"<Code>ExpiredToken</Code><Token-0>dummy-token</Token-0>"))
+    with pytest.raises(DataError, match="a.txt cannot be read .*400 ExpiredToken") as caught:
+        stat(s3.url("a.txt"), s3.options).read(0, 9)
+    assert "dummy-token" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_keys_that_obstore_cannot_address_and_patterns_that_match_nothing(s3):
+    s3.upload(write("docs/a.txt", "aa"))
+    s3.client.put_object(Bucket=s3.bucket, Key="odd/a//b.txt", Body=b"bb")
+    for path, text in {"{docs,none}/*.txt": "aa|", "odd": "bb|", "odd/a//b.txt": "bb|"}.items():
+        assert text_of(Text(s3.url(path), storage_options=s3.options)) == text
 
 
 def test_a_copy_from_before_the_system_started_is_hashed_before_it_is_used(s3, shards, monkeypatch):
