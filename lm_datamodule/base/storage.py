@@ -1,6 +1,5 @@
 """A local file or a remote object, and whether it is still the one that was first seen."""
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -138,25 +137,19 @@ class File:
         return stat(self.location, self.options, patient=True)
 
     def checked(self, digest: str = "") -> "File":
-        """This file with the stamp that it has now. Raises unless it still holds the same bytes.
+        """Return this file with the stamp that it has now. Raise unless it still holds the same bytes.
 
-        A local file may have another stamp after `chmod`, or as another node's copy. Its own digest or this one settles
-        that. With no digest, it passes if only its ctime moved.
+        A local file may have another stamp after `chmod`, or as another node's copy. It is then compared with `digest`,
+        or with the digest that it has. With neither, it passes if only its ctime moved.
         """
-        with contextlib.suppress(OSError):  # the usual case, without the cost of a new File
-            if (
-                not self.remote
-                and (found := os.stat(self.location)).st_size == self.size
-                and _stamp(found) == self.stamp
-            ):
-                return self
         now = self.now()
         if (now.size, now.stamp) == (self.size, self.stamp):
             return self
         if self.remote or now.size != self.size:
             raise self.changed()
         digest = digest or self.digest
-        is_same = _hash_once(now) == digest if digest else now.stamp.split(":")[1:] == self.stamp.split(":")[1:]
+        only_ctime_moved = now.stamp.partition(":")[2] == self.stamp.partition(":")[2]
+        is_same = _hash_once(now) == digest if digest else only_ctime_moved
         if not is_same:
             raise self.changed()
         return dataclasses.replace(self, stamp=now.stamp)
@@ -189,11 +182,7 @@ def local_file(location: str) -> File:
         raise DataError(f"{location} cannot be read: {error.strerror}.") from None
     if not S_ISREG(found.st_mode):
         raise DataError(f"{location} is a pipe, device or folder. Save the data to a file: it is read more than once.")
-    return File(location, found.st_size, _stamp(found))
-
-
-def _stamp(found: os.stat_result) -> str:
-    return f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}"
+    return File(location, found.st_size, f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}")
 
 
 def exists(location: str, options: StorageOptions) -> bool:

@@ -17,24 +17,26 @@ class Pieces(NamedTuple):
 
 
 def cut(pieces: Pieces, edges: Ints) -> tuple[Ints, Pieces]:
-    """Cut the pieces at ascending `edges`, and say between which two edges each result lies.
+    """Cut the pieces at ascending `edges`. Return the number of the range that each result lies in, and the results.
 
-    Result i is the first part of piece i. Any further parts come after all those.
+    Result i is the head of piece i. The tails of the pieces that cross an edge come after all heads.
     """
     starts, lengths, destinations = pieces
     if len(edges) == 2:
         return np.zeros(len(starts), np.int64), pieces
     owners = edges.searchsorted(starts, "right") - 1
-    room = edges[1:][owners] - starts
-    crossing = np.flatnonzero(lengths > room)
-    if not len(crossing):
-        return owners, pieces
-    ends = starts[crossing] + lengths[crossing]
-    counts = edges.searchsorted(ends) - 1 - owners[crossing]
-    later = ragged(owners[crossing] + 1, counts)
-    tail_starts = edges[later]
-    return np.concatenate([owners, later]), Pieces(
+    head_lengths = np.minimum(lengths, edges[owners + 1] - starts)
+
+    stops, crossing = starts + lengths, np.flatnonzero(head_lengths < lengths)
+    tail_counts = edges.searchsorted(stops[crossing]) - 1 - owners[crossing]
+    tail_owners = ragged(owners[crossing] + 1, tail_counts)
+    parents = crossing.repeat(tail_counts)  # the piece that each tail was cut from
+    tail_starts = edges[tail_owners]
+    tail_lengths = np.minimum(edges[tail_owners + 1], stops[parents]) - tail_starts
+    tail_destinations = destinations[parents] + tail_starts - starts[parents]
+
+    return np.concatenate([owners, tail_owners]), Pieces(
         np.concatenate([starts, tail_starts]),
-        np.concatenate([np.minimum(lengths, room), np.minimum(edges[later + 1], ends.repeat(counts)) - tail_starts]),
-        np.concatenate([destinations, tail_starts + (destinations[crossing] - starts[crossing]).repeat(counts)]),
+        np.concatenate([head_lengths, tail_lengths]),
+        np.concatenate([destinations, tail_destinations]),
     )
