@@ -52,7 +52,8 @@ def test_a_short_reply_is_an_error_and_none_of_it_trains(uploaded):
     def cut_short(request, respond):
         if request["PATH_INFO"].endswith("/data/10.jsonl") and request["REQUEST_METHOD"] == "GET":
             line = Path("data/10.jsonl").read_bytes().splitlines(keepends=True)[0]
-            respond("206 Partial Content", [("Content-Length", str(len(line)))])
+            span = f"bytes 0-{len(line) - 1}/{len(line)}"
+            respond("206 Partial Content", [("Content-Length", str(len(line))), ("Content-Range", span)])
             return [line]
 
     uploaded.fault = cut_short
