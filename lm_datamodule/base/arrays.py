@@ -12,24 +12,26 @@ Ints = NDArray[np.int64]
 
 
 def id_dtype(vocab_size: int) -> type[np.uint16 | np.uint32]:
-    """What the cache holds token ids as."""
+    """Return the dtype in which the cache holds token ids."""
     return np.uint16 if vocab_size <= 2**16 else np.uint32
 
 
 def ragged(firsts: Ints, counts: Ints) -> Ints:
-    """The ranges `firsts[i]` to `firsts[i] + counts[i]`, joined."""
+    """Return the ranges from `firsts[i]` up to `firsts[i] + counts[i]`, joined into one array."""
     ends = counts.cumsum()
     offsets: Ints = (firsts - ends + counts).repeat(counts)
     return offsets + np.arange(len(offsets))
 
 
 def edges_of(lengths: Ints | list[int]) -> Ints:
-    """0, then the running total."""
+    """Return 0, followed by the running total of the lengths."""
     edges = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=edges[1:])
     return edges
 
 
 def runs_of_about(edges: Ints, size: int) -> Iterator[tuple[int, int]]:
-    """Divides the things between `edges` into runs of about this total size. Gives each run's first and its stop."""
-    return itertools.pairwise(np.unique(edges.searchsorted([*range(0, edges[-1], size), edges[-1]])).tolist())
+    """Divide the items between `edges` into runs of about this total size. Yield each run's first item and its stop."""
+    total = edges[-1]
+    cuts = np.unique(edges.searchsorted([*range(0, total, size), total]))
+    return itertools.pairwise(cuts.tolist())

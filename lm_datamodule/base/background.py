@@ -22,7 +22,7 @@ def start_thread(function: Callable[..., None], *arguments: Any) -> threading.Th
 
 
 class Threads(Executor):
-    """A pool of such threads. Unlike those of ThreadPoolExecutor, they hold up neither an exception nor the exit."""
+    """A pool of background threads. Unlike a ThreadPoolExecutor, it holds up neither an exception nor the exit."""
 
     def __init__(self, count: int) -> None:
         self._idle, self._lock = count, threading.Lock()
@@ -60,14 +60,15 @@ class Threads(Executor):
 
 
 @atexit.register
-def _let_them_finish() -> None:
-    """Python aborts if it shuts down while a thread is inside Arrow, obstore or a tokenizer.
+def _wait_for_background_threads() -> None:
+    """Wait for the threads, as Python aborts if it shuts down while one is inside Arrow, obstore or a tokenizer.
 
     The threads that `prefetch` starts have their parent's name, and so are waited for too, however late they start.
     """
     is_exiting.set()
     deadline = time.monotonic() + _EXIT_SECONDS
     while (left := deadline - time.monotonic()) > 0:
-        if not (running := [thread for thread in threading.enumerate() if thread.name == _NAME and thread.is_alive()]):
+        running = [thread for thread in threading.enumerate() if thread.name == _NAME and thread.is_alive()]
+        if not running:
             return
         running[0].join(left)

@@ -15,7 +15,7 @@ class ConfigError(ValueError):
 
 
 class DataError(ValueError):
-    """A file or a row cannot be read as configured."""
+    """A file or a record cannot be read as configured."""
 
 
 class ResumeError(ValueError):
@@ -23,7 +23,7 @@ class ResumeError(ValueError):
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
-    """A sentence with the nearest valid name, or with all of them."""
+    """Return a sentence that offers the nearest valid name, or all of them if none is near."""
     names = {choice.lower(): choice for choice in valid}
     near = difflib.get_close_matches(str(name).lower(), names, n=1)
     return f'Did you mean "{names[near[0]]}"?' if near else f"Choose from: {', '.join(names.values())}."
@@ -38,32 +38,33 @@ def printable(text: str) -> str:
 
 
 def brief(value: object) -> str:
-    """A value as it is quoted in a message."""
+    """Quote a value for a message, in at most 80 characters."""
     text = repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def quoted_option(value: object) -> str:
-    """As `brief`, for the value of an option that is wrong, and so may hold credentials in any place."""
+    """Quote the value of a wrong option, without the credentials that it may hold in any place."""
 
-    def public(part: object, is_in_mapping: bool) -> object:
+    def without_secrets(part: object, is_in_mapping: bool) -> object:
         if isinstance(part, Mapping):
-            return {public(key, False): public(item, True) for key, item in part.items()}
+            return {without_secrets(key, False): without_secrets(item, True) for key, item in part.items()}
         if isinstance(part, list | tuple):
-            return [public(item, is_in_mapping) for item in part]
+            return [without_secrets(item, is_in_mapping) for item in part]
         if isinstance(part, str):
             return "..." if is_in_mapping else re.sub(r"\w+://\S+", lambda url: redact(url[0]), part)
         return part if part is None or isinstance(part, int | float) else f"<{type(part).__name__}>"
 
-    return brief(public(value, False))
+    return brief(without_secrets(value, False))
 
 
 def counted(number: int, noun: str) -> str:
-    """As in "1 file" and "2,000 files"."""
+    """Return a number with its noun, as in "1 file" and "2,000 files"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise with the command that installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -12,7 +12,7 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 class FrozenDict(dict[Any, Any]):
-    """`dict(...)` of it may be edited."""
+    """A dict that refuses edits. `dict(...)` gives a copy that takes them."""
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
@@ -21,7 +21,7 @@ class FrozenDict(dict[Any, Any]):
 
 
 class FrozenList(list[Any]):
-    """`list(...)` of it may be edited."""
+    """A list that refuses edits. `list(...)` gives a copy that takes them."""
 
     __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
     append = clear = extend = insert = pop = remove = reverse = sort = _refuse
@@ -31,6 +31,7 @@ class FrozenList(list[Any]):
 
 
 def frozen(value: Any) -> Any:
+    """Return the value with every plain dict and list in it frozen."""
     if type(value) is dict:
         return FrozenDict({key: frozen(item) for key, item in value.items()})
     return FrozenList(map(frozen, value)) if type(value) is list else value

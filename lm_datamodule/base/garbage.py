@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """For making millions of objects that all stay. Python would search them for cycles again and again."""
+    """Collect rarely while millions of lasting objects are made. Python would search them for cycles many times."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 3_000_000))
+    if thresholds[0]:  # 0 means that the user has turned collections off
+        gc.set_threshold(max(thresholds[0], 3_000_000))
     try:
         yield
     finally:

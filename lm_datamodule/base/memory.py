@@ -38,13 +38,13 @@ else:
         _madvise(address - slack, size + slack, getattr(mmap, advice))
 
     def disk_reads() -> int:
-        """A counter that moves whenever this process has to read from storage."""
+        """Return a counter that moves whenever this process has to read from storage."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_inblock + usage.ru_majflt
 
 
 def map_file(path: str, size: int, random: bool = False) -> Array:
-    """The file's bytes. The map holds no descriptor. With `random`, a page fault reads one page and no more."""
+    """Map the file's bytes, without keeping it open. With `random`, a page fault reads one page and no more."""
     try:
         with pa.memory_map(path) as file:
             # Reading it all would ask the system to fetch it. One byte keeps the whole map alive just as well.
@@ -60,9 +60,9 @@ def map_file(path: str, size: int, random: bool = False) -> Array:
 
 
 def keep_freed_memory() -> None:
-    """glibc hands freed arrays of a block's size back to the system, and faulting them in again halves the speed.
+    """Have glibc keep freed arrays of a block's size, since faulting them in again can halve the speed.
 
-    Once it has seen a larger one freed, it keeps them.
+    It hands them back to the system until it has seen a larger one freed.
     """
     np.empty(30 << 20, np.uint8)
 
@@ -78,13 +78,13 @@ def read_soon(addresses: Ints, sizes: Ints) -> None:
 
 
 def gather(addresses: Ints, length: int, dtype: np.dtype[Any]) -> Array:
-    """`length` values from each address, as rows."""
+    """Return a row of `length` values from each address."""
     low, high, size = int(addresses.min()), int(addresses.max()), length * dtype.itemsize
     if (high - low) * size >= 2**62:  # NumPy cannot describe a view this large
         rows = np.empty((len(addresses), length), dtype)
         _copy_each(rows.reshape(-1), np.arange(len(rows)) * length, addresses, np.full(len(rows), length), dtype)
         return rows
-    return _items(low, high, size)[addresses - low].view(dtype).reshape(-1, length)
+    return _view_at_addresses(low, high, size)[addresses - low].view(dtype).reshape(-1, length)
 
 
 def copy_pieces(out: Array, destinations: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
@@ -92,27 +92,33 @@ def copy_pieces(out: Array, destinations: Ints, addresses: Ints, lengths: Ints, 
     if len(lengths) < _FEW_PIECES or dtype != out.dtype:
         _copy_each(out, destinations, addresses, lengths, dtype)
         return
-    # A piece of 2**k to 2**(k + 1) values is its first 2**k and its last 2**k: two copies of a fixed size.
-    exponents = np.frexp(lengths)[1]
+    # One NumPy index copies runs of one length. A piece of 2**k to 2**(k + 1) values is two such runs, which overlap:
+    # its first 2**k values and its last 2**k.
+    exponents = np.frexp(lengths)[1] - 1
     for exponent in np.flatnonzero(np.bincount(exponents)).tolist():
-        here, length = np.flatnonzero(exponents == exponent), 1 << (exponent - 1)
-        at, source, rest = destinations[here], addresses[here], lengths[here] - length
-        item = f"V{length * dtype.itemsize}"
-        slots = np.ndarray(len(out) - length + 1, item, out, strides=out.strides)
-        values = gather(np.stack([source, source + rest * dtype.itemsize], 1).ravel(), length, dtype)
-        slots[np.stack([at, at + rest], 1).ravel()] = values.view(item)[:, 0]
+        here, run_length = np.flatnonzero(exponents == exponent), 1 << exponent
+        to_second_run = lengths[here] - run_length
+        run_addresses = _alternating(addresses[here], addresses[here] + to_second_run * dtype.itemsize)
+        run_destinations = _alternating(destinations[here], destinations[here] + to_second_run)
+        run_dtype = f"V{run_length * dtype.itemsize}"
+        runs_of_out = np.ndarray(len(out) - run_length + 1, run_dtype, out, strides=out.strides)
+        runs_of_out[run_destinations] = gather(run_addresses, run_length, dtype).view(run_dtype)[:, 0]
+
+
+def _alternating(firsts: Ints, seconds: Ints) -> Ints:
+    return np.stack([firsts, seconds], 1).ravel()
 
 
 def _copy_each(out: Array, destinations: Ints, addresses: Ints, lengths: Ints, dtype: np.dtype[Any]) -> None:
     if len(lengths):
         ends = addresses + lengths * dtype.itemsize
         low = int(addresses.min())
-        memory = _items(low, int(ends.max()) - 1, 1)
+        memory = _view_at_addresses(low, int(ends.max()) - 1, 1)
         for at, length, start, end in np.stack([destinations, lengths, addresses - low, ends - low], 1).tolist():
             out[at : at + length] = memory[start:end].view(dtype)
 
 
-def _items(low: int, high: int, size: int) -> Array:
-    """An array whose item i is the `size` bytes at address `low + i`."""
+def _view_at_addresses(low: int, high: int, size: int) -> Array:
+    """Return an array whose item i is the `size` bytes at address `low + i`."""
     interface = {"data": (low, True), "shape": (high - low + 1,), "strides": (1,), "typestr": f"|V{size}", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_UNITS, _UNIT_CHARS = 64, 1 << 20  # how much text may wait
+_UNITS, _UNIT_CHARS = 64, 1 << 20  # room for waiting text is counted in units
 
 
 @contextmanager
 def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Iterator[Iterator[T]]:
-    """The same items, made on a thread while the earlier ones are in use.
+    """Give the same items, made on a thread while the earlier ones are in use.
 
     The thread stays one item ahead. With `chars`, which gives an item's size, it stays up to 64 MiB of text ahead.
     """
@@ -38,8 +38,9 @@ def prefetch(items: Iterator[T], chars: Callable[[T], int] | None = None) -> Ite
         while (waiting := ready.get()) is not None:
             if isinstance(waiting, BaseException):
                 raise waiting
-            room.release(waiting[1])
-            yield waiting[0]
+            item, units = waiting
+            room.release(units)
+            yield item
 
     is_finalizing = sys.is_finalizing  # at exit, `sys` may be gone before this ends
     producer = threading.Thread(target=produce, name=threading.current_thread().name, daemon=True)

@@ -52,21 +52,21 @@ def request(
 
 
 def read_range(url: str, options: StorageOptions, start: int, stop: int) -> bytes:
-    """A server that ignores ranges gives the whole object."""
-    more: dict[str, Any] = {}
+    """Return the bytes from `start` up to `stop`, or the whole object if the server ignores ranges."""
+    read_options: dict[str, Any] = {}
     if url.startswith("http"):  # a range of a compressed reply would count compressed bytes
-        more["headers"] = {**(options or {}).get("headers", {}), "Accept-Encoding": "identity"}
+        read_options["headers"] = {**(options or {}).get("headers", {}), "Accept-Encoding": "identity"}
     elif url.startswith("hf://"):  # it would read megabytes ahead
-        more["cache_type"] = "none"
+        read_options["cache_type"] = "none"
 
     def read(filesystem: Any, path: str) -> bytes:
-        return filesystem.cat_file(path, start=start, end=stop, **more)  # type: ignore[no-any-return]
+        return filesystem.cat_file(path, start=start, end=stop, **read_options)  # type: ignore[no-any-return]
 
     return request(url, options, read, on_s3=lambda bucket, key: bucket.read(key, start, stop))
 
 
 def info(url: str, options: StorageOptions, patient: bool) -> dict[str, Any]:
-    return request(url, options, lambda filesystem, path: filesystem.info(path), patient, True, Bucket.info)
+    return request(url, options, lambda filesystem, path: filesystem.info(path), patient, fresh=True, on_s3=Bucket.info)
 
 
 def exists(url: str, options: StorageOptions) -> bool:
@@ -82,7 +82,7 @@ def exists(url: str, options: StorageOptions) -> bool:
 
 
 def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """`map` for calls that wait for a server."""
+    """Map a function that waits for a server over the items, several at a time."""
     first = list(map(function, items[:1]))  # alone, so that the others share its connection and what it finds out
     with Threads(_REQUESTS_AT_ONCE) as pool:
         return first + list(pool.map(function, items[1:]))
@@ -107,24 +107,28 @@ def forget_commits() -> None:
 
 
 def hub_folder(dataset: str, revision: str | None, options: StorageOptions) -> str:
-    """The URL of a data set on the Hub, at the commit that the revision now stands for."""
+    """Return the URL of a data set on the Hub, at the commit that the revision now stands for."""
     forget_commits()
     url = f"hf://datasets/{dataset}" + (f"@{quote(revision, safe='')}" if revision else "")
     return request(url, options, lambda _, path: f"hf://{path}", patient=False)
 
 
 def _at_one_commit(url: re.Match[str], options: StorageOptions) -> tuple[Any, str]:
-    """The Hub allows few API calls. A commit never changes, so one listing of it serves every later request."""
+    """Return the Hub's filesystem, and the URL's path with its revision pinned to a commit.
+
+    The Hub allows few API calls. A commit never changes, so one listing of it serves every later request.
+    """
     folder, kind, repository, revision, rest = url.groups()
     settings = repr(options or {})
     if settings not in _hub_filesystems:  # fsspec would make one for each thread, each with its own listings
         _hub_filesystems[settings] = open_filesystem("hf://", options)[0]
     filesystem, key = _hub_filesystems[settings], (settings, folder, revision)
-    if (commit := revision if re.fullmatch("[0-9a-f]{40}", revision or "") else _hub_commits.get(key)) is None:
+    is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")
+    commit = revision if is_commit else _hub_commits.get(key)
+    if commit is None:
         from huggingface_hub import HfApi
 
         api = HfApi(filesystem.endpoint, filesystem.token)
-        commit = _hub_commits[key] = str(
-            api.repo_info(repository, revision=revision and unquote(revision), repo_type=kind).sha
-        )
+        found = api.repo_info(repository, revision=revision and unquote(revision), repo_type=kind)
+        commit = _hub_commits[key] = str(found.sha)
     return filesystem, f"{folder}@{commit}{rest}"

@@ -15,25 +15,28 @@ from lm_datamodule.base.urls import StorageOptions, describe_error, is_url, reda
 
 T = TypeVar("T")
 _LISTING_SECONDS = 10.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 
 # Each client library has its own classes for a failed connection, and they share nothing but such words.
 _NETWORK_FAULT = re.compile("Connect|Timeout|Payload|Incomplete|Transport|Protocol|Streaming|HTTPClientError")
-
 _LASTING_FAULT = re.compile("Certificate|CertVerification|Credential|Offline|Unsupported")
-
 _NETWORK_ERRNOS = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 _log = logging.getLogger("lm_datamodule")
 
 
 class Unreachable(DataError):
-    """A fault that might have passed has not."""
+    """A fault of the network or the server lasted through all retries."""
 
 
 def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient: bool = True, verb: str = "read") -> T:
-    """Without `patient` it soon gives up, as the URL may be wrong, unless the server says when to come back."""
+    """Return `attempt()`, trying again after each fault that may pass.
+
+    Without `patient` it soon gives up, as the URL may be wrong, unless the server says when to come back.
+    """
     longest = float(os.environ.get("LM_DATAMODULE_RETRY_SECONDS", 300))
-    seconds, start, pause = longest if patient else min(longest, _LISTING_SECONDS), time.monotonic(), 0.0
+    patience = longest if patient else min(longest, _LISTING_SECONDS)
+    start, pause = time.monotonic(), 0.0
     while True:
         try:
             return attempt()
@@ -41,25 +44,32 @@ def retried(attempt: Callable[[], T], url: str, options: StorageOptions, patient
             raise
         except Exception as error:
             problem = f"{redact(url)} cannot be {verb} ({describe_error(error, url, options)})."
-            kind, asked = Unreachable if may_pass(error) else DataError, _asked_pause(error)
-            fix = login_advice(error) if url.startswith("hf://") else None
-        if asked is not None:  # the window of the Hub's quota is as long as the default patience
-            seconds = longest + _LISTING_SECONDS if longest else 0
-        is_first, pause = not pause, max(asked or 0, min(2 * pause or 0.1, 5.0))
-        if kind is DataError or time.monotonic() + pause > start + seconds:
+            is_passing, asked_pause, advice = may_pass(error), _asked_pause(error), _advice(error, url)
+        if asked_pause is not None and longest:  # the window of the Hub's quota is as long as the default patience
+            patience = longest + _LISTING_SECONDS
+        is_first_fault = pause == 0
+        backoff = _FIRST_PAUSE if is_first_fault else min(2 * pause, _LONGEST_PAUSE)
+        pause = max(backoff, asked_pause or 0)
+        if not is_passing or time.monotonic() + pause > start + patience:
             break
-        if is_first or asked:
-            when = f"in {pause:g} seconds, as the server asks" if asked else f"for up to {seconds:g} seconds"
-            _log.warning("%s Trying again %s.", printable(problem), when)
+        if asked_pause:
+            _log.warning("%s Trying again in %g seconds, as the server asks.", printable(problem), pause)
+        elif is_first_fault:
+            _log.warning("%s Trying again for up to %g seconds.", printable(problem), patience)
         if is_exiting.wait(pause):
             break
     # Raised out here, so that no traceback carries the library's own text, which may quote a signed URL.
-    usual = "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
-    raise kind(f"{problem} {fix or usual}")
+    raise (Unreachable if is_passing else DataError)(f"{problem} {advice}")
+
+
+def _advice(error: BaseException, url: str) -> str:
+    if url.startswith("hf://") and (advice := login_advice(error)):
+        return advice
+    return "Check the URL, the network and storage_options." if is_url(url) else "Check the path and the free space."
 
 
 def may_pass(error: BaseException) -> bool:
-    """Only a network fault or a busy server may. Libraries wrap those in other errors, so this looks at the causes."""
+    """Return whether this is a network fault or a busy server. Libraries wrap those, so the causes count too."""
     kinds = " ".join(kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
     if "HttpProcessingError" in kinds:  # aiohttp gives a reply that is cut short or garbled a 400 of its own
         return True
@@ -76,31 +86,33 @@ def may_pass(error: BaseException) -> bool:
 
 
 def login_advice(error: BaseException) -> str | None:
-    """For an error from the Hub, if it may be for want of access."""
+    """Return how to log in, if this error from the Hub may be for want of access."""
     is_refused = status_of(error) in (401, 403) or any("gated" in str(cause).lower() for cause in _causes(error))
     advice = "If it is gated or private, accept its terms on the Hub, and log in with `hf auth login` or HF_TOKEN."
     return f"Check the name. {advice}" if is_refused else None
 
 
 def _asked_pause(error: BaseException) -> float | None:
-    """The seconds that a busy server asks for: in Retry-After, or as the Hub does, in RateLimit."""
+    """Return the seconds that a busy server asks for: in Retry-After, or as the Hub does, in RateLimit."""
     if status_of(error) not in (429, 503):
         return None
     for cause in _causes(error):
         headers = getattr(getattr(cause, "response", None), "headers", None) or getattr(cause, "headers", None) or {}
-        found = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
-        if found := found or re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", "")):
+        retry_after = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        rate_limit = re.search(r"\br=0; *t=(\d+)", headers.get("RateLimit", ""))
+        if found := retry_after or rate_limit:
             return float(found[1])
     return None
 
 
 def status_of(error: BaseException) -> int | None:
-    """The failed HTTP status behind an error, wherever aiohttp, gcsfs, the Hub's client or botocore keeps it."""
+    """Return the failed HTTP status behind an error, wherever aiohttp, gcsfs, the Hub's client or botocore keeps it."""
     for cause in _causes(error):
         response = getattr(cause, "response", None)
         of_botocore = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        status = of_botocore or getattr(response, "status_code", None) or getattr(cause, "status", None)
-        if isinstance(status := status or getattr(cause, "code", None), int) and 400 <= status < 600:
+        of_response = of_botocore or getattr(response, "status_code", None)
+        status = of_response or getattr(cause, "status", None) or getattr(cause, "code", None)
+        if isinstance(status, int) and 400 <= status < 600:
             return status
     return None
 

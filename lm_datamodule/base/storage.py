@@ -30,9 +30,9 @@ _WHOLE_FILES, _WHOLE_BYTES = 64, 1 << 30
 
 
 class _WholeBody:
-    """All of an object whose server ignores ranges, so that each read does not download it again.
+    """Holds all of an object whose server ignores ranges, so that each read does not download it again.
 
-    Only the latest few are kept, in memory, and none is pickled.
+    Only the latest few bodies are kept, in memory, and none is pickled.
     """
 
     _latest: "deque[_WholeBody]" = deque()  # noqa: RUF012
@@ -45,16 +45,17 @@ class _WholeBody:
 
     def keep(self, data: bytes) -> None:
         latest = self._latest
-        while len(latest) >= _WHOLE_FILES or (
-            latest and sum(len(body.data) for body in list(latest)) + len(data) > _WHOLE_BYTES
-        ):
+        while latest:
+            kept_bytes = sum(len(body.data) for body in list(latest))
+            if len(latest) < _WHOLE_FILES and kept_bytes + len(data) <= _WHOLE_BYTES:
+                break
             latest.popleft().data = b""
         self.data = data
         latest.append(self)
 
 
 _NO_BODY = _WholeBody()
-"""That of every local file."""
+"""All local files share this body, which stays empty."""
 
 
 @dataclass(slots=True, unsafe_hash=True)  # it is never changed, but a frozen one takes four times as long to make
@@ -86,7 +87,7 @@ class File:
 
     @property
     def key(self) -> str:
-        """Unlike the name, it tells apart URLs that differ only in their query."""
+        """The name in a form that tells apart URLs which differ only in their query."""
         query = "" if self.options is None else self.location.partition("?")[2]
         return f"{self.name}#{hashlib.sha256(query.encode()).hexdigest()[:16]}" if query else self.name
 
@@ -96,7 +97,7 @@ class File:
         return bool(self.stamp) and (self.remote or HAS_CHANGE_TIME)
 
     def open(self, request_bytes: int = REQUEST_BYTES, stop: int | None = None) -> IO[bytes]:
-        """A read of a remote object asks for at least `request_bytes`, but for none past `stop`."""
+        """Open it for reading. Each request to a server asks for at least `request_bytes`, and none past `stop`."""
         if self.remote and not self.download:
             return io.BufferedReader(_RangeReader(self, stop or self.size), request_bytes)
         try:  # with a size for its buffer, it makes fewer system calls
@@ -105,7 +106,7 @@ class File:
             raise DataError(f"{self.name} cannot be read: {error.strerror}.") from None
 
     def read(self, start: int, stop: int) -> bytes:
-        """The bytes from `start` up to `stop` or the end of the file."""
+        """Return the bytes from `start` up to `stop` or the end of the file."""
         stop = min(stop, self.size)
         if start >= stop:
             return b""
@@ -113,17 +114,21 @@ class File:
             with self.open() as stream:
                 stream.seek(start)
                 data = stream.read(stop - start)
-        elif not (data := self._whole.data[start:stop]):
-            data = remote.read_range(self.location, self.options, start, stop)
-            if len(data) == self.size > stop - start:
-                self._whole.keep(data)
-                data = data[start:stop]
+        else:
+            data = self._whole.data[start:stop] or self._request(start, stop)
         if len(data) != stop - start:
             raise self.changed()
         return data
 
+    def _request(self, start: int, stop: int) -> bytes:
+        data = remote.read_range(self.location, self.options, start, stop)
+        if len(data) == self.size and stop - start < self.size:  # the server ignores ranges
+            self._whole.keep(data)
+            return data[start:stop]
+        return data
+
     def chunks(self) -> Iterator[bytes]:
-        """All of a remote object, in order, with a few requests under way at once."""
+        """Yield all of a remote object, in order, with a few requests under way at once."""
         starts = iter(range(0, self.size, _CHUNK_BYTES))
         with Threads(_CHUNKS_AT_ONCE) as pool:
             asked = (pool.submit(self.read, start, start + _CHUNK_BYTES) for start in starts)
@@ -134,6 +139,7 @@ class File:
                 yield data
 
     def now(self) -> "File":
+        """Return the file as it is now."""
         return stat(self.location, self.options, patient=True)
 
     def checked(self, digest: str = "") -> "File":
@@ -182,7 +188,11 @@ def local_file(location: str) -> File:
         raise DataError(f"{location} cannot be read: {error.strerror}.") from None
     if not S_ISREG(found.st_mode):
         raise DataError(f"{location} is a pipe, device or folder. Save the data to a file: it is read more than once.")
-    return File(location, found.st_size, f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}")
+    return File(location, found.st_size, _stamp(found))
+
+
+def _stamp(found: os.stat_result) -> str:
+    return f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_ino}"
 
 
 def exists(location: str, options: StorageOptions) -> bool:

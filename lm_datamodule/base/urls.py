@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 StorageOptions = Mapping[str, Any] | None
-"""Those of fsspec, which may hold credentials."""
+"""The options that are passed to fsspec. They may hold credentials."""
 
 _PUBLIC_OPTIONS = ("anon", "client_kwargs", "endpoint_url", "profile", "project", "region_name", "requester_pays")
 # In these schemes, what stands before "@" is a container and no user.
@@ -17,7 +17,7 @@ def is_url(location: str) -> bool:
 
 
 def redact(location: str) -> str:
-    """A URL without its user, password and query. In other schemes than HTTP, a bare "?" is a wildcard."""
+    """Return the URL without its user, password and query. In other schemes than HTTP, a bare "?" is a wildcard."""
     if not is_url(location):
         return location
     path, _, query = location.partition("?")
@@ -28,29 +28,31 @@ def redact(location: str) -> str:
 
 
 def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The storage options that are known to hold no secret."""
-    kept = {key: value for key, value in options.items() if key in _PUBLIC_OPTIONS}
-    return {
-        key: public_options(value) if isinstance(value, Mapping) else redact(value) if isinstance(value, str) else value
-        for key, value in kept.items()
-    }
+    """Return the storage options that are known to hold no secret."""
+
+    def without_secrets(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return public_options(value)
+        return redact(value) if isinstance(value, str) else value
+
+    return {key: without_secrets(value) for key, value in options.items() if key in _PUBLIC_OPTIONS}
 
 
 def describe_error(error: BaseException, url: str, options: Mapping[str, Any] | None) -> str:
-    """A library's error, without the secrets that it may quote."""
+    """Describe a library's error, without the secrets that it may quote."""
     text = f"{type(error).__name__}: {error.__cause__ or error}".replace(url, redact(url))
     text = re.sub(r"\w+://\S+", lambda found: redact(found[0]), text)
     login = re.search(r"://([^@]*)@", url) if "@" not in redact(url) else None
-    secrets = {*_strings(options or {}), url.partition("?")[2], *(login[1].split(":") if login else ())}
-    secrets -= set(_strings(public_options(options or {})))
+    secrets = {*_strings_in(options or {}), url.partition("?")[2], *(login[1].split(":") if login else ())}
+    secrets -= set(_strings_in(public_options(options or {})))
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(item)
+            yield from _strings_in(item)

@@ -22,11 +22,11 @@ DRAFT = ".lm-datamodule.tmp"
 """How the name of an unfinished file ends. It shows that we wrote the file, and so may remove it."""
 
 _UNKNOWN = (None, None, None)
-_TICK_NS = 20_000_000  # file times move in ticks of up to about this; on some file systems, of 2 s
+_TICK_NS, _COARSE_TICK_NS = 20_000_000, 2 * 10**9  # file times move in ticks, which are coarse on some file systems
 
 
 def read_json(path: Path) -> Any:
-    """The value, or None if the file is missing or damaged."""
+    """Return the file's value, or None if the file is missing or damaged."""
     try:
         return orjson.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -59,6 +59,7 @@ class Memo:
             write_json(self.folder / f"{content_key(key)}.json", [content_key(value), value])
 
     def recall(self, key: Any, compute: Callable[[], T]) -> T:
+        """Return the remembered value, or else compute and remember it."""
         value: T | None = self.get(key)
         if value is None:
             value = compute()
@@ -68,53 +69,65 @@ class Memo:
     def digests(
         self, files: Sequence[File], mapper: Mapper = map, compute: Callable[[File], str] | None = None
     ) -> list[str]:
-        """`compute` may stand in for `hash_file`, if it gives the same."""
+        """Return each file's hash. `compute` may stand in for `hash_file`, if it gives the same."""
         return self.about(files, "content hash", compute or hash_file, mapper)
 
     def about(self, files: Sequence[File], topic: Any, compute: Callable[[File], T], mapper: Mapper = map) -> list[T]:
-        """`compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
-        known: dict[str, dict[str, Any]] = {}
+        """Return `compute(file)` for each file, remembered for as long as the file's size and stamp stay the same."""
+        known: dict[str, dict[str, Any]] = {}  # the files of one folder are remembered together
         values: list[Any] = []
-        stale = []
+        stale: dict[int, File] = {}
         for number, file in enumerate(files):
-            folder, _, name = _divided_key(file)
+            folder, name = _folder_and_name(file)
             if folder not in known:
                 known[folder] = self.get([topic, folder]) or {}
             size, stamp, value = known[folder].get(name, _UNKNOWN)
             values.append(value)
             if not (stamp == file.stamp and size == file.size and file.has_sure_stamp):
-                stale.append(number)
-        settled = _wait_out_the_tick([files[i] for i in stale])
+                stale[number] = file
+
+        stale_files = list(stale.values())
+        are_trusted = _wait_for_stamps_to_settle(stale_files)
+        compute_checked = functools.partial(_unless_changed, compute)
         fresh: dict[str, dict[str, Any]] = defaultdict(dict)
-        checked = functools.partial(_unless_changed, compute)
-        for i, keep, value in zip(stale, settled, mapper(checked, [files[i] for i in stale])):
-            # Another node has its own copy of a local file, which says nothing for certain about this one.
-            if value is None and (value := checked(files[i])) is None:
-                raise files[i].changed()
-            values[i] = value
-            if keep:
-                folder, _, name = _divided_key(files[i])
-                fresh[folder][name] = [files[i].size, files[i].stamp, value]
+        for (number, file), is_trusted, value in zip(stale.items(), are_trusted, mapper(compute_checked, stale_files)):
+            if value is None:  # the mapper may have read another node's copy, which says nothing about this one
+                value = compute_checked(file)
+            if value is None:
+                raise file.changed()
+            values[number] = value
+            if is_trusted:
+                folder, name = _folder_and_name(file)
+                fresh[folder][name] = [file.size, file.stamp, value]
         for folder, added in fresh.items():
             self.put([topic, folder], known[folder] | added)
         return values
 
 
 def _unless_changed(compute: Callable[[File], T], file: File) -> T | None:
-    """None if the result may be of other content than the file's stamp stands for."""
+    """Return `compute(file)`, or None if the file no longer has the size and stamp that it was listed with."""
     value, now = compute(file), file.now()
     return value if (now.size, now.stamp) == (file.size, file.stamp) else None
 
 
-def _divided_key(file: File) -> tuple[str, str, str]:
-    """The files of one folder are remembered together."""
-    return file.key.rpartition("/" if file.remote else os.sep)
+def _folder_and_name(file: File) -> tuple[str, str]:
+    folder, _, name = file.key.rpartition("/" if file.remote else os.sep)
+    return folder, name
 
 
-def _wait_out_the_tick(files: Sequence[File]) -> list[bool]:
-    """Which stamps can be trusted. A second write in the same clock tick as the first would leave the same stamp."""
-    changed = [0 if file.remote else int(file.stamp.partition(":")[0]) for file in files]
-    if 0 <= (age := time.time_ns() - max(changed, default=0)) < _TICK_NS:
+def _wait_for_stamps_to_settle(files: Sequence[File]) -> list[bool]:
+    """Wait for the clock tick of the latest change to end, and return whether each file's stamp can then be trusted.
+
+    A second write in the same tick as the first would leave the same stamp.
+    """
+    change_times = [0 if file.remote else int(file.stamp.partition(":")[0]) for file in files]
+    age = time.time_ns() - max(change_times, default=0)
+    if 0 <= age < _TICK_NS:
         time.sleep((_TICK_NS - age) / 1e9)
     now = time.time_ns()
-    return [file.has_sure_stamp and (at % 10**9 != 0 or now - at > 2 * 10**9) for file, at in zip(files, changed)]
+
+    def is_settled(change_time: int) -> bool:
+        has_fine_ticks = change_time % 10**9 != 0
+        return has_fine_ticks or now - change_time > _COARSE_TICK_NS
+
+    return [file.has_sure_stamp and is_settled(change_time) for file, change_time in zip(files, change_times)]

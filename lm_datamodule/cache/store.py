@@ -59,7 +59,7 @@ class Cache:
         return content_key(LAYOUT, parts)
 
     def find(self, key: str) -> Entry | None:
-        """The entry, if it is there and whole."""
+        """Return the entry, if it is there and whole."""
         path = self._path(key, ".bin")
         if (manifest := self._manifest(key)) is None:
             return None
@@ -75,7 +75,7 @@ class Cache:
         return Entry(path, manifest)
 
     def build(self, key: str, write: Callable[[Writer], dict[str, Any]]) -> Entry:
-        """The entry. If it is missing, `write` fills it and returns what its manifest should say about it."""
+        """Return the entry. If it is missing, `write` fills it and returns what its manifest should say about it."""
         if (entry := self.find(key)) is not None:
             return entry
         with self.writing(), self.lock(key):
@@ -86,7 +86,7 @@ class Cache:
             with contextlib.ExitStack() as cleanup:
                 cleanup.callback(draft.unlink, missing_ok=True)
                 with self._open_draft(draft) as file:
-                    writer = Writer(file, path.parent, cleanup, functools.partial(self._claim_beside, file))
+                    writer = Writer(file, path.parent, cleanup, functools.partial(self._claim_temporary_bytes, file))
                     manifest = write(writer) | writer.finish()
                     file.truncate()  # which also flushes it
                     os.fsync(file.fileno())
@@ -97,7 +97,7 @@ class Cache:
             return Entry(path, manifest)
 
     def derive(self, kind: str, key: Any, compute: Callable[[], Iterable[Arrays]], keep: bool = True) -> Arrays:
-        """Arrays that follow from other entries, computed in one or more chunks.
+        """Return arrays that follow from other entries, computed in one or more chunks.
 
         They stay in memory if they are not worth keeping, or if the cache is read-only.
         """
@@ -110,11 +110,11 @@ class Cache:
         if keep:
             with contextlib.suppress(CannotWrite):
                 return self.build(self.key(kind, key), write)
-        parts = collections.defaultdict(list)
+        chunks_by_name = collections.defaultdict(list)
         for chunk in compute():
             for name, array in chunk.items():
-                parts[name].append(array)
-        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+                chunks_by_name[name].append(array)
+        return {name: np.concatenate(arrays) for name, arrays in chunks_by_name.items()}
 
     def lock(self, name: str) -> FileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
@@ -122,6 +122,7 @@ class Cache:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an OSError into an error that says what to do about the cache."""
         try:
             yield
         except OSError as error:
@@ -131,10 +132,10 @@ class Cache:
             ) from error
 
     def manifests(self) -> dict[str, dict[str, Any]]:
-        """What the cache holds, by key. What a killed run left behind has the kind "unfinished"."""
+        """Return what the cache holds, by key. What a killed run left behind has the kind "unfinished"."""
         found: dict[str, dict[str, Any]] = {}
-        for key in sorted({path.name.partition(".")[0] for path in (self.root / "entries").glob("*.*")}):
-            if paths := self._own_files(key):
+        for key in sorted({key_of(path.name) for path in (self.root / "entries").glob("*.*")}):
+            if paths := self._entry_files(key):
                 found[key] = (self._manifest(key) or {"kind": "unfinished"}) | {"bytes": _total_size(paths)}
         if copies := self.copied_bytes():
             found["shards"] = {"kind": "remote shards", "bytes": copies}
@@ -143,7 +144,7 @@ class Cache:
         return found
 
     def copy_files(self) -> list[Path]:
-        """The local copies of remote shards, finished or not."""
+        """Return the local copies of remote shards, finished or not."""
         return [*self.copies.glob(f"*{COPY}"), *self.copies.glob(f"*{COPY}.tmp")]
 
     def copied_bytes(self) -> int:
@@ -152,24 +153,24 @@ class Cache:
     def remove(self, key: str) -> None:
         with self.writing(), self.lock(key):
             folders = {"shards": list(self.copies.glob(f"*{COPY}*")), "streams": self._piece_files()}
-            for path in folders[key] if key in folders else self._own_files(key):
+            for path in folders[key] if key in folders else self._entry_files(key):
                 path.unlink(missing_ok=True)
 
     def _open_draft(self, draft: Path) -> IO[bytes]:
         return draft.open("wb")
 
-    def _claim_beside(self, draft: IO[bytes], size: int) -> None:
+    def _claim_temporary_bytes(self, draft: IO[bytes], size: int) -> None:
         """A cache with a limit has to make room for the temporary files of a draft."""
 
     def _publish(self, draft: Path, path: Path) -> None:
         os.replace(draft, path)
 
     def _piece_files(self) -> list[Path]:
-        """With the downloads that a killed run left behind."""
+        """Return the files of streams, and the downloads that a killed run left behind."""
         return [*self.pieces.glob("entries/*"), *self.downloads.glob("*/*")]
 
-    def _own_files(self, key: str) -> list[Path]:
-        """The folder may be a user's. Only a manifest's seal, or the name of a draft, shows that a file is ours."""
+    def _entry_files(self, key: str) -> list[Path]:
+        """Return the key's files that a seal or a draft's name shows to be ours. The folder may hold a user's too."""
         sealed = [self._path(key, ".bin"), self._path(key, ".json")] if self._manifest(key) else []
         return [path for path in (self._path(key, DRAFT), *sealed) if path.exists()]
 
@@ -180,6 +181,11 @@ class Cache:
 
     def _path(self, key: str, suffix: str) -> Path:
         return self.root / "entries" / (key + suffix)
+
+
+def key_of(file_name: str) -> str:
+    """Return the key that a file in the cache belongs to."""
+    return file_name.partition(".")[0]
 
 
 def _total_size(paths: Iterable[Path]) -> int:

@@ -17,7 +17,7 @@ class Place:
     file: str
     document: int | None = None
     line: int | None = None
-    """The line on which the tokens start. In a table, that of their record; in Parquet and data sets, its row."""
+    """The line on which the tokens or their record start. In Parquet and data sets, it is the record's number."""
     token: int | None = None
     after_byte: int | None = None
     """Deep inside a huge streamed file, `line` counts from here."""
@@ -30,12 +30,12 @@ class Place:
 
 
 class Evidence(NamedTuple):
-    """More that is known about some of a source's files. A resume compares it where both runs have the same scope."""
+    """Hashes of some of a source's files. A resume compares them where both runs have the same scope."""
 
     scope: list[Any]
-    """Which files it is about."""
+    """Says which files were hashed."""
     contents: list[tuple[str, str]]
-    """Each one's name and hash."""
+    """Each file's name and hash."""
 
     @classmethod
     def of_etags(cls, files: Iterable[File]) -> Self:
@@ -56,11 +56,11 @@ class Collection(Protocol):
 
     @property
     def key(self) -> str:
-        """For the cache keys of what follows from its index."""
+        """Stands for the collection in the cache keys of what is computed from its index."""
 
     @property
     def index(self) -> Arrays | None:
         """An array with a value for each document, by name; "starts" at the least. None if documents are unknown."""
 
     def places(self, start: int, stop: int) -> list[Place]:
-        """The origins of this range of the corpus: one for each document, or else for each file."""
+        """Return where this range of the corpus came from: a place for each document, or else for each file."""

@@ -34,11 +34,12 @@ class Corpus:
     def read(
         self, pieces: Pieces, shape: tuple[int, int], fill: int | None = None, pieces_to_download: int = 0
     ) -> Array:
-        """A block with the pieces in it and `fill` elsewhere. With no `fill`, piece i starts row i and rows are full.
+        """Return a block with the pieces in it and `fill` elsewhere.
 
-        The remote shards of the first `pieces_to_download` pieces are downloaded whole. Others are read by range.
+        With no `fill`, piece i must start row i, and the rows must be full. The remote shards of the first
+        `pieces_to_download` pieces are downloaded whole. Others are read by range.
         """
-        owners, pieces = self._by_file(pieces)
+        owners, pieces = self._cut_by_file(pieces)
         block = self._mapped.read(owners, pieces, shape, fill, pieces_to_download)
         self._check_ids(block, owners, pieces)
         return block
@@ -49,7 +50,7 @@ class Corpus:
 
     def read_soon(self, pieces: Pieces) -> None:
         """Start the disk reads that these pieces will need."""
-        self._mapped.read_soon(*self._by_file(pieces))
+        self._mapped.read_soon(*self._cut_by_file(pieces))
 
     def start_downloads(self, tokens: Ints) -> None:
         """Start to download the remote shards that hold these tokens."""
@@ -57,22 +58,25 @@ class Corpus:
             owners = self.edges.searchsorted(tokens, "right") - 1
             self._copies.want(self.files[owner].file for owner in owners[self.remote[owners]].tolist())
 
-    def _by_file(self, pieces: Pieces) -> tuple[Ints, Pieces]:
-        """The pieces, cut at the files' edges, and the file of each. Their starts now count within that file."""
+    def _cut_by_file(self, pieces: Pieces) -> tuple[Ints, Pieces]:
+        """Cut the pieces at the files' edges. Return each result's file, and the results with starts in that file."""
         owners, pieces = cut(pieces, self.edges)
         return owners, pieces._replace(starts=pieces.starts - self.edges[owners])
 
     def _check_ids(self, block: Array, owners: Ints, pieces: Pieces) -> None:
-        kind, limit = np.iinfo(block.dtype), self.id_limit
-        if (kind.max < limit or block.max() < limit) and (kind.min == 0 or block.min() >= 0):
+        possible, limit = np.iinfo(block.dtype), self.id_limit
+        has_large_id = possible.max >= limit and block.max() >= limit
+        has_negative_id = possible.min < 0 and block.min() < 0
+        if not has_large_id and not has_negative_id:
             return
-        values = block.reshape(-1)
-        at = int(np.flatnonzero((values < 0) | (values >= limit))[0])
-        piece = np.flatnonzero((pieces.destinations <= at) & (at < pieces.destinations + pieces.lengths))[0]
-        file, token = self.files[owners[piece]], pieces.starts[piece] + at - pieces.destinations[piece]
+        ids = block.reshape(-1)
+        at = int(np.flatnonzero((ids < 0) | (ids >= limit))[0])
+        into_piece = at - pieces.destinations
+        piece = np.flatnonzero((into_piece >= 0) & (into_piece < pieces.lengths))[0]
+        file, token = self.files[owners[piece]], pieces.starts[piece] + into_piece[piece]
         fix = "Check dtype and vocab_size, and which tokenizer wrote the file."
         if file.cache_key is not None:
             fix = f"Its cache entry is damaged: run lm-datamodule cache --remove {file.cache_key[:12]}"
         raise DataError(
-            f"{file.name}, token {token + 1:,}: id {values[at]} is outside the vocabulary (0 to {limit - 1:,}). {fix}"
+            f"{file.name}, token {token + 1:,}: id {ids[at]} is outside the vocabulary (0 to {limit - 1:,}). {fix}"
         )

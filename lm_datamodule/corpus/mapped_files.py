@@ -20,17 +20,18 @@ from lm_datamodule.corpus.token_file import TokenFile
 _MAX_MAPS = 25_000  # Linux allows a process 65,530
 # Each 2 MiB of a map that is touched costs 4 KiB of page table until it is unmapped.
 _LARGE_BYTES, _READS_PER_MAPPING = 64 << 30, 16_384
-# Files are checked before and after a read, as often as takes this share of the time.
+# Files are checked before and after a read, but only so often that the checks take this share of the time.
 # A read from only a few files always checks them first.
 _ALWAYS_CHECKED_FILES, _CHECKING_SHARE = 32, 0.02
+_WANTED_AHEAD = 16  # while one download is waited for, so many of the next files may start theirs
 
 
 class _Maps(NamedTuple):
-    """Files are added to this, and never removed from it: so a read that holds it can trust all its addresses."""
+    """The files that are mapped. None is ever removed, so a read that holds this object can trust its addresses."""
 
     arrays: dict[int, Array]
     addresses: Ints
-    """Of each file's first token, or 0 where it is not mapped."""
+    """The address of each file's first token, or 0 where the file is not mapped."""
 
     def add(self, number: int, data: Array, offset: int) -> None:
         self.arrays[number] = data  # first, so that an interrupt leaves no address without its map
@@ -91,19 +92,17 @@ class MappedFiles:
                 addresses[is_unmapped] = memory.address_of(pages) + places
         block = self._copy(addresses, owners, pieces, shape, fill)
         if len(due):
-            with self._lock:
-                started = time.monotonic()
-                self._check_unchanged(due)
-                round_seconds = 2 * (time.monotonic() - started) / len(due) * len(used)
-                self._next_check[due] = started + round_seconds / _CHECKING_SHARE
+            self._check_after_read(due, len(used))
         return block
 
     def read_soon(self, owners: Ints, pieces: Pieces) -> None:
         """Start the disk reads that these pieces will need. This is only advice, which cannot fault."""
         with self._lock:
             self._map_local(np.unique(owners))
-            firsts, sizes = self._maps.addresses[owners], self._itemsizes[owners]
-        memory.read_soon((firsts + pieces.starts * sizes)[firsts != 0], (pieces.lengths * sizes)[firsts != 0])
+            file_addresses, itemsizes = self._maps.addresses[owners], self._itemsizes[owners]
+        addresses, sizes = file_addresses + pieces.starts * itemsizes, pieces.lengths * itemsizes
+        is_mapped = file_addresses != 0
+        memory.read_soon(addresses[is_mapped], sizes[is_mapped])
 
     def _replace_lock(self) -> None:
         """A fork may catch another thread holding the lock. The maps stay, as they are valid at every line."""
@@ -118,7 +117,10 @@ class MappedFiles:
             raise IndexError("A range of tokens lies outside its file.")
 
     def _check_unchanged(self, used: Ints) -> None:
-        """A map shows what is written to its file, and reading past a file's new end kills the process."""
+        """Raise if a mapped local file has changed, and unmap a copy that has, so that it is to_download again.
+
+        A map shows what is written to its file, and reading past a file's new end kills the process.
+        """
         for number in used[self._maps.addresses[used] != 0].tolist():
             try:
                 if self._files[number].held is None:
@@ -126,8 +128,16 @@ class MappedFiles:
             except DataError:
                 if not self._is_remote[number]:
                     raise
-                if os.path.exists(self._on_disk[number].location):  # an evicted copy stays sound while it is mapped
+                if os.path.exists(self._on_disk[number].location):  # an evicted copy stays valid while it is mapped
                     self._maps = self._maps.without([number])
+
+    def _check_after_read(self, due: Ints, files_read: int) -> None:
+        """Check the files that are due, and put off their next check by a time that follows from this one's cost."""
+        with self._lock:
+            started = time.monotonic()
+            self._check_unchanged(due)
+            seconds_per_file = 2 * (time.monotonic() - started) / len(due)  # before the read, and after it
+            self._next_check[due] = started + seconds_per_file * files_read / _CHECKING_SHARE
 
     def _unmap_if_many(self, reads: int) -> None:
         if len(self._maps.arrays) > _MAX_MAPS or (self._is_large and self._reads > _READS_PER_MAPPING):
@@ -142,16 +152,16 @@ class MappedFiles:
                 self._on_disk[number] = file.checked()
             self._maps.add(number, data, self._files[number].offset)
 
-    def _map_copies(self, copies: Copies, used: Ints, fetched: Ints) -> None:
-        """Map the copies that there are of these files, after downloading those of `fetched`."""
-        remote, needed = used[self._is_remote[used]].tolist(), set(fetched.tolist())
+    def _map_copies(self, copies: Copies, used: Ints, to_download: Ints) -> None:
+        """Map the copies that exist of the `used` files. Wait for the downloads of the files in `to_download`."""
+        remote, needed = used[self._is_remote[used]].tolist(), set(to_download.tolist())
         if copies.limit is not None:  # an evicted copy takes up the disk for as long as it is mapped
             unused = [number for number in self._maps.arrays.keys() - remote if self._is_remote[number]]
             self._maps = self._maps.without(unused)
         missing = [number for number in remote if not self._maps.addresses[number]]
         for i, number in enumerate(missing):
             if number in needed:
-                copies.want(self._files[later].file for later in missing[i : i + 16] if later in needed)
+                copies.want(self._files[later].file for later in missing[i : i + _WANTED_AHEAD] if later in needed)
             if (found := copies.map(self._files[number].file, number in needed)) is not None:
                 self._on_disk[number], data = found
                 self._maps.add(number, data, self._files[number].offset)

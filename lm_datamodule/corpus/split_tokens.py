@@ -11,7 +11,10 @@ from lm_datamodule.corpus.pieces import Pieces, cut
 
 
 def spans_of(starts: Ints | list[int], stops: Ints | list[int]) -> dict[str, Ints]:
-    """Span i starts at `starts[i]` in the corpus and at `edges[i]` in the split. Empty spans are left out."""
+    """Return the spans of these ranges of a corpus, without the empty ones.
+
+    Span i starts at `starts[i]` in the corpus, and at `edges[i]` in the split.
+    """
     lengths = np.subtract(stops, starts, dtype=np.int64)
     return {"starts": np.asarray(starts, np.int64)[lengths > 0], "edges": edges_of(lengths[lengths > 0])}
 
@@ -28,17 +31,19 @@ class SplitTokens:
         return int(self.spans["edges"][-1])
 
     def pieces(self, starts: Ints, lengths: Ints, width: int) -> Pieces:
-        """Where in the corpus these runs of the split are, for a block that has one run in each row."""
+        """Return where in the corpus these runs of the split are, for a block that has one run in each row."""
         edges = self.spans["edges"]
-        owners, pieces = cut(Pieces(starts, lengths, np.arange(0, len(starts) * width, width)), edges)
-        return pieces._replace(starts=pieces.starts + (self.spans["starts"][owners] - edges[owners]))
+        row_starts = np.arange(len(starts)) * width
+        spans, pieces = cut(Pieces(starts, lengths, row_starts), edges)
+        offsets_in_span = pieces.starts - edges[spans]
+        return pieces._replace(starts=self.spans["starts"][spans] + offsets_in_span)
 
     def read(self, start: int, stop: int) -> Array:
         pieces = self.pieces(np.array([start]), np.array([stop - start]), stop - start)
         return self.corpus.read(pieces, (1, stop - start), fill=0)[0]  # type: ignore[no-any-return]
 
     def before(self, positions: Ints) -> Ints:
-        """How many of the split's tokens come before each of these positions in the corpus."""
+        """Return how many of the split's tokens come before each of these positions in the corpus."""
         starts, edges = self.spans["starts"], self.spans["edges"]
         if not len(starts):
             return np.zeros_like(positions)
@@ -55,6 +60,7 @@ class SplitTokens:
         return SplitTokens(self.corpus, spans_of(pieces.starts[kept], (pieces.starts + pieces.lengths)[kept]))
 
     def documents(self, starts: Ints) -> tuple[Ints, Ints]:
-        """For each span: the first document that it touches, and how many. `starts` are the corpus's documents."""
+        """Return the first document that each span touches, and how many it does. The documents begin at `starts`."""
+        span_stops = self.spans["starts"] + np.diff(self.spans["edges"])
         firsts = starts.searchsorted(self.spans["starts"], "right") - 1
-        return firsts, starts.searchsorted(self.spans["starts"] + np.diff(self.spans["edges"])) - firsts
+        return firsts, starts.searchsorted(span_stops) - firsts

@@ -40,6 +40,7 @@ class SplitFractions:
         return [split for split, share in zip(SPLITS, (1, self.val, self.test)) if share]
 
     def kept(self, count: int, unit: str) -> int:
+        """Return how many of the `count` training tokens or documents to keep."""
         # In floats, 0.29 * 100 would round down to 28.
         kept = math.floor(Fraction(str(self.fraction)) * count)
         if count and not kept:
@@ -48,17 +49,17 @@ class SplitFractions:
 
 
 def tail_spans(size: int, fractions: SplitFractions, split: Split) -> dict[str, Ints]:
-    """Train, validation and test, one after the other. A held-out split has at least two tokens: one target."""
+    """Return a split's span where the three splits follow each other. A held-out one has at least one target."""
     test_start = min(int(size * (1 - fractions.test)), size - 2) if fractions.test else size
     val_start = min(int(size * (1 - fractions.val - fractions.test)), test_start - 2) if fractions.val else test_start
     if val_start < 0:
         raise DataError(f"{size} tokens are too few to hold any out. Add data, or set val_fraction=0.")
-    edges = [0, val_start, test_start, size]
-    return spans_of([edges[SPLITS.index(split)]], [edges[SPLITS.index(split) + 1]])
+    start, stop = {"train": (0, val_start), "val": (val_start, test_start), "test": (test_start, size)}[split]
+    return spans_of([start], [stop])
 
 
 def held_out(hashes: Array, fractions: SplitFractions, has_target: Callable[[Ints], bool]) -> dict[Split, Ints]:
-    """The numbers of the validation documents (the lowest hashes) and of the test documents (the highest).
+    """Return the numbers of the validation documents (the lowest hashes) and of the test documents (the highest).
 
     Where a fraction above zero catches no target, its range grows just far enough to.
     """
@@ -67,7 +68,8 @@ def held_out(hashes: Array, fractions: SplitFractions, has_target: Callable[[Int
 
     def grown(held: Ints, pick: Callable[[Array], Array], other: Ints) -> Ints:
         while not has_target(held) and len(held) + len(other) < len(hashes):
-            held = np.union1d(held, np.flatnonzero(hashes == pick(np.delete(hashes, np.union1d(held, other)))))
+            next_hash = pick(np.delete(hashes, np.union1d(held, other)))
+            held = np.union1d(held, np.flatnonzero(hashes == next_hash))
         return held
 
     val = grown(val, np.min, test) if fractions.val else val
@@ -77,6 +79,7 @@ def held_out(hashes: Array, fractions: SplitFractions, has_target: Callable[[Int
 def chosen_documents(
     hashes: Array, fractions: SplitFractions, split: Split, has_target: Callable[[Ints], bool]
 ) -> NDArray[np.bool]:
+    """Return whether each document is in the split."""
     held = held_out(hashes, fractions, has_target)
     chosen = np.full(len(hashes), split == "train")
     if split != "train":
@@ -85,17 +88,20 @@ def chosen_documents(
     chosen[held["val"]] = chosen[held["test"]] = False
     if not fractions.keeps_all and chosen.any():
         numbers = np.flatnonzero(chosen)
-        chosen[numbers[fractions.kept(len(numbers), "documents") - 1] + 1 :] = False
+        last_kept = numbers[fractions.kept(len(numbers), "documents") - 1]
+        chosen[last_kept + 1 :] = False
     return chosen
 
 
 def spans_of_chosen(starts: Ints, size: int, chosen: NDArray[np.bool]) -> dict[str, Ints]:
-    """The spans of the chosen documents, with neighbours merged."""
+    """Return the spans of the chosen documents, with neighbours merged."""
     flips = _start_of(np.flatnonzero(np.diff(chosen, prepend=False, append=False)), starts, size)
     return spans_of(flips[::2], flips[1::2])
 
 
 def hashed_spans(starts: Ints, size: int, hashes: Array, fractions: SplitFractions, split: Split) -> dict[str, Ints]:
+    """Return the spans of the documents that their hashes put in the split."""
+
     def has_target(held: Ints) -> bool:
         return int((_start_of(held + 1, starts, size) - starts[held]).sum()) > 1
 
@@ -103,4 +109,5 @@ def hashed_spans(starts: Ints, size: int, hashes: Array, fractions: SplitFractio
 
 
 def _start_of(numbers: Ints, starts: Ints, size: int) -> Ints:
+    """Return where these documents start. The number after the last document gives the end of the corpus."""
     return np.where(numbers < len(starts), starts[np.minimum(numbers, len(starts) - 1)], size)

@@ -13,21 +13,21 @@ class TokenFile:
     """`count` tokens of `dtype`, from byte `offset` of a shard or a cache entry."""
 
     name: str
-    """What messages call it."""
+    """What messages call the file."""
     file: File
     offset: int
     count: int
     dtype: str
     cache_key: str | None = None
-    """None for a user's own shard."""
+    """The key of its cache entry, or None for a user's shard."""
     held: Array | None = field(default=None, compare=False)
     """The tokens, mapped already, of an entry that may be evicted while it is in use."""
 
     @classmethod
     def cached(cls, name: str, entry: Entry) -> Self:
-        at = entry.manifest["arrays"]["tokens"]
+        layout = entry.manifest["arrays"]["tokens"]
         if entry.is_held:
             file = File(str(entry.path), entry.manifest["bytes"], "")
-            return cls(name, file, 0, at["count"], at["dtype"], entry.path.stem, entry["tokens"])
+            return cls(name, file, 0, layout["count"], layout["dtype"], entry.path.stem, entry["tokens"])
         file = replace(stat(str(entry.path)), size=entry.manifest["bytes"], digest=entry.manifest["checksum"])
-        return cls(name, file, at["offset"], at["count"], at["dtype"], entry.path.stem)
+        return cls(name, file, layout["offset"], layout["count"], layout["dtype"], entry.path.stem)

@@ -23,7 +23,10 @@ _THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))
 
 
 class PieceEncoder:
-    """A thread passes over a piece that another process is encoding. If that process dies, its lock goes with it."""
+    """Encodes a stream's pieces on threads.
+
+    A thread skips a piece that another process is encoding. If that process dies, its lock goes with it.
+    """
 
     def __init__(self, pieces: StreamPieces, encoder: Encoder, cache: Cache) -> None:
         self.pieces, self.encoder, self.cache = pieces, encoder, cache
@@ -36,16 +39,17 @@ class PieceEncoder:
     def start(self, numbers: Sequence[int]) -> list[Future[None]]:
         """Have these pieces encoded, after those that were asked for before."""
         with self._lock:
-            for number in (number for number in numbers if number not in self._futures):
-                self._futures[number] = self._threads.submit(self._encode_unless_taken, number)
+            for number in numbers:
+                if number not in self._futures:
+                    self._futures[number] = self._threads.submit(self._encode_unless_taken, number)
             return [self._futures[number] for number in numbers]
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        """Waits for them. A fault that a thread met is raised here, and the next call tries that piece again."""
+        """Wait for the pieces' entries. A thread's fault is raised here, and the next call tries that piece again."""
         try:
             for future in self.start(numbers):
                 future.result()
-            return list(map(self._entry, numbers))
+            return list(map(self._find_or_encode, numbers))
         finally:
             for number in numbers:
                 self._futures.pop(number, None)
@@ -56,7 +60,7 @@ class PieceEncoder:
 
     def _encode_unless_taken(self, number: int) -> None:
         if not self._is_taken(number):
-            self._entry(number)
+            self._find_or_encode(number)
 
     def _is_taken(self, number: int) -> bool:
         with self.cache.writing():
@@ -66,7 +70,7 @@ class PieceEncoder:
             except Timeout:
                 return True
 
-    def _entry(self, number: int) -> Entry:
+    def _find_or_encode(self, number: int) -> Entry:
         job = self.pieces.job(number)
         try:
             return encode_job(job, self.encoder, self.cache)

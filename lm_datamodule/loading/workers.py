@@ -34,21 +34,30 @@ class _Worker(Dataset[Any]):
             block = self._gatherer.block(request)
         except (ConfigError, DataError) as error:
             return error  # as a value, so that its message is not buried in the worker's traceback
-        layout, size = {}, 0
-        for name, array in (arrays := block.arrays()).items():
-            layout[name], size = (array.shape, array.dtype.str, size), size + (array.nbytes + 63) // 64 * 64
+        arrays = block.arrays()
+        layout, size = _layout_of(arrays)
         self._buffers.rotate(-1)
-        if len(buffer := self._buffers[-1]) < size:
+        if len(self._buffers[-1]) < size:
             if (larger := _shared_buffer(size)) is None:
                 return block  # through a pipe, which is slower
-            buffer = self._buffers[-1] = larger
+            self._buffers[-1] = larger
+        buffer = self._buffers[-1]
         for name, view in _views(buffer, layout).items():
             view[...] = arrays[name]
         return buffer, layout
 
 
+def _layout_of(arrays: Mapping[str, Array]) -> tuple[dict[str, Any], int]:
+    """Return the shape, dtype and offset of each of the block's arrays in a buffer, and the buffer's size."""
+    layout, size = {}, 0
+    for name, array in arrays.items():
+        layout[name] = array.shape, array.dtype.str, size
+        size += (array.nbytes + 63) // 64 * 64  # each starts on a cache line
+    return layout, size
+
+
 def _shared_buffer(size: int) -> torch.Tensor | None:
-    """None where shared memory is short, as in a container's default 64 MB."""
+    """Return a new buffer, or None where shared memory is short, as in a container's default 64 MB."""
     if not os.path.isdir(_SHARED_MEMORY) or shutil.disk_usage(_SHARED_MEMORY).free >= size + _SPARE_BYTES:
         with contextlib.suppress(RuntimeError):  # another worker may have been quicker
             return torch.empty(size, dtype=torch.uint8).share_memory_()  # type: ignore[no-any-return]
@@ -101,8 +110,9 @@ class Workers:
             if isinstance(sent, Exception):
                 raise sent
             if not isinstance(sent, Block):
-                self._mapped.append(sent[0])
-                sent = Block.of(_views(*sent))
+                buffer, layout = sent
+                self._mapped.append(buffer)
+                sent = Block.of(_views(buffer, layout))
             yield self._requests.sent.popleft(), sent
         if self._requests.sent:
             raise RuntimeError("The loader's workers were ended, by teardown(), in the middle of a loop over it.")
@@ -113,7 +123,7 @@ class Workers:
 
     @property
     def is_inherited(self) -> bool:
-        """These are the workers of the process that this one was forked from."""
+        """Whether these are the workers of the process that this one was forked from."""
         return self in _inherited
 
 

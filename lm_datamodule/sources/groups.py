@@ -32,7 +32,7 @@ _log = logging.getLogger("lm_datamodule")
 class _Group(NamedTuple):
     split: OpenSplit
     covered_bytes: int
-    """How much of the files it stands for."""
+    """How many bytes of the files the group was read from."""
 
 
 class StreamGroups:
@@ -47,15 +47,15 @@ class StreamGroups:
         check: Callable[..., None],
     ) -> None:
         """`rows_of` cuts a group into rows. `check(number, encoded, entries)` raises if the group may not train."""
-        self._order, self._encoder, self._cut, self._check = order, encoder, rows_of, check
+        self._order, self._encoder, self._cut_into_rows, self._check = order, encoder, rows_of, check
         self._total_bytes = total_bytes
         self._edges = [0]
         """The rows before each group, as far as they are known."""
         self._checksums: dict[int, str] = {}
         self._pass_rows: int | None = None
         self.findings = Findings([], [])
-        """Of the groups that this process has read."""
-        self._first_pieces: list[bool] = []
+        """What was left out or changed in the groups that this process has read."""
+        self._first_pieces_are_bad: list[bool] = []
         """Whether each of the run's first pieces is mostly bad."""
         self.pieces_read = 0
         self._overlap: Overlap | None = None
@@ -77,22 +77,26 @@ class StreamGroups:
         self._overlap = overlap
 
     def locate(self, rows: Ints) -> Iterator[tuple[int, Ints, int, int]]:
-        """See `order.groups.Locate`."""
-        self._count_up_to(last := int(rows.max()))
+        """Find the groups that hold these rows. `order.groups.Locate` says what is yielded."""
+        lowest, highest = int(rows.min()), int(rows.max())
+        self._count_up_to(highest)
         edges = self._edges
-        for group in range(bisect_right(edges, int(rows.min())) - 1, bisect_right(edges, last)):
-            if len(where := np.flatnonzero((edges[group] <= rows) & (rows < edges[group + 1]))):
-                yield group, where, edges[group], edges[group + 1] - edges[group]
+        for group in range(bisect_right(edges, lowest) - 1, bisect_right(edges, highest)):
+            first, stop = edges[group], edges[group + 1]
+            where = np.flatnonzero((first <= rows) & (rows < stop))
+            if len(where):
+                yield group, where, first, stop - first
 
     def rows_of(self, group: int) -> SourceRows:
         return self._group(group).split.rows
 
     def holding(self, row: int) -> tuple[OpenSplit, int]:
-        """The group that has this row, and the row's number in it."""
+        """Return the group that has this row, and the row's number in it."""
         ((group, _, first, _),) = self.locate(np.array([row]))
         return self._group(group).split, row - first
 
     def note_use(self, first: int, last: int) -> None:
+        """Close the groups before `first`, and start to encode the group after `last`."""
         with self._lock:
             self._open = {number: group for number, group in self._open.items() if number >= first}
             if last + 1 not in self._open:
@@ -100,26 +104,36 @@ class StreamGroups:
 
     @property
     def pass_rows(self) -> int:
-        """An estimate, which the state keeps. It is from two groups, or three where those may be unlike the rest."""
+        """An estimate of the rows in one pass. It is made once, and the state keeps it."""
         if self._pass_rows is None:
-            self._count_up_to(0)
-            count = max(2, bisect_right(self._edges, 0))
-            sample = [(own.split.rows.count, own.covered_bytes) for own in map(self._group, range(count))]
-            rates = [rows / max(1, size) for rows, size in sample]
-            if count < _SAMPLE_GROUPS and (self.findings.counts["filtered"] or max(rates) > 2 * min(rates)):
-                sample.append((self._group(count).split.rows.count, self._group(count).covered_bytes))
-            rows, size = map(sum, zip(*sample))
-            self._pass_rows = max(1, round(rows * self._total_bytes / size))
+            self._pass_rows = self._estimate_pass_rows()
         return self._pass_rows
 
+    def _estimate_pass_rows(self) -> int:
+        """Scale up the rows of the first two groups, or of three where those two may be unlike the rest."""
+
+        def rows_and_bytes(number: int) -> tuple[int, int]:
+            group = self._group(number)
+            return group.split.rows.count, group.covered_bytes
+
+        self._count_up_to(0)
+        count = max(2, bisect_right(self._edges, 0))  # up to the first group that has a row
+        sample = [rows_and_bytes(number) for number in range(count)]
+        rates = [rows / max(1, size) for rows, size in sample]
+        may_be_unusual = self.findings.counts["filtered"] or max(rates) > 2 * min(rates)
+        if count < _SAMPLE_GROUPS and may_be_unusual:
+            sample.append(rows_and_bytes(count))
+        sample_rows, sample_bytes = sum(rows for rows, _ in sample), sum(size for _, size in sample)
+        return max(1, round(sample_rows * self._total_bytes / sample_bytes))
+
     def progress(self, rows_given: int) -> dict[str, Any]:
-        """For the state: the rows of each group up to that of the latest row, and a checksum of that one."""
+        """Return what a state keeps: the rows of each group that training has reached, and the last one's checksum."""
         groups = bisect_right(self._edges, min(rows_given, self._edges[-1]) - 1)
         counts = tuple(np.diff(self._edges[: groups + 1]).tolist())
         return {"group_rows": counts, "checksum": self._checksums.get(groups - 1), "pass_rows": self._pass_rows}
 
     def change_since(self, progress: Mapping[str, Any]) -> str | None:
-        """In words, if the latest group of a state is now another."""
+        """Describe the change, if the latest group of a state now gives other rows."""
         if progress["checksum"] is None:
             return None
         last = len(progress["group_rows"]) - 1
@@ -130,7 +144,7 @@ class StreamGroups:
         return f"the stream gives other rows, so the tokenizer, the held-out data or a file has changed ({files})"
 
     def take_up(self, progress: Mapping[str, Any]) -> None:
-        """Take a state's word for its groups, so that none of the earlier ones is read again."""
+        """Take the groups' row counts from a state, so that none of the earlier groups is read again."""
         with self._lock:
             if len(progress["group_rows"]) >= len(self._edges):
                 self._edges = [0, *np.cumsum(progress["group_rows"]).tolist()]
@@ -145,17 +159,21 @@ class StreamGroups:
         after_fork(self, StreamGroups._reset_for_this_process)
 
     def _count_up_to(self, row: int) -> None:
-        idle_pieces = 0
+        """Open one group after the other, until it is known which of them holds this row."""
+        pieces_without_rows = 0
         while self._edges[-1] <= row:
             with self._lock:
                 if self._edges[-1] <= row:
-                    count = self._group(number := len(self._edges) - 1).split.rows.count
+                    number = len(self._edges) - 1
+                    count = self._group(number).split.rows.count
                     self._edges.append(self._edges[-1] + count)
-                    idle_pieces = 0 if count else idle_pieces + len(self._order.group(number))
-            if idle_pieces >= len(self._order.pieces) * (2 if self._edges[-1] else 1):
-                raise self._no_rows()
+                    pieces_without_rows = 0 if count else pieces_without_rows + len(self._order.group(number))
+            # Counted from the middle of a pass, it takes two passes' pieces to be sure of a whole one.
+            passes = 2 if self._edges[-1] else 1
+            if pieces_without_rows >= passes * len(self._order.pieces):
+                raise self._no_rows_error()
 
-    def _no_rows(self) -> DataError:
+    def _no_rows_error(self) -> DataError:
         name, filtered = self._encoder.pieces.job(0)[0].input.name, self.findings.counts["filtered"]
         fix = f"filters left out {filtered:,} rows: loosen them." if filtered else "Lower seq_len, or leave out stream."
         return DataError(
@@ -172,17 +190,18 @@ class StreamGroups:
             if number not in self._open:
                 if number == self._ahead:  # training has come to it, so keep the threads busy beyond it
                     self._encode_ahead(number + 1)
-                self._open[number] = self._read(number)
+                self._open[number] = self._open_group(number)
                 self._open = dict(list(self._open.items())[-_OPEN_GROUPS:])
             return self._open[number]
 
-    def _read(self, number: int) -> _Group:
-        pieces, source = self._order.group(number), self._encoder
-        jobs, entries = list(map(source.pieces.job, pieces)), source.entries(pieces)
-        encoded = Encoded(jobs, entries, source.encoder, source.cache)
+    def _open_group(self, number: int) -> _Group:
+        pieces = self._order.group(number)
+        jobs, entries = [self._encoder.pieces.job(piece) for piece in pieces], self._encoder.entries(pieces)
+        encoded = Encoded(jobs, entries, self._encoder.encoder, self._encoder.cache)
         self._check(number, encoded, entries)
-        split = self._cut(encoded)
-        if number + 1 < len(self._edges) and split.rows.count != self._edges[number + 1] - self._edges[number]:
+        split = self._cut_into_rows(encoded)
+        was_counted = number + 1 < len(self._edges)
+        if was_counted and split.rows.count != self._edges[number + 1] - self._edges[number]:
             name = jobs[0][0].input.name
             raise DataError(f"{name}, or a file that was read with it, has changed since the run passed it.")
         covered_bytes = sum(entry.manifest["covered"] for entry in entries)
@@ -193,12 +212,15 @@ class StreamGroups:
                 self._count_masks(self._overlap, split, masked, covered_bytes)
             split = masked.split
         if is_new:  # later passes would count the same rows again
-            self._account_for(number, encoded, jobs, entries)
+            self._add_findings(encoded.findings, len(jobs))
+            if number < _SAMPLE_GROUPS and number == len(self._checksums):
+                self._refuse_a_bad_start(number, jobs, entries)
         self._checksums[number] = encoded.checksum
         return _Group(split, covered_bytes)
 
     def _count_masks(self, overlap: Overlap, split: OpenSplit, masked: Masked, covered_bytes: int) -> None:
-        if (masked_bytes := self._masked_bytes + masked.share * covered_bytes) > MOST_MASKED * self._total_bytes:
+        masked_bytes = self._masked_bytes + masked.share * covered_bytes
+        if masked_bytes > MOST_MASKED * self._total_bytes:
             raise overlap.too_much(split)
         if self.masked is None:
             warn_of_masks([overlap.source.about(overlap.member, f"so far {masks_in_words(masked)}")])
@@ -206,16 +228,22 @@ class StreamGroups:
         self.masked = dataclasses.replace(earlier, count=earlier.count + masked.documents)
         self._masked_bytes = masked_bytes
 
-    def _account_for(self, number: int, encoded: Encoded, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
-        for note in encoded.findings.notes():
+    def _add_findings(self, findings: Findings, pieces: int) -> None:
+        for note in findings.notes():
             if note.what == "left out as bad":
                 _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))
-        self.findings.add(encoded.findings)
-        self.pieces_read += len(jobs)
-        # Only the start of a run is judged, and by pieces: one bad file must not stop it, and least of all a resume.
-        if number < _SAMPLE_GROUPS and number == len(self._checksums):
-            each = (Findings([job], [entry]) for job, entry in zip(jobs, entries))
-            self._first_pieces += [bool(own.bad_files) or 2 * own.counts["bad"] > own.counts["rows"] for own in each]
-            is_last = number == _SAMPLE_GROUPS - 1 or self.pieces_read >= len(self._order.pieces)
-            if is_last and 2 * sum(self._first_pieces) > len(self._first_pieces):
-                self.findings.refuse_mostly_bad(len(self._first_pieces), documents=0)
+        self.findings.add(findings)
+        self.pieces_read += pieces
+
+    def _refuse_a_bad_start(self, number: int, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
+        """Raise if most pieces of the first groups are mostly bad.
+
+        Only the start of a run is judged, and by pieces: one bad file must not stop a run, and least of all a resume.
+        """
+        are_bad = self._first_pieces_are_bad
+        for job, entry in zip(jobs, entries):
+            findings = Findings([job], [entry])
+            are_bad.append(bool(findings.bad_files) or 2 * findings.counts["bad"] > findings.counts["rows"])
+        is_last = number == _SAMPLE_GROUPS - 1 or self.pieces_read >= len(self._order.pieces)
+        if is_last and 2 * sum(are_bad) > len(are_bad):
+            self.findings.refuse_mostly_bad(len(are_bad), documents=0)
