@@ -16,6 +16,11 @@ def id_dtype(vocab_size: int) -> type[np.uint16 | np.uint32]:
     return np.uint16 if vocab_size <= 2**16 else np.uint32
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up. Unlike `math.ceil`, this is exact for numbers of any size."""
+    return -(-dividend // divisor)
+
+
 def ragged(firsts: Ints, counts: Ints) -> Ints:
     """Return the ranges from `firsts[i]` up to `firsts[i] + counts[i]`, joined into one array."""
     ends = counts.cumsum()

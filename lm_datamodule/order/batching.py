@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from lm_datamodule.base.arrays import ceil_div
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -16,9 +18,9 @@ class Cursor:
     index: int = 0
     """The next batch's number within that epoch."""
     lap: int = 0
-    """Which shuffle a single source's epoch takes. It equals `epoch`, unless the data has restarted or was skipped."""
+    """The number of a single source's pass. It equals `epoch`, unless the data has restarted or was skipped."""
     position: int = 0
-    """Rows consumed in this epoch, on all ranks. Under `max_tokens` it runs on into later laps."""
+    """Rows consumed in this epoch, on all ranks. Under `max_tokens` it runs on into later passes."""
     consumed: int = 0
     """Rows consumed in all epochs. A Mix's order goes by this, where a single source's goes by `lap` and `position`."""
     tokens: int = 0
@@ -40,7 +42,7 @@ class Batching:
     batch_size: int
     ranks: int
     seq_len: int
-    """Of a whole row."""
+    """The `seq_len` of a whole row."""
     epoch_batches: int
     accumulate: int = 1
     overfit: bool = False
@@ -55,18 +57,18 @@ class Batching:
 
     @property
     def global_batch(self) -> int:
-        """In whole rows."""
+        """The whole rows in one batch of all ranks together."""
         return self.batch_size * self.ranks // self.parts
 
     def place_in_step(self, index: int) -> int:
-        """How many batches of a whole optimizer step come before the batch with this number in its epoch."""
+        """Return how many batches of its optimizer step come before the batch with this number in its epoch."""
         return (index + self.step_offset) % self.accumulate
 
     def advance(self, cursor: Cursor, batches: int) -> Cursor:
-        """The cursor `batches` later. At the end of an epoch, that is the start of the next."""
+        """Return the cursor `batches` later. At the end of an epoch, that is the start of the next."""
         epochs, index = divmod(cursor.index + batches, self.epoch_batches)
         return Cursor(
-            step=cursor.step + self._steps(cursor.index + batches) - self._steps(cursor.index),
+            step=cursor.step + self._steps_in(cursor.index + batches) - self._steps_in(cursor.index),
             batches=cursor.batches + batches,
             epoch=cursor.epoch + epochs,
             index=index,
@@ -78,17 +80,20 @@ class Batching:
         )
 
     def batches_until(self, cursor: Cursor, step: int) -> int:
-        """The batches between `cursor` and the first batch of optimizer step `step`."""
-        epochs, steps = divmod(self._steps(cursor.index) + step - cursor.step, self._steps(self.epoch_batches))
-        return max(0, epochs * self.epoch_batches + max(0, steps * self.accumulate - self.step_offset) - cursor.index)
+        """Return the batches between `cursor` and the first batch of optimizer step `step`."""
+        steps_from_epoch_start = self._steps_in(cursor.index) + step - cursor.step
+        epochs, steps = divmod(steps_from_epoch_start, self._steps_in(self.epoch_batches))
+        index = max(0, steps * self.accumulate - self.step_offset)
+        return max(0, epochs * self.epoch_batches + index - cursor.index)
 
     def batches_to_reach(self, cursor: Cursor, tokens: int) -> int:
-        """The batches between `cursor` and the first optimizer step that starts at or after so many tokens."""
-        batches = -((cursor.tokens - tokens) // (self.global_batch * self.seq_len))
-        return batches + -self.place_in_step(cursor.index + batches) % self.accumulate
+        """Return the batches between `cursor` and the first optimizer step that starts at or after so many tokens."""
+        batches = ceil_div(tokens - cursor.tokens, self.global_batch * self.seq_len)
+        rest_of_step = (self.accumulate - self.place_in_step(cursor.index + batches)) % self.accumulate
+        return batches + rest_of_step
 
-    def _steps(self, batches: int) -> int:
-        """Optimizer steps in so many batches from an epoch's start. An epoch's last batch always steps."""
+    def _steps_in(self, batches: int) -> int:
+        """Return the optimizer steps in so many batches from an epoch's start. An epoch's last batch always steps."""
         epochs, rest = divmod(batches, self.epoch_batches)
-        per_epoch = -(-(self.epoch_batches + self.step_offset) // self.accumulate)
+        per_epoch = ceil_div(self.epoch_batches + self.step_offset, self.accumulate)
         return epochs * per_epoch + (rest + self.step_offset) // self.accumulate

@@ -9,4 +9,4 @@ class BatchCounter:
 
     batches: int = 0
     is_stale: bool = False
-    """The loop must stop and begin again: the run has moved without it, or this process is a fork of the loop's own."""
+    """The loop must stop and begin again: the run has moved without it, or the loop was begun before a fork."""

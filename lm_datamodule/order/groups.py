@@ -26,44 +26,50 @@ class PieceOrder:
         self.pieces, self._sizes, self._key = pieces, sizes, key
         self._group_size, self._least_bytes = group_size, least_bytes
         self._groups_before = [0]
-        """For each pass so far."""
+        """The number of each pass's first group, as far as the passes are known."""
         self._latest: tuple[int, Ints, list[int]] | None = None
 
     def group(self, number: int) -> list[int]:
+        """Return the pieces of a group."""
         while self._groups_before[-1] <= number:
             _, edges = self._pass(len(self._groups_before) - 1)
             self._groups_before.append(self._groups_before[-1] + len(edges) - 1)
-        lap = bisect_right(self._groups_before, number) - 1
-        (order, edges), at = self._pass(lap), number - self._groups_before[lap]
-        return self.pieces[order[edges[at] : edges[at + 1]]].tolist()  # type: ignore[no-any-return]
+        pass_number = bisect_right(self._groups_before, number) - 1
+        order, edges = self._pass(pass_number)
+        in_pass = number - self._groups_before[pass_number]
+        return self.pieces[order[edges[in_pass] : edges[in_pass + 1]]].tolist()  # type: ignore[no-any-return]
 
-    def _pass(self, lap: int) -> tuple[Ints, list[int]]:
-        """The order of the pieces, and the edges of the groups in it."""
-        if self._latest is None or self._latest[0] != lap:
+    def _pass(self, pass_number: int) -> tuple[Ints, list[int]]:
+        """Return the order of the pieces in a pass, and the edges of the groups in that order."""
+        if self._latest is None or self._latest[0] != pass_number:
             order = np.arange(len(self.pieces))
             if self._key is not None:
-                order = permute(order, len(order), order_key(self._key, "pieces"), lap)
-            bytes_before = edges_of(self._sizes[order])
-            edges, size = [0], self._group_size if lap else 1
-            while (first := edges[-1]) < len(order):
-                enough = int(bytes_before.searchsorted(bytes_before[first] + self._least_bytes))
-                edges.append(min(len(order), max(first + size, enough)))
-                size = min(2 * size, self._group_size)
-            self._latest = lap, order, edges
+                order = permute(order, len(order), order_key(self._key, "pieces"), pass_number)
+            first_size = self._group_size if pass_number else 1
+            self._latest = pass_number, order, self._group_edges(order, first_size)
         return self._latest[1:]
+
+    def _group_edges(self, order: Ints, first_size: int) -> list[int]:
+        bytes_before = edges_of(self._sizes[order])
+        edges, size = [0], first_size
+        while (first := edges[-1]) < len(order):
+            enough_bytes = int(bytes_before.searchsorted(bytes_before[first] + self._least_bytes))
+            edges.append(min(len(order), max(first + size, enough_bytes)))
+            size = min(2 * size, self._group_size)
+        return edges
 
 
 Locate = Callable[[Ints], Iterator[tuple[int, Ints, int, int]]]
-"""For each group that holds some of these rows: its number, where among them those are, its first row and its size."""
+"""Takes rows, and yields each group that holds some: its number, their places among the rows, its start and size."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupShuffle(Shuffle):
-    """One group after the other, with the rows of each in an order of their own."""
+    """One group after the other, with the rows shuffled within each."""
 
     locate: Locate
 
-    def rows(self, indices: Ints, laps: Ints | int) -> Ints:
+    def rows(self, indices: Ints, pass_numbers: Ints | int) -> Ints:
         if self.key is None:
             return indices
         rows = np.empty_like(indices)

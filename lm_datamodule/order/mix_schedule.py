@@ -15,7 +15,7 @@ _NEVER = 1 << 62
 
 
 class MixSchedule:
-    """Sources take turns by weight, and each starts a new lap when it runs out. Epochs play no part.
+    """Sources take turns by weight, and each starts a new pass when it runs out. Epochs play no part.
 
     Before its first change the run had a single source, which is the only one that the change gives a weight.
     """
@@ -34,7 +34,8 @@ class MixSchedule:
         A source leaves once it has given as many rows as `caps` allows it.
         """
         self.shuffles, self._caps = shuffles, caps
-        self.changes = [*past[:1], *(own for own in past[1:] if own["position"] < position or own["restarted"])]
+        later_changes = [change for change in past[1:] if change["position"] < position or change["restarted"]]
+        self.changes = [*past[:1], *later_changes]
         self.end: int | None = None
         current = max(start for start in plan if start <= position)
         if restarted:
@@ -42,25 +43,28 @@ class MixSchedule:
         starts = sorted(start for start in plan if start >= current)
         for start, stop in zip(starts, [*starts[1:], _NEVER]):
             if self.end is None:
-                self._follow(plan[start], max(start, position), stop)
+                self._follow_weights(plan[start], max(start, position), stop)
 
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]:
         later = (change for change in self.changes if change["position"] > cursor.consumed)
-        readable = self.shuffles.keys() - {name for change in later for name in change["restarted"]}
-        if cursor.consumed < self.changes[0]["position"]:
-            (name,) = self.changes[0]["weights"]
-            unknown = [Draw(name, slice(None), None)]
-            yield from EpochSchedule(name, self.shuffles[name]).draws(cursor, offsets) if name in readable else unknown
+        restarted_since = {name for change in later for name in change["restarted"]}
+        readable = self.shuffles.keys() - restarted_since
+        if cursor.consumed >= self.changes[0]["position"]:
+            for name, slots, given in self._turns(cursor.consumed + offsets):
+                yield Draw(name, slots, self.shuffles[name].rows_after(given) if name in readable else None)
             return
-        for name, slots, given in self._turns(cursor.consumed + offsets):
-            yield Draw(name, slots, self.shuffles[name].rows_after(given) if name in readable else None)
+        (name,) = self.changes[0]["weights"]  # the run still had a single source
+        if name in readable:
+            yield from EpochSchedule(name, self.shuffles[name]).draws(cursor, offsets)
+        else:
+            yield Draw(name, slice(None), None)
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
         given, change = self.rows_given(cursor.consumed + offset), self._change_at(cursor.consumed + offset)
         return {name: divmod(given[name], self.shuffles[name].size) for name in change["weights"]}
 
     def rows_given(self, consumed: int) -> dict[str, int]:
-        """Sources that have left the Mix are counted too."""
+        """Return how many of the run's first rows each source gives. Sources that have left the Mix count too."""
         change = self._change_at(consumed)
         counts = counts_before(consumed - change["position"], list(change["weights"].values()))
         given = dict(change["rows_given"])
@@ -68,11 +72,11 @@ class MixSchedule:
             given[name] = given.get(name, 0) + count
         return given
 
-    def _follow(self, weights: Mapping[str, float], position: int, stop: int) -> None:
+    def _follow_weights(self, weights: Mapping[str, float], position: int, stop: int) -> None:
         """Add the changes between two positions: these weights, and then what is left as sources reach their caps."""
         while position < stop:
             given = self.rows_given(position) if self.changes else {}
-            left = {name: own for name, own in weights.items() if given.get(name, 0) < self._caps.get(name, _NEVER)}
+            left = {name: weight for name, weight in weights.items() if self._rows_to_cap(name, given) > 0}
             if not any(left.values()):
                 self.end = position
                 return
@@ -81,17 +85,21 @@ class MixSchedule:
                 self._add_change(position, whole)
             position = self._first_at_cap(self.changes[-1])
 
+    def _rows_to_cap(self, name: str, given: Mapping[str, int]) -> int:
+        return self._caps.get(name, _NEVER) - given.get(name, 0)
+
     def _first_at_cap(self, change: Change) -> int:
-        """The position at which the first of its sources has given its last row."""
+        """Return the position at which the first of the change's sources has given its last row."""
         weights = list(change["weights"].values())
-        rooms = [self._caps.get(name, _NEVER) - change["rows_given"].get(name, 0) for name in change["weights"]]
+        rooms = [self._rows_to_cap(name, change["rows_given"]) for name in change["weights"]]
 
         def is_any_at_cap(rows: int) -> bool:
             return any(count >= room for count, room in zip(counts_before(rows, weights), rooms))
 
         # No source is further from its share than `slack` rows, which leaves a short range to search.
         slack, total = len(weights).bit_length() + 1, sum(weights)
-        low, high = (min((room + by) * total // own for room, own in zip(rooms, weights)) for by in (-slack, slack))
+        low = min((room - slack) * total // weight for room, weight in zip(rooms, weights))
+        high = min((room + slack) * total // weight for room, weight in zip(rooms, weights))
         if high >= _NEVER // 2:
             return _NEVER
         return change["position"] + bisect_left(range(high), True, max(0, low), key=is_any_at_cap)
@@ -104,7 +112,7 @@ class MixSchedule:
         return self.changes[bisect_right(self.changes, position, key=lambda change: change["position"]) - 1]
 
     def _turns(self, positions: Ints) -> Iterator[tuple[str, Ints, Ints]]:
-        """A source's name, which of the positions it fills, and how many rows it gave before each of those."""
+        """Yield each source's name, which of the positions it fills, and how many rows it gave before each."""
         edges = [*np.searchsorted(positions, [change["position"] for change in self.changes]), len(positions)]
         for change, low, high in zip(self.changes, edges, edges[1:]):
             if low < high:

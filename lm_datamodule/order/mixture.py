@@ -16,7 +16,7 @@ _MAX_TOTAL = 2**50
 
 
 def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
-    """The same shares as the smallest whole numbers, by name, without the sources of weight 0."""
+    """Return the smallest whole numbers with the same shares, sorted by name, without the sources of weight 0."""
     shares = {name: Fraction(str(weights[name])) for name in sorted(weights) if weights[name]}
     scale = Fraction(math.lcm(*(share.denominator for share in shares.values())))
     scale = min(scale, _MAX_TOTAL / sum(shares.values(), Fraction()))
@@ -26,7 +26,7 @@ def whole_weights(weights: Mapping[str, float]) -> dict[str, int]:
 
 
 def interleave(positions: Ints, weights: Sequence[int]) -> Iterator[tuple[Ints, Ints]]:
-    """For each source: which of `positions` are its own, and how many of its rows come before each of those."""
+    """Yield for each source which of `positions` it fills, and how many of its rows come before each of those."""
 
     def fork(where: Ints, positions: Ints, weights: Sequence[int]) -> Iterator[tuple[Ints, Ints]]:
         if len(weights) == 1:
@@ -48,7 +48,7 @@ def interleave(positions: Ints, weights: Sequence[int]) -> Iterator[tuple[Ints, 
 
 
 def counts_before(position: int, weights: Sequence[int]) -> list[int]:
-    """How many of the first `position` rows each source gives."""
+    """Return how many of the first `position` rows each source gives."""
     if len(weights) == 1:
         return [position]
     half, total = len(weights) // 2, sum(weights)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lm_datamodule.base.arrays import Ints
+from lm_datamodule.base.arrays import Ints, ceil_div
 
 _Words = NDArray[np.uint64]
 
@@ -14,15 +14,15 @@ _ODD = [np.uint64(value) for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0
 _HALF = np.uint64(32)
 
 
-def permute(indices: Ints, size: int, key: int, laps: Ints | int = 0) -> Ints:
-    """Where `indices` go in a permutation of `range(size)`. Each key and lap gives another permutation.
+def permute(indices: Ints, size: int, key: int, pass_numbers: Ints | int = 0) -> Ints:
+    """Return where `indices` go in a permutation of `range(size)`. Each key and pass gives another permutation.
 
-    A Feistel network over a grid that is barely larger than `size`. The few values that land past the end go
-    through again, so a call nearly always takes one or two passes.
+    It is a Feistel network over a grid that is barely larger than `size`. The few values that land past the end go
+    through again, so a call nearly always runs it once or twice.
     """
     height = max(4, math.isqrt(size - 1) + 1)
-    width = max(4, -(-size // height))
-    keys = _scramble(_scramble(np.atleast_1d(laps).astype(np.uint64) + np.uint64(key)) + _ODD[0])
+    width = max(4, ceil_div(size, height))
+    keys = _scramble(_scramble(np.atleast_1d(pass_numbers).astype(np.uint64) + np.uint64(key)) + _ODD[0])
     values = _feistel(indices.astype(np.uint64), height, width, keys)
     outside = np.flatnonzero(values >= size)
     while len(outside):

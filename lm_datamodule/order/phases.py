@@ -56,7 +56,7 @@ _Given = Sequence[Mapping[str, Any]] | None
 
 
 def parse_phases(kind: type[_Phase], given: _Given) -> list[_Phase]:
-    phases = _entries(kind, given, "phases")
+    phases = _parse_entries(kind, given, "phases")
     if phases and phases[0].after_tokens < 0:
         raise ConfigError(f"phases[0].after_tokens={phases[0].after_tokens} must be 0 or more.")
     for number, (before, phase) in enumerate(itertools.pairwise(phases), 1):
@@ -66,16 +66,16 @@ def parse_phases(kind: type[_Phase], given: _Given) -> list[_Phase]:
 
 
 def parse_skips(given: _Given) -> dict[int, int]:
-    """The steps to pass over, by the step at which that happens."""
+    """Return the steps to pass over, by the step at which that happens."""
     skips: dict[int, int] = {}
-    for skip in _entries(Skip, given, "skip"):
+    for skip in _parse_entries(Skip, given, "skip"):
         if skip.step in skips:
             raise ConfigError(f"skip names step {skip.step} twice. Make those one entry, with their steps added up.")
         skips[skip.step] = skip.steps
     return skips
 
 
-def _entries(kind: type[_Entry], given: _Given, option: str) -> list[_Entry]:
+def _parse_entries(kind: type[_Entry], given: _Given, option: str) -> list[_Entry]:
     fields, entries = dataclasses.fields(kind), []
     needed = [field.name for field in fields if field.default is dataclasses.MISSING]
     for number, entry in enumerate(given or ()):

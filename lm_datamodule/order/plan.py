@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from lm_datamodule.base.arrays import ceil_div
 from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.order.timeline import RunSegment, Timeline, merged
 
@@ -17,7 +18,7 @@ class Layout:
     """What the trainer decides about batches. It may be another after each resume."""
 
     batch_size: int
-    """The module's own, which a phase may replace."""
+    """The DataModule's `batch_size`, which a phase may replace."""
     ranks: int = 1
     accumulate: int = 1
     epoch_multiple: int | None = None
@@ -37,7 +38,7 @@ class Shape(NamedTuple):
     after_tokens: int
     parts: int
     batch_size: int | None
-    """None means as many tokens as the module's own batch."""
+    """None means as many tokens as a batch of the DataModule's `batch_size` and `seq_len`."""
 
 
 class Start(NamedTuple):
@@ -59,7 +60,7 @@ class Plan:
     epoch_rows: int
     is_endless: bool
     shapes: Sequence[Shape]
-    """In order, and the first from token 0."""
+    """The shapes in order. The first begins at token 0."""
     skips: Mapping[int, int]
     """The steps to pass over, by the step at which that happens."""
     max_tokens: int | None
@@ -76,11 +77,11 @@ class Plan:
 
     @property
     def usual_epoch_batches(self) -> int:
-        """Of an epoch in the first shape, with no skip."""
+        """The batches of an epoch in the first shape, with no skip."""
         return self._batches_left_in_epoch(Cursor(), self.batching(0))
 
     def batching(self, tokens: int, step_offset: int = 0) -> Batching:
-        """That of a step which starts after so many tokens, in an epoch whose length is not known yet."""
+        """Return the batching of a step that starts after so many tokens, in an epoch of a length not yet known."""
         shape, layout = self.shapes[self._shapes_begun(tokens) - 1], self.layout
         size = shape.batch_size or layout.batch_size * shape.parts
         return Batching(
@@ -88,36 +89,41 @@ class Plan:
         )
 
     def numbered(self, cursor: Cursor, saved: Batching | None) -> Cursor:
-        """The cursor with the index that its batch has in this layout. `saved` is a checkpoint's last batching."""
+        """Return the cursor with the index that its batch has in this layout. `saved` is a checkpoint's batching."""
         now = self.batching(cursor.tokens)
-        if not self.is_endless and self.max_tokens is None and cursor.position > self.epoch_rows:  # it had a budget
-            laps, position = divmod(cursor.position, self.epoch_rows)
-            cursor = replace(cursor, lap=cursor.lap + laps, position=position)
+        has_epoch_per_pass = not self.is_endless and self.max_tokens is None
+        if has_epoch_per_pass and cursor.position > self.epoch_rows:  # the run had `max_tokens` when it was saved
+            passes, position = divmod(cursor.position, self.epoch_rows)
+            cursor = replace(cursor, lap=cursor.lap + passes, position=position)
         if self.max_tokens is None and not self.skips and len(self.shapes) == 1:
             # All epochs are equally long. The rows behind may have gone in other batches, so count back from the end.
             whole = self.usual_epoch_batches
             rows = max(self.epoch_rows, whole * now.global_batch)
-            index = rows // now.global_batch - max(0, rows - cursor.position) // now.global_batch
-            return replace(cursor, index=min(whole, index))
+            batches_left = max(0, rows - cursor.position) // now.global_batch
+            return replace(cursor, index=min(whole, rows // now.global_batch - batches_left))
         if saved is not None and (saved.global_batch != now.global_batch or cursor.index % now.accumulate):
-            return replace(cursor, index=-(-cursor.index // saved.accumulate) * now.accumulate)
+            steps_begun = ceil_div(cursor.index, saved.accumulate)
+            return replace(cursor, index=steps_begun * now.accumulate)
         return cursor
 
     def timeline(self, start: Start) -> Timeline:
+        """Plan the run from `start`, one epoch at a time. Epochs that repeat each other are passed in one jump."""
         segments: list[RunSegment] = []
         while True:
-            own, following = self._rest_of_epoch(start)
-            segments += own
+            epoch_segments, following = self._rest_of_epoch(start)
+            segments += epoch_segments
             if following.epoch == start.cursor.epoch:
                 return Timeline(merged(segments), following)
-            if _is_whole_epoch(own, following):
-                if (repeats := self._epochs_before_a_change(own[0].start, following)) is None:
+            if _is_whole_epoch(epoch_segments, following):
+                first, batching = epoch_segments[0]
+                repeats = self._epochs_before_a_change(first, following)
+                if repeats is None:
                     return Timeline(merged(segments), None)
-                following = own[0].after(own[0].start.batches + max(1, repeats) * own[0].batching.epoch_batches)
+                following = batching.advance(first, max(1, repeats) * batching.epoch_batches)
             start = Start(following, following.tokens)
 
     def position_at(self, start: Start, tokens: int, needs_whole_rows: bool) -> int:
-        """The rows that a Mix has consumed when it has trained on so many tokens, before any skip at that point.
+        """Return the rows that a Mix has consumed when it has trained on so many tokens, before any skip at that point.
 
         With `needs_whole_rows`, a point inside a step that divides its rows moves to the end of that step.
         """
@@ -130,25 +136,28 @@ class Plan:
             cursor, batching = segments[bisect_left(segments, tokens, key=lambda segment: segment.start.tokens) - 1]
         if needs_whole_rows and batching.parts > 1:
             return cursor.consumed + batching.batches_to_reach(cursor, tokens) * batching.global_batch
-        return cursor.consumed - (cursor.tokens - tokens) // self.row_tokens
+        return cursor.consumed + ceil_div(tokens - cursor.tokens, self.row_tokens)
 
     def _rest_of_epoch(self, start: Start) -> tuple[list[RunSegment], Cursor]:
-        """Its segments and the cursor after them, which stays in this epoch only if the run ends there."""
+        """Return the epoch's segments and the cursor after them, which stays in this epoch only if the run ends."""
         segments: list[RunSegment] = []
         cursor, step_tokens = start.cursor, start.step_tokens
         while True:
             batching = self.batching(step_tokens, start.step_offset)
-            length, cursor = cursor.index, self._past_skip(cursor, batching)
+            length = cursor.index
+            cursor = self._past_skip(cursor, batching)
             if cursor.epoch > start.cursor.epoch:
                 break
             in_epoch = self._batches_left_in_epoch(cursor, batching)
             if not in_epoch and not cursor.index:  # an epoch is never empty
                 cursor = replace(cursor, lap=cursor.lap + 1, position=0)
                 continue
-            if not (left := min(in_epoch, self._batches_left_in_run(cursor, batching, step_tokens))):
+            left = min(in_epoch, self._batches_left_in_run(cursor, batching, step_tokens))
+            if not left:
                 if segments and batching.place_in_step(cursor.index):  # an epoch's last batch always steps
                     cursor = replace(cursor, step=cursor.step + 1)
-                cursor = cursor if in_epoch or self.max_tokens is not None else cursor.next_epoch()
+                if not in_epoch and self.max_tokens is None:
+                    cursor = cursor.next_epoch()
                 break
             segments.append(RunSegment(cursor, batching))
             cursor = batching.advance(cursor, min(left, self._batches_before_a_change(cursor, batching, step_tokens)))
@@ -176,16 +185,14 @@ class Plan:
         return max(0, left)
 
     def _batches_before_a_change(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
-        following = self._shapes_begun(step_tokens)
-        to_phases = [
-            batching.batches_to_reach(cursor, shape.after_tokens) for shape in self.shapes[following : following + 1]
-        ]
-        to_skips = [batching.batches_until(cursor, step) for step in self.skips if step > cursor.step]
-        return max(1, min([*to_phases, *to_skips, _ENDLESS]))
+        distances = [batching.batches_until(cursor, step) for step in self.skips if step > cursor.step]
+        if (begun := self._shapes_begun(step_tokens)) < len(self.shapes):
+            distances.append(batching.batches_to_reach(cursor, self.shapes[begun].after_tokens))
+        return max(1, min([*distances, _ENDLESS]))
 
     def _epochs_before_a_change(self, first: Cursor, following: Cursor) -> int | None:
-        """How many epochs like the one between these cursors surely come in a row. None means that all do."""
-        tokens = [own.after_tokens - first.tokens for own in self.shapes if own.after_tokens > first.tokens]
+        """Return how many epochs like the one between these cursors surely come in a row, or None if all do."""
+        tokens = [shape.after_tokens - first.tokens for shape in self.shapes if shape.after_tokens > first.tokens]
         steps = [step - first.step for step in self.skips if step > first.step]
         epochs = [count // (following.tokens - first.tokens) for count in tokens]
         epochs += [count // (following.step - first.step) for count in steps]
@@ -194,7 +201,7 @@ class Plan:
         return min(epochs, default=None)
 
     def _past_skip(self, cursor: Cursor, batching: Batching) -> Cursor:
-        """The cursor after the rows that are to be skipped at its step, if any are."""
+        """Return the cursor after the rows that are to be skipped at its step, if any are."""
         if cursor.step not in self.skips or cursor.step <= cursor.last_skip:
             return cursor
         steps, step_rows = self.skips[cursor.step], batching.global_batch * batching.accumulate
@@ -202,21 +209,22 @@ class Plan:
         if self.is_endless:  # its order does not go by epochs, so they keep their length
             return replace(cursor, consumed=cursor.consumed + rows)
         batches_left = max(0, self.epoch_rows - cursor.position) // batching.global_batch
-        steps_left = -(-batches_left // batching.accumulate)
+        steps_left = ceil_div(batches_left, batching.accumulate)
         if self.max_tokens is not None or steps < steps_left:
             return replace(cursor, position=cursor.position + rows, consumed=cursor.consumed + rows)
-        # The skip runs past the end of the lap, which ends the epoch if that has begun.
-        lap_batches = self.epoch_rows // batching.global_batch
-        laps, steps = divmod(steps - steps_left, -(-lap_batches // batching.accumulate))
-        rows = (batches_left + laps * lap_batches) * batching.global_batch + steps * step_rows
-        cursor = replace(cursor, lap=cursor.lap + 1 + laps, position=steps * step_rows, consumed=cursor.consumed + rows)
-        return replace(cursor, epoch=cursor.epoch + (cursor.index > 0), index=0)
+        # The skip runs past the end of the pass, which ends the epoch if that has begun.
+        pass_batches = self.epoch_rows // batching.global_batch
+        whole_passes, steps_beyond = divmod(steps - steps_left, ceil_div(pass_batches, batching.accumulate))
+        position = steps_beyond * step_rows
+        rows = (batches_left + whole_passes * pass_batches) * batching.global_batch + position
+        cursor = replace(cursor, lap=cursor.lap + 1 + whole_passes, position=position, consumed=cursor.consumed + rows)
+        return replace(cursor, epoch=cursor.epoch + 1, index=0) if cursor.index else cursor
 
 
 def _is_whole_epoch(segments: list[RunSegment], following: Cursor) -> bool:
-    """Whether these are one epoch from its very start, in which nothing changes."""
+    """Return whether the segments are one epoch from its very start, in which nothing changes."""
     if len(segments) != 1:
         return False
-    (first, batching), *_ = segments
+    first, batching = segments[0]
     is_at_start = not (first.index or first.position or batching.step_offset)
     return is_at_start and segments[0].after(following.batches) == following

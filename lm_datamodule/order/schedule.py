@@ -23,7 +23,7 @@ class Change(TypedDict):
     """From `position` on, a Mix has these `weights`. Checkpoints store this as it is."""
 
     position: int
-    """In rows consumed by the whole run."""
+    """The rows that the whole run has consumed by then."""
     weights: dict[str, int]
     rows_given: dict[str, int]
     """The rows that each source gave before `position`."""
@@ -40,7 +40,7 @@ class Schedule(Protocol):
 
     @property
     def shuffles(self) -> Mapping[str, Shuffle]:
-        """Each source's own order."""
+        """The order of each source's rows."""
 
     @property
     def end(self) -> int | None:
@@ -49,15 +49,15 @@ class Schedule(Protocol):
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]: ...
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
-        """For each source that is being read there: its lap, and how many rows of that lap it has given."""
+        """Return the pass of each source that is being read there, and how many rows of that pass it has given."""
 
     def rows_given(self, consumed: int) -> dict[str, int]:
-        """How many of a run's first rows each source gives."""
+        """Return how many of a run's first rows each source gives."""
 
 
 @dataclass(frozen=True)
 class EpochSchedule:
-    """A single source: each epoch is one lap over its rows. Under `max_tokens`, the epoch goes on into more laps."""
+    """The order of a single source. Each epoch is one pass, but under `max_tokens` it goes on into more passes."""
 
     source: str
     shuffle: Shuffle
@@ -69,13 +69,13 @@ class EpochSchedule:
         return {self.source: self.shuffle}
 
     def draws(self, cursor: Cursor, offsets: Ints) -> Iterator[Draw]:
-        yield Draw(self.source, slice(None), self.shuffle.rows_after(self._given(cursor) + offsets))
+        yield Draw(self.source, slice(None), self.shuffle.rows_after(self._rows_before(cursor) + offsets))
 
     def places(self, cursor: Cursor, offset: int) -> dict[str, tuple[int, int]]:
-        return {self.source: divmod(self._given(cursor) + offset, self.shuffle.size)}
+        return {self.source: divmod(self._rows_before(cursor) + offset, self.shuffle.size)}
 
     def rows_given(self, consumed: int) -> dict[str, int]:
         return {self.source: consumed}
 
-    def _given(self, cursor: Cursor) -> int:
+    def _rows_before(self, cursor: Cursor) -> int:
         return cursor.lap * self.shuffle.size + cursor.position

@@ -14,12 +14,12 @@ class RunSegment(NamedTuple):
     batching: Batching
 
     def after(self, batches: int) -> Cursor:
-        """The cursor once the whole run has had so many batches."""
+        """Return the cursor once the whole run has had so many batches."""
         return self.batching.advance(self.start, batches - self.start.batches)
 
 
 def merged(segments: Iterable[RunSegment]) -> list[RunSegment]:
-    """Without those that merely go on with the one before."""
+    """Return the segments without those that merely continue the one before."""
     kept: list[RunSegment] = []
     for segment in segments:
         if not kept or RunSegment(kept[-1].after(segment.start.batches), kept[-1].batching) != segment:
@@ -36,27 +36,33 @@ class Timeline:
     """None means that the last segment goes on for ever."""
 
     def after(self, batches: int) -> Cursor:
-        """`batches` count from the start of the run. Rows that are to be skipped there have been skipped."""
-        return next((own.after(batches) for own, stop in self._stops() if batches < stop), None) or self._end
+        """Return the cursor once the run has had so many batches, past any rows that are skipped at that point."""
+        for segment, stop in self._stops():
+            if batches < stop:
+                return segment.after(batches)
+        return self._end
 
     def at_step(self, step: int) -> Cursor:
-        for own, stop in self._stops():
-            if (batches := own.start.batches + own.batching.batches_until(own.start, step)) < stop:
-                return own.after(batches)
+        for segment, stop in self._stops():
+            batches = segment.start.batches + segment.batching.batches_until(segment.start, step)
+            if batches < stop:
+                return segment.after(batches)
         return self._end
 
     def at_epoch(self, epoch: int) -> Cursor:
-        for own, stop in self._stops():
-            to_go = max(0, (epoch - own.start.epoch) * own.batching.epoch_batches - own.start.index)
-            if own.start.batches + to_go < stop:
-                return own.after(own.start.batches + to_go)
+        for segment, stop in self._stops():
+            start, batching = segment
+            to_go = max(0, (epoch - start.epoch) * batching.epoch_batches - start.index)
+            if start.batches + to_go < stop:
+                return segment.after(start.batches + to_go)
         return self._end
 
     def between(self, first: int, last: int) -> Iterator[tuple[RunSegment, int]]:
-        """The segments, cut to the run's batches from `first` up to `last`, each with its number of batches."""
-        for own, stop in self._stops():
-            if (low := max(first, own.start.batches)) < (high := int(min(last, stop))):
-                yield RunSegment(own.after(low), own.batching), high - low
+        """Yield the segments, cut to the run's batches from `first` up to `last`, each with its number of batches."""
+        for segment, stop in self._stops():
+            low, high = max(first, segment.start.batches), int(min(last, stop))
+            if low < high:
+                yield RunSegment(segment.after(low), segment.batching), high - low
 
     @property
     def _end(self) -> Cursor:
@@ -64,6 +70,6 @@ class Timeline:
         return self.end
 
     def _stops(self) -> Iterator[tuple[RunSegment, float]]:
-        """Each segment, and the batches that the run has had when it is over."""
+        """Pair each segment with the batches that the run has had when it is over."""
         last = float("inf") if self.end is None else self.end.batches
-        return zip(self.segments, [*(own.start.batches for own in self.segments[1:]), last])
+        return zip(self.segments, [*(segment.start.batches for segment in self.segments[1:]), last])
