@@ -76,7 +76,7 @@ class GPT(LightningModule):
         return self.norm(x)  # type: ignore[no-any-return]
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
-        """The loss of each target, [B, T], with 0 where there is none."""
+        """Return the loss of each target, [B, T], with 0 where there is none."""
         hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), batch.get("document_ids"))
         logits = functional.linear(hidden, self.tokens.weight).float().flatten(0, 1)
         return functional.cross_entropy(logits, batch["targets"].flatten(), reduction="none").view_as(batch["targets"])

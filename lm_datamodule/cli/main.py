@@ -38,7 +38,7 @@ Quote a value that has spaces or punctuation twice: "data.source.template='Q: {q
 """
 
 
-def _count(text: str) -> int:
+def _whole_number(text: str) -> int:
     if not text.replace("_", "").isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)
@@ -58,18 +58,19 @@ def _parser() -> argparse.ArgumentParser:
     add = sub["prepare"].add_argument
     add("--ray", metavar="ADDRESS", help='encode on a running Ray cluster: "auto" or host:port')
     add = sub["inspect"].add_argument
-    add("--rows", type=_count, default=2, help="rows to show of each source (default: %(default)s)")
+    add("--rows", type=_whole_number, default=2, help="rows to show of each source (default: %(default)s)")
     add("--html", metavar="FILE", help="also write a self-contained page with plots")
     add = sub["trace"].add_argument
-    add("--step", type=_count, required=True, help="the optimizer step, from 0, as loggers number them")
+    add("--step", type=_whole_number, required=True, help="the optimizer step, from 0, as loggers number them")
     add("--checkpoint", metavar="FILE", help="any checkpoint from that step on (default: assume a new run)")
     for name in ("inspect", "trace"):
-        sub[name].add_argument("--ranks", type=_count, default=1, help="devices to assume (default: %(default)s)")
-        sub[name].add_argument("--color", choices=("auto", "always", "never"), default="auto")
+        add = sub[name].add_argument
+        add("--ranks", type=_whole_number, default=1, help="devices to assume (default: %(default)s)")
+        add("--color", choices=("auto", "always", "never"), default="auto")
     add = sub["export"].add_argument
     add("--out", metavar="FOLDER", required=True, help="where to write: a folder or a URL")
     add("--format", choices=("llmc", "lines"), default=argparse.SUPPRESS, help="llm.c shards, or one id per line")
-    add("--shard-tokens", type=_count, default=argparse.SUPPRESS, metavar="N", help="tokens in each file")
+    add("--shard-tokens", type=_whole_number, default=argparse.SUPPRESS, metavar="N", help="tokens in each file")
     add("--overwrite", action="store_true", help="replace an earlier export in the folder")
     add = sub["cache"].add_argument
     add("--cache-dir", metavar="FOLDER", help="default: $LM_DATAMODULE_CACHE, else the user's cache folder")
@@ -87,20 +88,21 @@ def main(argv: Sequence[str] | None = None) -> None:
     if rest and (arguments.command == "cache" or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(word.partition('=')[0] for word in rest)}")
     arguments.overrides = getattr(arguments, "overrides", []) + rest
+    module_name = arguments.command if arguments.command in ("train", "cache") else "data_commands"
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            warnings.showwarning = lambda message, *_, **__: _print_problem("warning", message)
             with rare_collections():
-                command = importlib.import_module(f"lm_datamodule.cli.{arguments.command}")
-            command.run(arguments)
+                module = importlib.import_module(f"lm_datamodule.cli.{module_name}")
+            getattr(module, f"run_{arguments.command}")(arguments)
     except (ConfigError, DataError, ResumeError) as error:
-        _say("error", error)
+        _print_problem("error", error)
         sys.exit(2)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _say(kind: str, message: object) -> None:
+def _print_problem(kind: str, message: object) -> None:
     print(f"{kind}: {printable(str(message))}", file=sys.stderr)

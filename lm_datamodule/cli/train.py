@@ -24,16 +24,16 @@ _STEPS, _SAMPLE_TOKENS, _PROMPT_TOKENS = 1200, 200, 8
 _LABELS = {"loss": "validation loss", "bits_per_byte": "bits per byte"}
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_train(arguments: argparse.Namespace) -> None:
     config = compose(arguments)
     data = LMDataModule(**config["data"])
     if data.options.batch_format != "dict":
         raise ConfigError('The built-in GPT takes "dict" batches. Add data.batch_format=dict.')
     if any(source.is_paired for source in (data.source, *data.feed.eval_sets.values())):
         raise ConfigError("The built-in GPT has no loss for pairs. To train on them, start from examples/dpo.py.")
-    checkpoint = config["ckpt_path"]
+    checkpoint = None if config["ckpt_path"] is None else str(config["ckpt_path"])
     if checkpoint is not None:
-        state_in(checkpoint := str(checkpoint))
+        state_in(checkpoint)  # raises before any work is done, if the file is no checkpoint of ours
     check_names(config["model"], (field.name for field in dataclasses.fields(Model)), "model")
     check_names(config["trainer"], inspect.signature(Trainer).parameters, "trainer")
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -41,15 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     seed_everything(data.options.seed % 2**32, verbose=False)
     positions = max(data.seq_len, data.options.seq_len_of("val"))
     model = GPT(data.vocab_size, positions, data.metrics(), **config["model"])
-    if config["trainer"].get("callbacks") or not isinstance(config["trainer"].get("logger"), bool | None):
-        raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
-    if config["trainer"].get("max_steps", -1) is None:
-        ending = {"max_steps": -1, "max_epochs": 1} if data.options.max_tokens else {"max_steps": _STEPS}
-        config["trainer"] |= ending
-    try:
-        trainer = Trainer(**config["trainer"])
-    except (MisconfigurationException, AttributeError, TypeError, ValueError) as error:
-        raise ConfigError(f"trainer: {error}") from None
+    trainer = _make_trainer(config["trainer"], data)
     before = {} if checkpoint else _validate(trainer, model, data)
     try:
         trainer.fit(model, data, ckpt_path=checkpoint)
@@ -60,24 +52,41 @@ def run(arguments: argparse.Namespace) -> None:
     after = _validate(trainer, model, data)
     if trainer.is_global_zero:
         print()
-        for key, value in after.items():
-            measure, _, source = key.removeprefix("val_").partition("/")
-            if (name := key.removeprefix("val_").rpartition("/")[0]) in data.feed.eval_sets:
-                measure, source = key.rpartition("/")[2], name
-            if measure in _LABELS:
-                label = _LABELS[measure] + (f" of {source}" if source else "")
-                print(printable(f"{label}: {value:.3f}") + (f" (before training: {before[key]:.3f})" if before else ""))
+        _print_metrics(before, after, data)
         print(f"sample:\n{printable(_sample(model, data))}")
 
 
+def _make_trainer(options: dict[str, Any], data: LMDataModule) -> Trainer:
+    if options.get("callbacks") or not isinstance(options.get("logger"), bool | None):
+        raise ConfigError("trainer.logger is true or false here, and there are no callbacks. For more, write a script.")
+    if options.get("max_steps", -1) is None:
+        ending = {"max_steps": -1, "max_epochs": 1} if data.options.max_tokens else {"max_steps": _STEPS}
+        options = options | ending
+    try:
+        return Trainer(**options)
+    except (MisconfigurationException, AttributeError, TypeError, ValueError) as error:
+        raise ConfigError(f"trainer: {error}") from None
+
+
+def _print_metrics(before: Mapping[str, float], after: Mapping[str, float], data: LMDataModule) -> None:
+    for key, value in after.items():
+        # A key is "val_MEASURE", "val_MEASURE/SOURCE" or "val_EVAL_SET/MEASURE".
+        source, _, measure = key.removeprefix("val_").rpartition("/")
+        if source not in data.feed.eval_sets:
+            measure, _, source = key.removeprefix("val_").partition("/")
+        if measure in _LABELS:
+            label = _LABELS[measure] + (f" of {source}" if source else "")
+            print(printable(f"{label}: {value:.3f}") + (f" (before training: {before[key]:.3f})" if before else ""))
+
+
 def _validate(trainer: Trainer, model: GPT, data: LMDataModule) -> Mapping[str, float]:
-    """Empty where there is no validation."""
+    """Return the validation metrics, which are empty where there is no validation data."""
     results = trainer.validate(model, data, verbose=False) if data.val_names else []
     return results[0] if results else {}
 
 
 def _sample(model: GPT, data: LMDataModule) -> str:
-    """Goes on from the start of a row: from its question, or from its first few tokens."""
+    """Have the model continue the start of a row: its question, or its first few tokens."""
     data.feed.start_over()  # the run may have come to its end
     data.setup("fit", rank=0, world_size=1)
     loaders = data.val_dataloader() or data.train_dataloader()

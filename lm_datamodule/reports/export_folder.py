@@ -25,7 +25,7 @@ _ENTRY = re.compile(r"^# (\S+) ([0-9a-f]{16})$", re.MULTILINE)
 
 
 class ExportFolder:
-    """Files are first written to a hidden folder inside it, so an earlier export stays whole until this one is."""
+    """Writes the files to a hidden folder first, so that an earlier export stays whole until the new one is."""
 
     def __init__(self, location: str, options: StorageOptions) -> None:
         location = location.removeprefix("file://")
@@ -38,9 +38,9 @@ class ExportFolder:
         """The hash of each new file."""
 
     def replaceable(self, patterns: Sequence[str], overwrite: bool) -> list[str]:
-        """The files of an earlier export. Raises if any other file is in the way, or would be read as ours."""
-        names = self._call(self._names)
-        earlier = self._call(lambda: self._earlier_export(names))
+        """Return the files of an earlier export. Raise if any other file is in the way, or would be read as ours."""
+        names = self._with_retries(self._list_names)
+        earlier = self._with_retries(lambda: self._earlier_export(names))
         for name in names:
             if name not in earlier and any(fnmatch.fnmatchcase(name, pattern) for pattern in [CONFIG, *patterns]):
                 raise ConfigError(
@@ -53,8 +53,9 @@ class ExportFolder:
 
     @contextlib.contextmanager
     def drafting(self) -> Iterator[None]:
+        """Make the hidden folder, and afterwards remove it with whatever was not published."""
         draft = f"{self._path}/{self._draft}"
-        self._call(lambda: self._filesystem.makedirs(draft, exist_ok=True))
+        self._with_retries(lambda: self._filesystem.makedirs(draft, exist_ok=True))
         try:
             yield
         finally:
@@ -74,41 +75,42 @@ class ExportFolder:
             return digest.hexdigest()
 
         self._written[name] = ""  # so that it is cleared away even if it is never finished
-        self._written[name] = self._call(attempt)
+        self._written[name] = self._with_retries(attempt)
 
     def publish(self, config: str, earlier: list[str]) -> list[str]:
-        """Add the config, and put the new files in place of the earlier ones. Returns their paths."""
+        """Add the config, and put the new files in place of the earlier ones. Return their paths."""
         config += _HEADING + "".join(f"# {name} {digest}\n" for name, digest in self._written.items())
         self.write(CONFIG, lambda: [f"{config}# {CONFIG} {_hash([config.encode()])}\n".encode()])
-        # Only a config shows which shards are an export's, so it goes last and comes first.
-        for name in sorted(earlier, key=CONFIG.__eq__):
-            self._call(self._filesystem.rm_file, f"{self._path}/{name}")
+        # Only a config shows which shards are an export's, so it is removed last and put in place first.
+        for name in sorted(earlier, key=lambda name: name == CONFIG):
+            self._with_retries(self._filesystem.rm_file, f"{self._path}/{name}")
         move = self._filesystem.cp_file if self.is_remote else os.replace
         for name in reversed(self._written):
-            self._call(move, f"{self._path}/{self._draft}/{name}", f"{self._path}/{name}")
+            self._with_retries(move, f"{self._path}/{self._draft}/{name}", f"{self._path}/{name}")
         return [f"{self.name}/{name}" for name in sorted(self._written)]
 
-    def _names(self) -> list[str]:
+    def _list_names(self) -> list[str]:
         self._filesystem.invalidate_cache()
         with contextlib.suppress(FileNotFoundError):
             return [path.rstrip("/").rpartition("/")[2] for path in self._filesystem.ls(self._path, detail=False)]
         return []
 
     def _earlier_export(self, names: list[str]) -> list[str]:
-        config = self._filesystem.cat_file(f"{self._path}/{CONFIG}").decode(errors="replace") if CONFIG in names else ""
+        """Return the names that the folder's config lists, and whose files still have the hash that it gives."""
+        if CONFIG not in names:
+            return []
+        config = self._filesystem.cat_file(f"{self._path}/{CONFIG}").decode(errors="replace")
         listed = dict(_ENTRY.findall(config))
-        body = config.removesuffix(f"# {CONFIG} {listed.get(CONFIG)}\n")
-        return [
-            name
-            for name in names
-            if name in listed and listed[name] == (_hash([body.encode()]) if name == CONFIG else self._hash_of(name))
-        ]
 
-    def _hash_of(self, name: str) -> str:
-        with self._filesystem.open(f"{self._path}/{name}", "rb") as file:
-            return _hash(iter(lambda: file.read(REQUEST_BYTES), b""))
+        def hash_now(name: str) -> str:
+            if name == CONFIG:  # its last line holds the hash of the rest
+                return _hash([config.removesuffix(f"# {CONFIG} {listed[CONFIG]}\n").encode()])
+            with self._filesystem.open(f"{self._path}/{name}", "rb") as file:
+                return _hash(iter(lambda: file.read(REQUEST_BYTES), b""))
 
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        return [name for name in names if name in listed and listed[name] == hash_now(name)]
+
+    def _with_retries(self, function: Callable[..., T], *arguments: Any) -> T:
         return retried(lambda: function(*arguments), self._location, self._options, verb="written to")
 
 

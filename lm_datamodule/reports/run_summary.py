@@ -25,14 +25,14 @@ class SourceUse:
 
     source: str
     tokens: int
-    """Trained on, padding included."""
+    """The tokens trained on, padding included."""
     token_share: float
     loss_share: float
     """Its share of all the run's targets."""
     passes: float
-    """Skipped rows count here."""
+    """How often the run goes over the source's rows, skipped rows included."""
     bytes_per_token: float | None
-    """From a sample. None where the bytes of tokens are not known."""
+    """An estimate from a sample, or None where the bytes of tokens are not known."""
 
     def cells(self) -> list[str]:
         size = "-" if self.bytes_per_token is None else f"{self.bytes_per_token:.2f}"
@@ -74,9 +74,9 @@ class RunSummary:
 
 def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, float]) -> RunSummary:
     end = course.timeline.end or course.epoch_end
-    stretches = list(course.timeline.between(0, end.batches))
+    segments = list(course.timeline.between(0, end.batches))
     trained: Counter[str] = Counter()
-    for (start, batching), batches in stretches:
+    for (start, batching), batches in segments:
         trained.update(course.schedule.rows_given(start.consumed + batches * batching.global_batch))
         trained.subtract(course.schedule.rows_given(start.consumed))
     given, token_bytes = course.schedule.rows_given(end.consumed), data.vocabulary.token_bytes()
@@ -92,25 +92,30 @@ def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, flo
         )
         for name, member in data.members.items()
     ]
-    phases = _phases([segment for segment, _ in stretches], end, data.options.seq_len)
-    shares = _shares(course, stretches) or [(0, dict.fromkeys(data.members, 1.0))]
+    phases = _phases([segment for segment, _ in segments], end, data.options.seq_len)
+    shares = _shares(course, segments) or [(0, dict.fromkeys(data.members, 1.0))]
     return RunSummary(end.step, end.tokens, course.timeline.end is not None, sources, phases, shares)
 
 
 def _phases(segments: list[RunSegment], end: Cursor, seq_len: int) -> list[PhaseSummary]:
-    by_shape = itertools.groupby(segments, lambda own: (own.batching.batch_size, seq_len // own.batching.parts))
-    firsts = [(next(group).start, shape) for shape, group in by_shape]
-    stops = [*(start.step for start, _ in firsts[1:]), end.step]
+    def shape_of(segment: RunSegment) -> tuple[int, int]:
+        return segment.batching.batch_size, seq_len // segment.batching.parts
+
+    firsts = [next(group) for _, group in itertools.groupby(segments, shape_of)]
+    stops = [*(segment.start.step for segment in firsts[1:]), end.step]
     return [
-        PhaseSummary(start.step, stop - start.step, start.tokens, *shape) for (start, shape), stop in zip(firsts, stops)
+        PhaseSummary(first.start.step, stop - first.start.step, first.start.tokens, *shape_of(first))
+        for first, stop in zip(firsts, stops)
     ]
 
 
-def _shares(course: Course, stretches: list[tuple[RunSegment, int]]) -> list[tuple[int, dict[str, float]]]:
+def _shares(course: Course, segments: list[tuple[RunSegment, int]]) -> list[tuple[int, dict[str, float]]]:
+    """Return the shares of each change of weights, with the tokens after which it takes effect."""
     shares = {}
     for change in course.schedule.changes:
-        for (start, batching), batches in stretches:
-            if (rows := change["position"] - start.consumed) < batches * batching.global_batch:
+        for (start, batching), batches in segments:
+            rows = change["position"] - start.consumed
+            if rows < batches * batching.global_batch:
                 total = sum(change["weights"].values())
                 tokens = start.tokens + max(0, rows) * batching.seq_len
                 shares[tokens] = {name: weight / total for name, weight in change["weights"].items()}

@@ -45,18 +45,18 @@ class SplitSummary:
     files: int
     """The files that the split is drawn from. A held-out fraction shares them with training."""
     documents: int | None
-    """Those with a token in the split. None for token files with no index."""
+    """The documents that have a token in the split, or None for token files with no index."""
     tokens: int
     rows: int
     truncated: int
     dropped: int
     padding_share: float
     loss_share: float
-    """Of all positions, padding included."""
+    """The share of all positions, padding included, that are targets."""
     passes: float | None
     """How often `Summary.run` goes over these training rows."""
     chats: int | None = None
-    """For Chat, whose documents are examples. There are more of those where the template rewrites history."""
+    """The chats of a Chat source. Its documents are examples, which are more where the template rewrites history."""
 
     def cells(self) -> list[str]:
         counts = (self.files, self.documents, self.tokens, self.rows, self.truncated, self.dropped)
@@ -93,10 +93,10 @@ class Summary:
         return f"{footer}. {self.problem}" if self.problem else footer
 
     def note_lines(self, examples: int) -> Iterator[str]:
-        """Each note, and under it up to so many of its files or rows."""
-        for own in self.splits:
-            if own.chats is not None:
-                yield printable(f"{own.source}: {own.chats:,} {own.split} chats give {own.documents:,} examples")
+        """Yield each note, and under it up to so many of its files or records."""
+        for line in self.splits:
+            if line.chats is not None:
+                yield printable(f"{line.source}: {line.chats:,} {line.split} chats give {line.documents:,} examples")
         for source, notes in self.notes.items():
             for note in notes:
                 yield printable(f"{source}: {counted(note.count, note.unit)} {note.what}")
@@ -111,9 +111,10 @@ class Summary:
     def text(self, examples: int) -> str:
         lines = [*_table(HEADINGS, [split.cells() for split in self.splits], 2), self.footer]
         if self.run is not None:
-            lines += ["", self.run.heading, *_table(SOURCE_HEADINGS, [own.cells() for own in self.run.sources], 1)]
+            sources = [source.cells() for source in self.run.sources]
+            lines += ["", self.run.heading, *_table(SOURCE_HEADINGS, sources, 1)]
             if len(self.run.phases) > 1:
-                lines += ["", *_table(PHASE_HEADINGS, [own.cells() for own in self.run.phases], 0)]
+                lines += ["", *_table(PHASE_HEADINGS, [phase.cells() for phase in self.run.phases], 0)]
         if notes := list(self.note_lines(examples)):
             lines += ["", *notes]
         return "\n".join(lines)
@@ -127,12 +128,16 @@ def _table(headings: Sequence[str], rows: list[list[str]], text_columns: int) ->
 
 
 def near(place: str) -> str:
-    """With its file named from the working folder, if it is under that."""
+    """Return the place with its file named from the working folder, if it is under that."""
     return place.removeprefix(os.getcwd() + os.sep)
 
 
 def summarise(data: OpenData, layout: Layout) -> Summary:
-    usages = {(name, split): own.rows.usage() for name, m in data.members.items() for split, own in m.splits.items()}
+    usages = {
+        (name, split): opened.rows.usage()
+        for name, member in data.members.items()
+        for split, opened in member.splits.items()
+    }
     run, batches, problem = None, 0, None
     try:
         course = new_run(data).course(layout)
@@ -142,32 +147,43 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
         sampled = {name: member.train.sample.rows.count for name, member in data.members.items()}
         targets_per_row = {name: usages[name, "train"].targets / max(1, rows) for name, rows in sampled.items()}
         run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
-    passes = {own.source: own.passes for own in run.sources} if run else {}
+    passes = {use.source: use.passes for use in run.sources} if run else {}
     splits = [
         _split_summary(data, name, split, usage, passes.get(name, 0.0) if split == "train" else None)
         for (name, split), usage in usages.items()
     ]
+    splits += [_eval_set_summary(name, set_data) for name, set_data in data.eval_sets.items()]
+    batch_size, seq_len = layout.batch_size, data.options.seq_len
+    if run is not None and len(run.phases) == 1:
+        batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len
+    lines = batch_size * data.source.lines_per_row
+    return Summary(splits, batches, lines, seq_len, layout.ranks, _notes_by_source(data), run, problem)
+
+
+def _notes_by_source(data: OpenData) -> dict[str, list[Note]]:
     notes = {name: list(member.notes) for name, member in data.members.items()}
     for name, set_data in data.eval_sets.items():
-        ((backend, member),) = set_data.members.items()
-        line = _split_summary(set_data, backend, "train", member.train.rows.usage(), None)
-        splits.append(dataclasses.replace(line, source=name, split="eval"))
-        notes[name] = [*notes.get(name, ()), *member.notes]
+        (member,) = set_data.members.values()
+        notes.setdefault(name, []).extend(member.notes)
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
             read = Note(groups.pieces_read, "piece", "of the stream read so far: its sizes are estimates")
             notes[name] += [read, *groups.findings.notes(), *filter(None, [groups.masked])]
-    batch_size, seq_len = layout.batch_size, data.options.seq_len
-    if run is not None and len(run.phases) == 1:
-        batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len
-    return Summary(splits, batches, batch_size * data.source.lines_per_row, seq_len, layout.ranks, notes, run, problem)
+    return notes
+
+
+def _eval_set_summary(name: str, data: OpenData) -> SplitSummary:
+    ((backend, member),) = data.members.items()
+    line = _split_summary(data, backend, "train", member.train.rows.usage(), None)
+    return dataclasses.replace(line, source=name, split="eval")
 
 
 def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes: float | None) -> SplitSummary:
     whole = data.members[name].splits[split]
     sample = whole.sample
     rows, index = sample.rows.count, sample.collection.index
-    scale, positions = whole.pass_rows / rows if whole.groups else 1, max(1, rows * data.row_tokens_in(split))
+    scale = whole.pass_rows / rows if whole.groups else 1  # a stream's sample is only a part of it
+    positions = max(1, rows * data.row_tokens_in(split))
     documents = chats = None
     if index is not None:
         documents = round(int(sample.tokens.documents(index["starts"])[1].sum()) * scale)

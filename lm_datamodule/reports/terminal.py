@@ -13,17 +13,20 @@ def shown(kind: Kind, text: str) -> str:
     return {"boundary": " ┃ ", "padding": f" [{text}]", "remark": f"[{text}]"}.get(kind, text)
 
 
-def styled(kind: Kind, text: str, colour: bool) -> str:
+def _styled(kind: Kind, text: str, colour: bool) -> str:
     text = printable(shown(kind, text))
-    return f"\x1b[{_COLOURS[kind]}m{text}\x1b[0m" if colour else f"⟦{text}⟧" if kind == "masked" else text
+    if colour:
+        return f"\x1b[{_COLOURS[kind]}m{text}\x1b[0m"
+    return f"⟦{text}⟧" if kind == "masked" else text
 
 
 def legend(colour: bool) -> str:
-    loss, masked = styled("loss", "loss", colour), styled("masked", "no loss", colour)
-    return f"{loss}  {masked} {styled('boundary', '', colour)}boundary"
+    loss, masked = _styled("loss", "loss", colour), _styled("masked", "no loss", colour)
+    return f"{loss}  {masked} {_styled('boundary', '', colour)}boundary"
 
 
 def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
+    """Describe where a row came from, with at most so many of its places."""
     if row.row is None:
         return f"{printable(row.source)}: this source has since changed or left the Mix"
     places = [printable(near(str(place))) for place in row.places[:most]]
@@ -33,4 +36,4 @@ def origin(row: TracedRow, most: int | None = _PLACES_SHOWN) -> str:
 
 
 def row_text(runs: list[tuple[Kind, str]], colour: bool) -> str:
-    return "".join(styled(kind, text, colour) for kind, text in runs)
+    return "".join(_styled(kind, text, colour) for kind, text in runs)

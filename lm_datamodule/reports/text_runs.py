@@ -1,4 +1,4 @@
-"""A line of a batch as text to show, in runs that each have loss or have none."""
+"""Tokens as text to show, in runs that each have loss or have none."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,14 +6,21 @@ from typing import Literal
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Array, Ints, edges_of
+from lm_datamodule.base.errors import printable
 from lm_datamodule.encoding.tokenizer import Tokenizer
+from lm_datamodule.reports.summary import near
 from lm_datamodule.rows.block import IGNORE, Block
+from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.vocabulary import Codec
 
 Kind = Literal["loss", "masked", "boundary", "padding", "remark"]
+Shown = tuple[str, list[tuple[Kind, str]]]
+"""A heading, and the text under it."""
 
 
 def runs_of_line(block: Block, line: int, codec: Codec | None) -> list[tuple[Kind, str]]:
+    """Return one line of a block as text, with its documents' boundaries and its padding."""
     inputs, targets = block.tokens[line, :-1].tolist(), block.writable_targets()[line].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[line])
     positions = block.named.get("position_ids")
@@ -27,14 +34,14 @@ def runs_of_line(block: Block, line: int, codec: Codec | None) -> list[tuple[Kin
         if start:
             runs.append(("boundary", ""))
         for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
-            runs += decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
+            runs += _decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):
         runs.append(("padding", f"{len(inputs) - length} padding"))
     return runs
 
 
-def decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
-    """A remark follows each special token that is only spelt out, since decoded it looks like the token."""
+def _decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tuple[Kind, str]]:
+    """Decode the ids. A remark follows each special token that is only spelt out, as it looks like the token itself."""
     text = "".join(f"{i} " for i in ids) if codec is None else codec.decode(ids)
     if not isinstance(codec, Tokenizer):
         yield kind, text
@@ -45,7 +52,42 @@ def decoded_runs(kind: Kind, ids: list[int], codec: Codec | None) -> Iterator[tu
         return
     for is_special, group in itertools.groupby(ids, specials.__contains__):
         text, start = codec.decode(list(group)), 0
-        for found in () if is_special else pattern.finditer(text):
+        spelt_out = () if is_special else pattern.finditer(text)
+        for found in spelt_out:
             yield from [(kind, text[start : found.end()]), ("remark", "as text")]
             start = found.end()
         yield kind, text[start:]
+
+
+def divided_chats(data: OpenData) -> Iterator[Shown]:
+    """Yield the examples of each source's first chat that became several, before any is cut to fit a row.
+
+    Those examples lie in different rows, so no row shows that they belong together.
+    """
+    for name, member in data.members.items():
+        collection, index = member.train.collection, member.train.collection.index
+        if index is None or "opens_row" not in index or data.source.is_paired:
+            continue
+        documents = _first_divided_chat(index["opens_row"], member.train.documents(index))
+        edges = np.append(index["starts"], collection.corpus.size)
+        span_edges = edges_of(index["span_counts"])
+        for number, document in enumerate(documents, 1):
+            start, stop = edges[document : document + 2].tolist()
+            spans = slice(*span_edges[document : document + 2])
+            cuts = np.stack([index["span_starts"][spans], index["span_stops"][spans]], 1).ravel()
+            runs: list[tuple[Kind, str]] = []
+            for i, ids in enumerate(np.split(collection.corpus.read_range(start, stop), cuts)):
+                if len(ids):
+                    runs += _decoded_runs("loss" if i % 2 else "masked", ids.tolist(), data.vocabulary.codec)
+            place = near(str(collection.places(start, stop)[0]))
+            yield printable(f"{name}, example {number} of {len(documents)} of one chat: {place}"), runs
+
+
+def _first_divided_chat(opens_chat: Array, documents: Ints) -> range:
+    """Return the numbers of the examples of the first chat among `documents` that has several, if one does."""
+    later_examples = documents[~opens_chat[documents]]
+    if not len(later_examples):
+        return range(0)
+    second = int(later_examples[0])
+    next_chat = second + int(np.append(opens_chat[second:], True).argmax())
+    return range(second - 1, next_chat)

@@ -1,6 +1,5 @@
 """From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +20,7 @@ from lm_datamodule.sources.open_data import OpenData
 
 @dataclass(frozen=True)
 class TracedRow:
-    """A row of a source that has since left the Mix, or restarted on other data, has only its source's name."""
+    """One row of a step. If its source has since left the Mix or restarted, only the source's name is known."""
 
     step: int
     batch: int
@@ -32,7 +31,7 @@ class TracedRow:
     """Its number among the source's training rows, in corpus order."""
     places: list[Place] = field(default_factory=list)
     input_ids: list[int] = field(default_factory=list, repr=False)
-    """Of a padded pair: the line of the chosen side, and then that of the rejected."""
+    """For a padded pair, the chosen side's line is followed by the rejected side's."""
     targets: list[int] = field(default_factory=list, repr=False)
     runs: list[tuple[Kind, str]] = field(default_factory=list, repr=False)
     """The text, by whether it is a target, with the boundaries, the padding and spelt-out special tokens marked."""
@@ -46,7 +45,10 @@ class TracedRow:
 
 
 def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> list[TracedRow]:
-    """With no `checkpoint`, of a new run. A run that has not begun is taken to have this `placement`."""
+    """Return the rows of a step of the checkpoint's run, or else of a new run.
+
+    A run that has not begun is taken to have this `placement`.
+    """
     state = None if checkpoint is None else state_in(checkpoint)
     data = feed.data_for(state)
     run = new_run(data) if state is None else restored_run(state, data, False, "Trace with the config of that run.")
@@ -68,20 +70,21 @@ def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> 
 
 
 def _trace_batch(stretch: Stretch, step: int, batch: int) -> list[TracedRow]:
-    batching, rows = stretch.batching, {}
+    batching, traced = stretch.batching, {}
     offsets = np.arange(batching.global_batch)
-    for name, where, own in stretch.draws(offsets):
-        for (i, offset), part in itertools.product(enumerate(offsets[where].tolist()), range(batching.parts)):
-            known: dict[str, Any] = {"source": name}
-            if own is not None:
-                known = _describe(stretch.data, name, int(own[i]), part, batching.parts)
-            place = offset * batching.parts + part
-            rows[place] = TracedRow(step, batch, place // batching.batch_size, **known)
-    return [rows[place] for place in sorted(rows)]
+    for name, slots, rows in stretch.draws(offsets):
+        for i, offset in enumerate(offsets[slots].tolist()):
+            for part in range(batching.parts):
+                known: dict[str, Any] = {"source": name}
+                if rows is not None:
+                    known = _describe(stretch.data, name, int(rows[i]), part, batching.parts)
+                line = offset * batching.parts + part
+                traced[line] = TracedRow(step, batch, line // batching.batch_size, **known)
+    return [traced[line] for line in sorted(traced)]
 
 
 def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
-    """The first `count` rows that each source gives in a new run."""
+    """Return the first `count` rows that each source gives in a new run."""
     return [
         TracedRow(0, 0, 0, **_describe(data, name, row))
         for name, shuffle in data.shuffles().items()
@@ -91,12 +94,15 @@ def sample_rows(data: OpenData, count: int) -> list[TracedRow]:
 
 
 def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1) -> dict[str, Any]:
+    """Return the fields of a `TracedRow` that follow from the row alone."""
     group, row_in_group = data.members[name].train.holding(row)
     rows, number = divided(group.rows, parts), row_in_group * parts + part
     assert rows is not None
     block = rows.gather(np.array([number]))
     codec = data.vocabulary.codec if data.vocabulary.size is not None else None
-    runs = [run for line in range(len(block.tokens)) for run in [("boundary", ""), *runs_of_line(block, line, codec)]]
+    runs = runs_of_line(block, 0, codec)
+    for line in range(1, len(block.tokens)):
+        runs += [("boundary", ""), *runs_of_line(block, line, codec)]
     places = (place for start, stop in rows.ranges(number) for place in group.collection.places(start, stop))
     return {
         "source": name,
@@ -105,5 +111,5 @@ def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1
         "places": list(places)[:: 2 if data.source.is_paired else 1],
         "input_ids": block.tokens[:, :-1].ravel().tolist(),
         "targets": block.writable_targets().ravel().tolist(),
-        "runs": runs[1:],
+        "runs": runs,
     }

@@ -62,6 +62,9 @@ class StreamGroups:
         self.masked: Note | None = None
         """What the groups that this process has read have in common with held-out data, if anything."""
         self._masked_bytes = 0.0
+        self._open: dict[int, _Group]
+        self._ahead: int
+        """The latest group that was started before it was needed."""
         self._reset_for_this_process()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -153,9 +156,7 @@ class StreamGroups:
     def _reset_for_this_process(self) -> None:
         """Set up what neither a fork nor a pickle can hand on."""
         self._lock = threading.RLock()
-        self._open: dict[int, _Group] = {}
-        self._ahead = -1
-        """The latest group that was started before it was needed."""
+        self._open, self._ahead = {}, -1
         after_fork(self, StreamGroups._reset_for_this_process)
 
     def _count_up_to(self, row: int) -> None:

@@ -74,7 +74,9 @@ def test_a_long_system_prompt_plays_no_part():
 @pytest.mark.parametrize(("sharing", "others", "is_divided"), [(31, 30, True), (100, 900, True), (99, 300, False)])
 def test_a_key_that_very_many_records_share_says_nothing(sharing, others, is_divided):
     turns = [("Hello", "Hi", question(n), "A") if n < sharing else (question(n), "A") for n in range(sharing + others)]
-    val = numbers(Chat(jsonl("a.jsonl", ({"messages": chat(*own)} for own in turns)), chat_template=PLAIN_CHAT), "val")
+    val = numbers(
+        Chat(jsonl("a.jsonl", ({"messages": chat(*texts)} for texts in turns)), chat_template=PLAIN_CHAT), "val"
+    )
     assert (0 < len(val & set(range(sharing))) < sharing / 2) == is_divided
     assert val - set(range(sharing)) == {n for n in range(sharing, len(turns)) if is_held_out(question(n))}
 

@@ -80,7 +80,7 @@ def test_a_corpus_five_times_the_limit_streams_and_resumes_mid_epoch(s3, shards,
 def test_remote_shards_pack_their_documents_as_local_ones_do(s3):
     documents = [[1000 * number + at for at in range(2 + number * 7 % 40)] for number in range(60)]
     for shard in range(6):
-        s3.upload(megatron(f"packed/{shard}", [[own] for own in documents[shard::6]]), f"packed/{shard}.idx")
+        s3.upload(megatron(f"packed/{shard}", [[ids] for ids in documents[shard::6]]), f"packed/{shard}.idx")
 
     def batches(path):
         source = Shards(path, pack=True, shuffle_shards=2, storage_options=s3.options)
@@ -88,7 +88,7 @@ def test_remote_shards_pack_their_documents_as_local_ones_do(s3):
 
     remote = batches(s3.url("packed"))
     targets = [target for batch in remote for target in batch["targets"][0].tolist() if target >= 0]
-    assert sorted(targets) == [token for own in documents for token in own[1:]]
+    assert sorted(targets) == [token for ids in documents for token in ids[1:]]
     assert plain(remote) == plain(batches("packed"))
 
 

@@ -34,13 +34,13 @@ def test_the_summary_of_a_plan_is_what_the_run_then_takes():
             tokens[source] += len(line)
             targets[source] += int((line != -100).sum())
     assert (run.steps, run.tokens) == (len(batches), data.tokens_seen)
-    assert [own.tokens for own in run.sources] == [tokens[i] for i in range(3)]
-    assert [own.loss_share for own in run.sources] == pytest.approx([targets[i] / targets.total() for i in range(3)])
-    assert [own.passes for own in run.sources][1:] == [2, tokens[2] / 8 / 9]
-    assert [own.bytes_per_token for own in run.sources] == pytest.approx([800 / 801, 57 / 58, 4 / 5])
-    shapes = [(own.batch_size, own.seq_len) for own in run.phases for _ in range(own.steps)]
+    assert [use.tokens for use in run.sources] == [tokens[i] for i in range(3)]
+    assert [use.loss_share for use in run.sources] == pytest.approx([targets[i] / targets.total() for i in range(3)])
+    assert [use.passes for use in run.sources][1:] == [2, tokens[2] / 8 / 9]
+    assert [use.bytes_per_token for use in run.sources] == pytest.approx([800 / 801, 57 / 58, 4 / 5])
+    shapes = [(phase.batch_size, phase.seq_len) for phase in run.phases for _ in range(phase.steps)]
     assert shapes == [tuple(batch["input_ids"].shape) for batch in batches]
-    assert [own.first_step for own in run.phases] == [0, 25, 69]
+    assert [phase.first_step for phase in run.phases] == [0, 25, 69]
     assert re.search(r"The run: 2,408 tokens in 163 optimizer steps\n.*\nweb +1,", str(data.summary()))
 
 
@@ -55,7 +55,7 @@ def test_the_page_plots_shape_and_mix_on_one_axis():
 def test_a_trillion_tokens_are_summarised_with_no_walk():
     source = Mix({"a": counting(801), "b": counting(81, 1000)}, temperature=2, max_passes={"b": 1e6})
     run = LMDataModule(source, seq_len=8, val_fraction=0, max_tokens=1e12).summary().run
-    assert run.tokens == 10**12 and [own.passes for own in run.sources] == [1.25e9 - 1e5, 1e6]
+    assert run.tokens == 10**12 and [use.passes for use in run.sources] == [1.25e9 - 1e5, 1e6]
 
 
 def test_rows_that_fill_no_batch_are_still_summarised():

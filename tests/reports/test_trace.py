@@ -68,7 +68,9 @@ def test_trace_reaches_back_through_changes_of_ranks_and_weights():
         found = on_ranks(
             ranks, _leg, weights, size, f"{number - 1}.ckpt" if number else None, f"{number}.ckpt", 7 * number + 7
         )
-        recorded |= {step: [(rank, row) for rank, own in enumerate(found) for row in own[step]] for step in found[0]}
+        recorded |= {
+            step: [(rank, row) for rank, steps in enumerate(found) for row in steps[step]] for step in found[0]
+        }
     tracer = mix(legs[-1][1], 1)
     assert {step: [(row.rank, row.input_ids) for row in tracer.trace(step, "2.ckpt")] for step in range(21)} == recorded
     gone = [(row.source, row.row is None) for row in mix({"text": 1}, 1).trace(0, "2.ckpt")]

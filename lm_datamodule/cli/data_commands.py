@@ -1,0 +1,72 @@
+"""`lm-datamodule prepare`, `inspect`, `trace` and `export`. They import no Lightning, and so start much sooner."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from lm_datamodule.base.errors import ConfigError, printable
+from lm_datamodule.base.garbage import rare_collections
+from lm_datamodule.cli.compose import compose
+from lm_datamodule.feed import Feed
+from lm_datamodule.loading.placement import Placement
+from lm_datamodule.reading.tally import LISTED
+from lm_datamodule.reports.export import export_shards
+from lm_datamodule.reports.page import page
+from lm_datamodule.reports.summary import summarise
+from lm_datamodule.reports.terminal import legend, origin, row_text
+from lm_datamodule.reports.text_runs import divided_chats
+from lm_datamodule.reports.trace import sample_rows, trace_step
+
+
+def run_prepare(arguments: argparse.Namespace) -> None:
+    feed, placement = _feed_and_placement(arguments)
+    print(summarise(feed.prepare(arguments.ray), placement.layout(feed.batch_size)))
+    print(f"Ready in {feed.context.cache.root}")
+
+
+def run_inspect(arguments: argparse.Namespace) -> None:
+    feed, placement = _feed_and_placement(arguments)
+    data, colour = feed.data, _wants_colour(arguments)
+    summary = summarise(data, placement.layout(feed.batch_size))
+    rows = [(origin(row), row.runs) for row in sample_rows(data, arguments.rows)]
+    rows += divided_chats(data) if rows else []
+    if arguments.html:
+        try:
+            Path(arguments.html).write_text(page(data, summary, rows), "utf-8")
+        except OSError as error:
+            raise ConfigError(f"--html {arguments.html} cannot be written: {error.strerror}.") from None
+    print(summary.text(LISTED))
+    if rows:
+        print(f"\n{legend(colour)}")
+    for heading, runs in rows:
+        print(f"\n── {heading}\n{row_text(runs, colour)}")
+
+
+def run_trace(arguments: argparse.Namespace) -> None:
+    feed, placement = _feed_and_placement(arguments)
+    rows, colour = trace_step(feed, arguments.checkpoint, arguments.step, placement), _wants_colour(arguments)
+    print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
+    for row in rows:
+        print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row.runs, colour)}")
+
+
+def run_export(arguments: argparse.Namespace) -> None:
+    feed, _ = _feed_and_placement(arguments)
+    given = {name: getattr(arguments, name) for name in ("format", "shard_tokens", "overwrite") if name in arguments}
+    print(printable("\n".join(export_shards(feed.data, arguments.out, **given))))
+
+
+def _feed_and_placement(arguments: argparse.Namespace) -> tuple[Feed, Placement]:
+    """The placement has the ranks of --ranks, and the accumulation of the config's trainer."""
+    with rare_collections():  # most of this is imports
+        sections = compose(arguments)
+        feed = Feed(**sections["data"])
+    accumulate = sections["trainer"].get("accumulate_grad_batches", 1)
+    return feed, Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
+
+
+def _wants_colour(arguments: argparse.Namespace) -> bool:
+    if arguments.color == "auto":
+        return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return bool(arguments.color == "always")
