@@ -104,6 +104,11 @@ class Feed:
         """The run's source, and each evaluation set."""
         return [self.source, *self.eval_sets.values()]
 
+    @property
+    def needs_its_own_loss(self) -> bool:
+        """Whether a language model's own loss would be wrong, as it is for the rejected sides of pairs."""
+        return not all(member.has_next_token_loss for source in self.sources for member in source.members.values())
+
     def prepare(self, ray_address: str | None = None) -> OpenData:
         """Encode what the cache lacks: here, or on the Ray cluster at that address."""
         if ray_address is None:

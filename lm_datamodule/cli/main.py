@@ -89,6 +89,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(word.partition('=')[0] for word in rest)}")
     arguments.overrides = getattr(arguments, "overrides", []) + rest
     module_name = arguments.command if arguments.command in ("train", "cache") else "data_commands"
+    sys.path.append(os.getcwd())  # so that a transform can be imported from here, as it could under `python -m`
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

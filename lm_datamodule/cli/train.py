@@ -29,7 +29,7 @@ def run_train(arguments: argparse.Namespace) -> None:
     data = LMDataModule(**config["data"])
     if data.options.batch_format != "dict":
         raise ConfigError('The built-in GPT takes "dict" batches. Add data.batch_format=dict.')
-    if any(source.is_paired for source in (data.source, *data.feed.eval_sets.values())):
+    if data.feed.needs_its_own_loss:
         raise ConfigError("The built-in GPT has no loss for pairs. To train on them, start from examples/dpo.py.")
     checkpoint = None if config["ckpt_path"] is None else str(config["ckpt_path"])
     if checkpoint is not None:

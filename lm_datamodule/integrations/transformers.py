@@ -62,8 +62,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         _refuse_what_cannot_work(self.feed, args, options)
         for name in (name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)):
             raise _not_called(name)
-        has_pairs = any(source.is_paired for source in self.feed.sources)
-        if has_pairs and type(self).compute_loss is transformers.Trainer.compute_loss:
+        if self.feed.needs_its_own_loss and type(self).compute_loss is transformers.Trainer.compute_loss:
             raise ConfigError(
                 "A language model's own loss would also train on the rejected sides of Pairs. Subclass "
                 "TransformersTrainer, and write a compute_loss with pair_sums, as in examples/dpo.py."

@@ -45,7 +45,7 @@ class ExampleTable:
         for source, member in enumerate(data.members.values()):
             if (opened := member.splits.get(split)) is not None and isinstance(encoded := opened.collection, Encoded):
                 index = encoded.index
-                firsts = opened.documents(index) if data.source.is_paired else opened.record_starts(index)
+                firsts = opened.example_starts(index, data.source.group_size)
                 self._members[source], counts[source] = (encoded, firsts, index["starts"][firsts]), len(firsts)
         self._edges = edges_of(counts)
 

@@ -1,13 +1,13 @@
 """Block requests in, batches out. A loader is given plain values, and knows nothing of trainers or checkpoints."""
 
 import itertools
-import os
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.memory import keep_freed_memory
 from lm_datamodule.corpus.splits import Split
@@ -78,7 +78,7 @@ class Loader:
         self, requests: Iterator[BlockRequest], size: int, placement: Placement, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
         """The requested batches. Returns False if it stopped early, because the counter went stale."""
-        _counters.add(counter)
+        after_fork(counter, _mark_stale)
         for batch in itertools.chain.from_iterable(self._batches_by_block(requests, size, self._spec(placement))):
             counter.batches += 1
             yield batch
@@ -96,7 +96,7 @@ class Loader:
             options.trim_padding,
             pin,
             self._eval_set,
-            source.examples_per_term,
+            source.group_size,
             source.counts_examples(options),
             self._examples,
         )
@@ -172,12 +172,6 @@ class EvalLoader(Loader):
             done = counter.batches
 
 
-def _after_fork() -> None:
-    """A child has neither its parent's threads nor its workers, so each loop under way must begin again there."""
-    for counter in _counters:
-        counter.is_stale = True
-
-
-_counters: weakref.WeakSet[BatchCounter] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+def _mark_stale(counter: BatchCounter) -> None:
+    """A forked child has neither its parent's threads nor its workers, so a loop under way must begin again there."""
+    counter.is_stale = True

@@ -68,7 +68,7 @@ def _check_exportable(data: OpenData, format: str, shard_tokens: int) -> None:
         raise ConfigError(f"shard_tokens must be from 1 to {2**31 - 1}, which a header can hold, not {shard_tokens}.")
     if data.source.is_streamed:
         raise ConfigError("A stream has no end to export up to. Leave out stream, so that all of it is encoded.")
-    if any(member.has_loss_masks for member in data.source.members.values()):
+    if any(member.has_examples for member in data.source.members.values()):
         raise ConfigError("Shards cannot hold the loss masks of examples. Copy the cache to the other machine.")
     stems = [_stem(data, name, split) for name in data.members for split in SPLITS]
     if len(set(stems)) < len(stems):

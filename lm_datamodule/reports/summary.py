@@ -187,7 +187,7 @@ def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes
     documents = chats = None
     if index is not None:
         documents = round(int(sample.tokens.documents(index["starts"])[1].sum()) * scale)
-        if "opens_row" in index and not data.source.is_paired:
+        if "opens_row" in index and data.source.group_size == 1:
             chats = int(index["opens_row"][sample.documents(index)].sum())
     return SplitSummary(
         source=name,

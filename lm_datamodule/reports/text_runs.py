@@ -66,7 +66,7 @@ def divided_chats(data: OpenData) -> Iterator[Shown]:
     """
     for name, member in data.members.items():
         collection, index = member.train.collection, member.train.collection.index
-        if index is None or "opens_row" not in index or data.source.is_paired:
+        if index is None or "opens_row" not in index or data.source.group_size > 1:
             continue
         documents = _first_divided_chat(index["opens_row"], member.train.documents(index))
         edges = np.append(index["starts"], collection.corpus.size)

@@ -108,7 +108,7 @@ def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1
         "source": name,
         "row": row,
         "part": part if parts > 1 else None,
-        "places": list(places)[:: 2 if data.source.is_paired else 1],
+        "places": list(places)[:: data.source.group_size],
         "input_ids": block.tokens[:, :-1].ravel().tolist(),
         "targets": block.writable_targets().ravel().tolist(),
         "runs": runs,

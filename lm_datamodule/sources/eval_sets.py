@@ -56,7 +56,7 @@ def naming(name: str) -> Iterator[None]:
 
 def _of_a_set(options: Options, source: Source) -> Options:
     nothing_held_out: dict[str, Any] = {"val_fraction": 0, "test_fraction": 0, "eval_sets": None}
-    loss_unit = options.loss_unit if source.has_loss_masks else "target"
+    loss_unit = options.loss_unit if source.has_examples else "target"
     return dataclasses.replace(options, **nothing_held_out, loss_unit=loss_unit, phases=None, allow_overlap=True)
 
 

@@ -34,7 +34,7 @@ from lm_datamodule.sources.tables import TableSource
 class ExampleSource(TableSource):
     """A source that makes an example of each row of a table, and pads or packs those."""
 
-    has_loss_masks = True
+    has_examples = True
 
     overlong: Overlong = "truncate"
     """What happens to an example of more than `seq_len + 1` tokens."""

@@ -57,7 +57,7 @@ class Mix(Source):
             if isinstance(members[name], Mix):
                 raise ConfigError(f'Mix source "{name}" is a Mix. List its sources in the outer one.')
         object.__setattr__(self, "sources", frozen(members))
-        if self.is_paired and len({(member.is_paired, member.is_packed) for member in self.members.values()}) > 1:
+        if len({(member.group_size, member.lines_per_row) for member in self.members.values()}) > 1:
             raise ConfigError(
                 "Pairs mix only with other Pairs, and all need the same value of pack. Change the others."
             )

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.collection import Collection, Evidence
@@ -52,6 +54,10 @@ class OpenSplit:
     def documents(self, index: Arrays) -> Ints:
         """The numbers of those that have a token in the split. `index` is the collection's."""
         return ragged(*self.tokens.documents(index["starts"]))
+
+    def example_starts(self, index: Arrays, group_size: int) -> Ints:
+        """Return the first document of each example in the split. Each side of a record is an example."""
+        return (self.record_starts(index)[:, None] + np.arange(group_size)).ravel()
 
     def record_starts(self, index: Arrays) -> Ints:
         """Return the first document of each record in the split. A chat or a pair may have several."""

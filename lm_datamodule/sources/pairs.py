@@ -17,6 +17,7 @@ class Pairs(ChatOptions):
     """Each row has a chosen and a rejected reply to one prompt. A pair is kept, cut or dropped as one."""
 
     has_default_tokenizer = True
+    has_next_token_loss = False
     sides = 2
 
     backend: Literal["pairs"] = "pairs"

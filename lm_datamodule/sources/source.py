@@ -40,10 +40,12 @@ class Source(Checked):
     has_split_keys: ClassVar[bool] = False
     """Its documents can be recognised in other sources. Without that, only whole files can."""
     has_prompts: ClassVar[bool] = False
-    has_loss_masks: ClassVar[bool] = False
+    has_examples: ClassVar[bool] = False
     """Its documents are examples, in which only some tokens have loss."""
     sides: ClassVar[int] = 1
     """How many examples each record gives that are kept, dropped and counted as one."""
+    has_next_token_loss: ClassVar[bool] = True
+    """A language model's own loss over all its targets is right for it."""
 
     # What a kind of source defines
 
@@ -97,21 +99,17 @@ class Source(Checked):
     @property
     def is_padded(self) -> bool:
         """Whether rows can end in padding."""
-        return any(member.pack or member.has_loss_masks for member in self.members.values())
+        return any(member.pack or member.has_examples for member in self.members.values())
 
     @property
-    def is_paired(self) -> bool:
-        return self.examples_per_term > 1
-
-    @property
-    def examples_per_term(self) -> int:
+    def group_size(self) -> int:
         """How many examples make one term of the loss. All members of a Mix agree on it."""
         return max(member.sides for member in self.members.values())
 
     @property
     def lines_per_row(self) -> int:
         """How many lines of a batch one row fills."""
-        return 1 if self.is_packed else self.examples_per_term
+        return 1 if self.is_packed else self.group_size
 
     @property
     def is_streamed(self) -> bool:
@@ -144,11 +142,11 @@ class Source(Checked):
 
     def counts_examples(self, options: Options) -> bool:
         """Whether the loss is a mean over examples or pairs, and not over targets."""
-        return self.is_paired or options.loss_unit == "example"
+        return self.group_size > 1 or options.loss_unit == "example"
 
     def finds_examples(self, options: Options) -> bool:
         """Whether batches say, by either kind of keys, which targets are of which example."""
-        return self.is_paired or self.numbers_examples(options)
+        return self.group_size > 1 or self.numbers_examples(options)
 
     def trains_on(self, name: str) -> bool:
         """Whether training ever reads that member."""
@@ -177,12 +175,13 @@ class Source(Checked):
                 'Use "dict" or "hf", or turn off pack and isolate_documents.'
             )
         if options.batch_format == "tuple" and self.finds_examples(options):
-            unit = "pair" if self.is_paired else "example"
-            raise ConfigError(f'batch_format="tuple" cannot say which targets are of which {unit}. Use "dict" or "hf".')
+            raise ConfigError(
+                'batch_format="tuple" cannot say which targets are of which example or pair. Use "dict" or "hf".'
+            )
         if options.tokenizer is None and (reason := self.why_a_tokenizer_is_needed(options)):
             raise ConfigError(f"Set tokenizer. It is needed for {reason}.")
         for name, member in self.members.items():
-            if options.loss_unit == "example" and not member.has_loss_masks:
+            if options.loss_unit == "example" and not member.has_examples:
                 problem = self.about(name, f"{type(member).__name__} has no examples")
                 raise ConfigError(f'loss_unit="example" cannot be counted: {problem}. Use "target", or another source.')
             if member.stream and options.test_fraction and getattr(member, "test_path", None) is None:

@@ -210,3 +210,10 @@ def test_train_goes_to_the_end_of_a_budget_and_still_gives_a_sample(capsys):
     small = ["data.seq_len=16", "data.batch_size=4", "model.width=8", "model.layers=1", "model.heads=1"]
     main(["train", "data.max_tokens=640", "data.val_fraction=0", *small])
     assert "sample:" in capsys.readouterr().out
+
+
+def test_a_transform_is_imported_from_the_current_folder():
+    write("my_steps.py", "def halved(record):\n    return record if len(record['question']) % 2 else None\n")
+    source = ["data=qa", "data.source.path=qa.jsonl", "data.source.transform=my_steps.halved", "data.seq_len=16"]
+    command = [str(Path(sys.executable).with_name("lm-datamodule")), "prepare", *source]
+    assert "210 rows dropped by transform" in subprocess.run(command, capture_output=True, text=True).stdout
