@@ -1,4 +1,4 @@
-"""Runs a chat template in the sandbox that transformers runs it in, without the costs of each call there."""
+"""Compiles a chat template in the Jinja sandbox that transformers runs it in."""
 
 import functools
 from collections.abc import Callable
@@ -8,34 +8,39 @@ from lm_datamodule.base.errors import ConfigError, import_extra
 
 
 @functools.lru_cache(maxsize=8)
-def compiled(source: str) -> Callable[[dict[str, Any]], str]:
-    """A function from a template's variables to its text."""
+def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
+    """Return a function from a template's variables to its text."""
     syntax_error = import_extra("jinja2", "chat").TemplateSyntaxError
-    # Its public function copies every message first, which takes as long as the rendering.
-    theirs = import_extra("transformers.utils.chat_template_utils", "chat")._compile_jinja_template("").environment
-    environment = theirs.overlay()
-    environment.getattr = _remembering(theirs)
+    # The public function of transformers copies every message first, which takes as long as the rendering.
+    sandbox = import_extra("transformers.utils.chat_template_utils", "chat")._compile_jinja_template("").environment
+    environment = sandbox.overlay()
+    environment.getattr = _cached_getattr(sandbox)
     try:
         template = environment.from_string(source)
     except syntax_error as error:
         raise ConfigError(f"The chat template is not valid Jinja ({error}). Fix chat_template.") from None
-    known = template.globals = dict(template.globals)  # in place of a ChainMap, which each call would go through
-    return lambda variables: "".join(template.root_render_func(template.new_context(known | variables, shared=True)))
+    template.globals = dict(template.globals)  # a dict is copied for each call far faster than Jinja's ChainMap
+    return template.render  # type: ignore[no-any-return]
 
 
-def _remembering(sandbox: Any) -> Callable[[Any, str], Any]:
-    """The sandbox's `getattr`. Once it has let a plain value through, that name on that type needs no more checks."""
-    passed: set[tuple[type, str]] = set()
-    of_every_dict = set(dir(dict))
+def _cached_getattr(sandbox: Any) -> Callable[[Any, str], Any]:
+    """Return the sandbox's `getattr`, without its checks for a key of a dict or for an attribute that has passed them.
+
+    Templates read `message.role` and `loop.index` so often that the checks would add up to 35% to encoding.
+    """
+    safe_attributes: set[tuple[type, str]] = set()
+    dict_attributes = set(dir(dict))
 
     def get(owner: Any, name: str) -> Any:
-        if type(owner) is dict and name in owner and name not in of_every_dict:
+        if type(owner) is dict and name in owner and name not in dict_attributes:
             return owner[name]
-        if (type(owner), name) in passed and not callable(value := getattr(owner, name, get)):
-            return value
+        if (type(owner), name) in safe_attributes:
+            value = getattr(owner, name, None)
+            if value is not None and not callable(value):
+                return value
         value = sandbox.getattr(owner, name)
         if type(value) in (bool, int, str) and value is getattr(owner, name, None):
-            passed.add((type(owner), name))
+            safe_attributes.add((type(owner), name))
         return value
 
     return get

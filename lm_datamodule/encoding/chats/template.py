@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.encoding.chats.jinja import compiled
+from lm_datamodule.encoding.chats.jinja import compile_template
 from lm_datamodule.encoding.chats.messages import BadChat, Call, Message, are_plain, json_text
 
 Written = dict[str, Any]
@@ -41,7 +41,7 @@ class ChatTemplate:
     """Renders as transformers' `apply_chat_template` does."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self.source, self._render = source, compiled(source)
+        self.source, self._render = source, compile_template(source)
         try:
             now = (
                 datetime.datetime.fromisoformat(variables["today"]) if "today" in variables else datetime.datetime.now()
