@@ -1,4 +1,4 @@
-"""A chat to its examples. Replies share one for as long as the context of each extends the one before."""
+"""Turns a chat into examples. Replies share an example for as long as the context of each extends the one before."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -25,96 +25,97 @@ class Example(NamedTuple):
     spans: list[Span]
 
 
-def trained(messages: Sequence[Message]) -> list[int]:
-    """The numbers of the replies that have loss. One that opens the chat has no context that a server could give."""
-    return [number for number, message in enumerate(messages) if number and message.has_loss]
-
-
 class ExampleMaker:
     """Makes the examples of chats with one template."""
 
     def __init__(self, replies: Replies) -> None:
-        self.replies = replies
+        self._replies = replies
 
     def reply_by_reply(self, messages: Sequence[Message], tools: list[Any] | None) -> list[Example]:
-        """The rule as it stands, which renders the chat twice for each reply."""
-        written = self.replies.template.written(messages)
-        whole = self.replies.finished(written, tools)
+        """Apply the rule as it stands, which renders the chat twice for each reply."""
+        written = self._replies.template.written(messages)
+        whole = self._replies.finished(written, tools)
         examples: list[Example] = []
         so_far = ""
-        for number in trained(messages):
-            reply = self.replies.last(written[: number + 1], tools, whole if number == len(messages) - 1 else None)
-            self.replies.refuse_cut_content(messages[number], reply)
-            spans = examples.pop().spans if examples and reply.context.startswith(so_far) else []
+        for number, message in enumerate(messages):
+            if number == 0 or not message.has_loss:  # a reply that opens the chat has no context that a server gives
+                continue
+            reply = self._replies.last(written[: number + 1], tools, whole if number == len(messages) - 1 else None)
+            self._replies.refuse_cut_content(message, reply)
+            extends_last_example = examples and reply.context.startswith(so_far)
+            earlier_spans = examples.pop().spans if extends_last_example else []
             so_far = reply.context + reply.text
-            examples.append(
-                Example(
-                    so_far + reply.trailer, [*spans, Span(number, len(reply.context), len(so_far), reply.lacks_prompt)]
-                )
-            )
+            span = Span(number, len(reply.context), len(so_far), reply.lacks_prompt)
+            examples.append(Example(so_far + reply.trailer, [*earlier_spans, span]))
         if whole.startswith(so_far):  # the last example keeps any messages that follow its last reply
-            examples[-1:] = [Example(whole, examples[-1].spans if examples else [])]
+            spans = examples.pop().spans if examples else []
+            examples.append(Example(whole, spans))
         return examples
 
     def at_once(self, messages: Sequence[Message], tools: list[Any] | None) -> Example | None:
-        """The same from one rendering, if each reply stands in it just as it would be written on its own.
+        """Make one example from one rendering. Return None unless each reply stands in it as it is written alone.
 
         That does not show that the rest of the history stays as it is. `agrees_with_the_rule` does.
         """
-        written = self.replies.template.written(messages)
-        whole, spans, stop = self.replies.finished(written, tools), [], 0
+        written = self._replies.template.written(messages)
+        whole = self._replies.finished(written, tools)
+        spans, searched = [], 0
         for number, message in enumerate(messages):
-            if message.role != "assistant" or not number:
+            if number == 0 or message.role != "assistant":
                 continue
             is_plain = message.is_plain and messages[number - 1].role == "user"
-            found = self._find_plain(message.content or "", whole, stop) if is_plain else None
-            if (found := found or self._find(messages, written, number, tools, whole, stop)) is None:
+            span = self._find_plain_reply(message.content or "", number, whole, searched) if is_plain else None
+            span = span or self._find_reply(messages, written, number, tools, whole, searched)
+            if span is None:
                 return None
-            start, stop, lacks_prompt = found
+            searched = span.stop
             if message.weight:
-                spans.append(Span(number, start, stop, lacks_prompt))
+                spans.append(span)
         return Example(whole, spans)
 
     def agrees_with_the_rule(self, example: Example, messages: Sequence[Message], tools: list[Any] | None) -> bool:
-        """Tried on the first two replies, the last two and one between."""
-        written, spans = self.replies.template.written(messages), example.spans
+        """Check the example against the rule on its first two replies, its last two and one between."""
+        written, spans = self._replies.template.written(messages), example.spans
         for span in {*spans[:2], *spans[len(spans) // 2 :][:1], *spans[-2:]}:
-            reply = self.replies.last(written[: span.message + 1], tools)
+            reply = self._replies.last(written[: span.message + 1], tools)
             if (reply.context, reply.text) != (example.text[: span.start], example.text[span.start : span.stop]):
                 return False
         return True
 
-    def _find_plain(self, content: str, whole: str, after: int) -> tuple[int, int, bool] | None:
-        """A reply of nothing but text needs no rendering of its own: it is the made-up one with other content."""
+    def _find_plain_reply(self, content: str, number: int, whole: str, after: int) -> Span | None:
+        """Find a reply of nothing but text without rendering it: it is the made-up reply with other content."""
         lead, opening, closing, lacks_prompt = self._plain_form
         if not closing:
             return None
-        for own in (content, content.strip()):
-            if (at := whole.find(text := f"{lead}{opening}{own}{closing}", after)) >= 0:
-                return at + len(lead), at + len(text), lacks_prompt
+        for printed in (content, content.strip()):
+            text = f"{lead}{opening}{printed}{closing}"
+            if (at := whole.find(text, after)) >= 0:
+                return Span(number, at + len(lead), at + len(text), lacks_prompt)
         return None
 
-    def _find(
+    def _find_reply(
         self, messages: Sequence[Message], written: list[Written], number: int, tools: Any, whole: str, after: int
-    ) -> tuple[int, int, bool] | None:
-        """The reply is rendered after just the user's last message and, if it follows a tool's result, that call."""
+    ) -> Span | None:
+        """Find any reply, by rendering it after just the user's last message and any call whose result it follows."""
         earlier = range(number - 1, -1, -1)
         asked = next((i for i in earlier if messages[i].role == "user"), 0)
         called = next((i for i in earlier if i == asked or messages[i].role == "assistant"), asked)
+        excerpt = [written[asked], *written[max(called, asked + 1) : number + 1]]
         try:
-            reply = self.replies.last_in_short([written[asked], *written[max(called, asked + 1) : number + 1]], tools)
+            reply = self._replies.last_with_short_context(excerpt, tools)
         except BadChat:
             return None
-        self.replies.refuse_cut_content(messages[number], reply)
-        at = whole.find(reply.context + reply.text, after)
+        self._replies.refuse_cut_content(messages[number], reply)
+        if (at := whole.find(reply.context + reply.text, after)) < 0:
+            return None
         start = at + len(reply.context)
-        return None if at < 0 else (start, start + len(reply.text), reply.lacks_prompt)
+        return Span(number, start, start + len(reply.text), reply.lacks_prompt)
 
     @cached_property
     def _plain_form(self) -> tuple[str, str, str, bool]:
         """What leads up to a reply, and what the reply has before and after its content."""
         try:
-            reply = self.replies.last_in_short(self.replies.template.written([ASKED, ANSWERED]), None)
+            reply = self._replies.last_with_short_context(self._replies.template.written([ASKED, ANSWERED]), None)
         except BadChat:
             return "", "", "", False
         opening, _, closing = reply.text.partition(ANSWER)

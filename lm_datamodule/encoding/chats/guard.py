@@ -1,7 +1,7 @@
 """Keeps the template's own tokens apart from text that only spells them.
 
-Before rendering, a nonsense word goes into each such spelling in the data. So those that are whole afterwards are the
-template's. They become marks, which the tokenizer turns into their ids, and the nonsense is taken out again.
+Before rendering, a nonsense word goes into each such spelling in the data. So any spelling that is whole afterwards is
+the template's. It becomes a mark, which the tokenizer turns into its id, and the nonsense is taken out again.
 """
 
 import os
@@ -17,58 +17,68 @@ from lm_datamodule.encoding.spellings import spellings_of
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 
 _ENDS = re.compile(r"(?i)(?<![a-z])eo[mst](?![a-z])")
+_TEXT_FIELDS = ("content", "reasoning", "calls", "extras")
 _NONSENSE = "q" + secrets.token_hex(6)
 
 
 class Guard:
-    """For one tokenizer and one template."""
+    """Protects a chat before it is rendered, and marks its text afterwards, for one tokenizer and one template."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, allowed: Allowed) -> None:
         turn_tokens = _turn_tokens(tokenizer, template)
         self.tokenizer = tokenizer.with_specials(turn_tokens)
-        """It takes every token that opens or closes a turn for special. Not all tokenizers do."""
+        """A tokenizer in which every token that opens or closes a turn is special, as not all have it."""
         self._spellings = self.tokenizer.spellings(tuple(token for token in allowed if token not in turn_tokens))
-        self._whole = spellings_of(self.tokenizer.specials, unless_before=_NONSENSE)
+        self._unbroken = spellings_of(self.tokenizer.specials, unless_before=_NONSENSE)
         self.spelt: str | None = None
-        """A spelling in the latest chat."""
+        """A special token that the latest chat spells, if there is one."""
 
-    def before(self, chat: Conversation) -> Conversation:
+    def protect(self, chat: Conversation) -> Conversation:
+        """Return the chat with the nonsense word inside each spelling of a special token."""
         self.spelt = None
         is_plain = not (chat.tools or chat.variables) and are_plain(chat.messages)
         if is_plain and not self._spellings.is_in("".join([message.content or "" for message in chat.messages])):
             return chat
-        fields = ("content", "reasoning", "calls", "extras")
-        messages = [replace(m, **{name: self._broken(getattr(m, name)) for name in fields}) for m in chat.messages]
-        return chat._replace(messages=messages, tools=self._broken(chat.tools), variables=self._broken(chat.variables))
+        messages = [
+            replace(message, **{name: self._break_spellings(getattr(message, name)) for name in _TEXT_FIELDS})
+            for message in chat.messages
+        ]
+        tools, variables = self._break_spellings(chat.tools), self._break_spellings(chat.variables)
+        return chat._replace(messages=messages, tools=tools, variables=variables)
 
-    def after(self, rendered: str) -> str:
-        marked = self.tokenizer.mark(rendered, self._whole)
+    def mark(self, rendered: str) -> str:
+        """Return a rendered text with marks for the template's special tokens, and the data's spellings restored."""
+        marked = self.tokenizer.mark(rendered, self._unbroken)
         return marked.replace(_NONSENSE, "") if self.spelt else marked
 
-    def _broken(self, value: Any) -> Any:
+    def _break_spellings(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._spellings.pattern.sub(self._break, value) if self._spellings.is_in(value) else value
+            return self._spellings.pattern.sub(self._break_match, value) if self._spellings.is_in(value) else value
         if isinstance(value, dict):
-            return {self._broken(key): self._broken(item) for key, item in value.items()}
+            return {self._break_spellings(key): self._break_spellings(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            items = list(map(self._broken, value))
+            items = list(map(self._break_spellings, value))
             return value._make(items) if hasattr(value, "_make") else type(value)(items)
         return value
 
-    def _break(self, found: Any) -> str:
-        self.spelt = self.spelt or found[0]
-        return found[0][0] + _NONSENSE + self._broken(found[0][1:])  # type: ignore[no-any-return]
+    def _break_match(self, match: re.Match[str]) -> str:
+        spelling = match[0]
+        self.spelt = self.spelt or spelling
+        return f"{spelling[0]}{_NONSENSE}{self._break_spellings(spelling[1:])}"
 
 
 def _turn_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:
-    """The added tokens of a plain chat, and those that end a call or lie at either end of its result."""
-    find = spellings_of(
-        tuple(token for token in tokenizer.added if token.strip() and token not in THINK_TAGS)
-    ).pattern.findall
-    plain = [ASKED, ANSWERED], [ASKED, ANSWERED, ASKED], [Message("system", "Hello."), ASKED]
-    found = {token for chat in plain for token in find(template.trial(chat, prompts=chat[-1] is ASKED))}
-    called, returned = template.trial([ASKED, CALLED], TOOLS), template.trial([ASKED, CALLED, RETURNED], TOOLS, True)
-    result = find(returned[len(os.path.commonprefix([called, returned])) :])
+    """Return the added tokens with which the template opens or closes a turn."""
+    candidates = tuple(token for token in tokenizer.added if token.strip() and token not in THINK_TAGS)
+    tokens_in = spellings_of(candidates).pattern.findall
+    found: set[str] = set()
+    for chat in ([ASKED, ANSWERED], [ASKED, ANSWERED, ASKED], [Message("system", "Hello."), ASKED]):
+        found.update(tokens_in(template.trial(chat, prompts=chat[-1] is ASKED)))
+    # Around a tool, only the token that ends the call counts, and the two at the ends of its result.
+    called = template.trial([ASKED, CALLED], TOOLS)
+    returned = template.trial([ASKED, CALLED, RETURNED], TOOLS, prompts=True)
+    in_result = tokens_in(returned[len(os.path.commonprefix([called, returned])) :])
+    found.update(tokens_in(called)[-1:], in_result[:1], in_result[-1:])
     # Trials do not reach every way to end a message, such as Llama's <|eom_id|>.
-    found |= {token for token in find(template.source) if token in tokenizer.specials and _ENDS.search(token)}
-    return found | {*find(called)[-1:], *result[:1], *result[-1:]}
+    found.update(token for token in tokens_in(template.source) if token in tokenizer.specials and _ENDS.search(token))
+    return found

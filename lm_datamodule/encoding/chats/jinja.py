@@ -26,7 +26,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 def _cached_getattr(sandbox: Any) -> Callable[[Any, str], Any]:
     """Return the sandbox's `getattr`, without its checks for a key of a dict or for an attribute that has passed them.
 
-    Templates read `message.role` and `loop.index` so often that the checks would add up to 35% to encoding.
+    Templates read `message.role` and `loop.index` so often that the checks would slow encoding by up to a third.
     """
     safe_attributes: set[tuple[type, str]] = set()
     dict_attributes = set(dir(dict))

@@ -1,4 +1,4 @@
-"""A message, from any of the forms that data sets give it."""
+"""Reads a message from any of the forms that data sets give it."""
 
 import json
 import operator
@@ -27,7 +27,7 @@ _PLAIN_ROLES = ("user", "assistant", "system")
 
 
 class BadChat(Exception):
-    """What is wrong with one row, and the fix. Whoever knows its line reports it."""
+    """Says what is wrong with one record, and the fix. The caller that knows the record's line reports it."""
 
 
 class Call(NamedTuple):
@@ -46,7 +46,7 @@ class Message:
 
     role: str
     content: str | None
-    """None only beside calls."""
+    """It is None only in a message that has calls."""
     weight: float = 1.0
     """0 means that a reply has no loss."""
     reasoning: str = ""
@@ -56,14 +56,14 @@ class Message:
     extras: dict[str, Any] | None = None
     """Its other keys, such as `name`, which go to the template as they are."""
     is_plain: bool = False
-    """It is known to have nothing but a role, content and a weight. Most have, and take shorter ways."""
+    """Whether it is known to have only a role, content and a weight. Most messages do, and take faster paths."""
 
     @property
     def has_loss(self) -> bool:
         return self.role == "assistant" and self.weight != 0
 
     def weighted(self, weight: float) -> "Message":
-        """`dataclasses.replace` would take five times as long."""
+        """Return the message with this weight. `dataclasses.replace` would take five times as long."""
         if weight == self.weight:
             return self
         return Message(
@@ -78,7 +78,7 @@ class Message:
 
     @property
     def whole_content(self) -> str:
-        """As the data has it, with any inline reasoning."""
+        """The content as the data has it, with any inline reasoning."""
         return (self.reasoning.join(self.inline) if self.inline else "") + (self.content or "")
 
 
@@ -91,7 +91,7 @@ def json_text(value: Any) -> str:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """Lists and mappings may be JSON text, as they are in a CSV file."""
+    """Parse the value if it is JSON text, as lists and mappings are in a CSV file. `what` names it in an error."""
     if not isinstance(value, str):
         return value
     try:
@@ -113,14 +113,20 @@ def message_of(given: Any) -> Message:
         raise BadChat(f"this is not a list of messages, since it holds {brief(given)}. Fix or remove the row.")
     role, content = given.get("role"), given.get("content")
     if len(given) == 2 and type(content) is str and role in _PLAIN_ROLES and "</think>" not in content:
-        return Message(role, content, 1.0, "", None, (), None, True)
+        return Message(role, content, 1.0, "", None, (), None, True)  # keywords would slow this, the usual case
+    return _parse_message(given)
+
+
+def _parse_message(given: dict[str, Any]) -> Message:
+    """Read a message of any form. Each key that is understood is taken out of `rest`, which leaves the extras."""
     rest = {key.strip().lower(): value for key, value in given.items() if not is_null(value)}
-    named_role, content = str(_take(rest, "role", "from")).strip().lower(), _take(rest, "content", "value")
+    named_role = str(_pop_first(rest, "role", "from")).strip().lower()
+    content = _pop_first(rest, "content", "value")
     if (role := _ROLES.get(named_role)) is None:
         raise BadChat(f"a message has the role {brief(named_role)}. Use one of: {', '.join(_ROLES)}.")
-    weight = _weight(rest)
+    weight = _pop_weight(rest)
     reasoning = next(filter(None, [text_of(rest.pop(key, "")) for key in _REASONING_KEYS]), "")
-    calls = _calls(rest.pop("tool_calls", None)) + _calls(rest.pop("function_call", None))
+    calls = _parse_calls(rest.pop("tool_calls", None)) + _parse_calls(rest.pop("function_call", None))
     if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
         content, thought, called = _from_parts(content)
         reasoning, calls = reasoning or thought, calls + called
@@ -134,19 +140,18 @@ def message_of(given: Any) -> Message:
     if role == "assistant" and not reasoning and content and (found := _inline_reasoning(content)):
         reasoning, inline, content = found[2], (found[1], found[3]), content[found.end() :]
     if named_role == "function_call":
-        content, calls = "", calls + _calls(content)
+        content, calls = "", calls + _parse_calls(content)
     if role != "assistant" and (calls or reasoning):
         raise BadChat(f"a message of the {role} has a call or reasoning, as only a reply may. Fix or remove the row.")
-    return Message(
-        role, content, weight, reasoning, inline, calls, rest or None, not (reasoning or inline or calls or rest)
-    )
+    is_plain = not (reasoning or inline or calls or rest)
+    return Message(role, content, weight, reasoning, inline, calls, rest or None, is_plain)
 
 
 def without_reasoning(message: Message) -> Message:
-    found = _inline_reasoning(message.content) if message.reasoning and message.content else None
-    return replace(
-        message, content=found.string[found.end() :] if found else message.content, reasoning="", inline=None
-    )
+    content = message.content
+    if message.reasoning and content and (found := _inline_reasoning(content)):
+        content = content[found.end() :]
+    return replace(message, content=content, reasoning="", inline=None)
 
 
 def _inline_reasoning(content: str) -> re.Match[str] | None:
@@ -166,12 +171,12 @@ def is_false(value: Any) -> bool:
     return isinstance(value, str | int | float) and str(value).strip().lower() in ("false", "0", "0.0")
 
 
-def _take(message: dict[str, Any], *names: str) -> Any:
-    """Remove the first of these keys that it has, and give the value."""
+def _pop_first(message: dict[str, Any], *names: str) -> Any:
+    """Remove the first of these keys that the message has, and return its value."""
     return next((message.pop(name) for name in names if name in message), None)
 
 
-def _weight(message: dict[str, Any]) -> float:
+def _pop_weight(message: dict[str, Any]) -> float:
     weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
     if not is_false(message.pop("masked", False)) or any(map(is_false, weights)):
         return 0.0
@@ -183,7 +188,7 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
-    """The content, the reasoning and the calls."""
+    """Return the content, the reasoning and the calls in a list of typed parts."""
     content, reasoning, calls = "", "", list[Call]()
     for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
         kind = part.get("type") if isinstance(part, dict) else None
@@ -191,7 +196,7 @@ def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
             raise BadChat(f"a message has a part that is not text: {brief(part)}. Fix or remove the row.")
         value = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
         if kind == "tool_call":
-            calls += _calls(part if value is None else value)
+            calls += _parse_calls(part if value is None else value)
         elif kind == "text":
             content += text_of(value)
         else:
@@ -199,14 +204,14 @@ def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
     return content, reasoning, tuple(calls)
 
 
-def _calls(value: Any) -> tuple[Call, ...]:
+def _parse_calls(value: Any) -> tuple[Call, ...]:
     found = parsed(value, "a tool call") or []
-    return tuple(map(_call, found if isinstance(found, list) else [found]))
+    return tuple(map(_parse_call, found if isinstance(found, list) else [found]))
 
 
-def _call(given: Any) -> Call:
+def _parse_call(given: Any) -> Call:
     given = parsed(given, "a tool call")
-    function = given.get("function") or given if isinstance(given, dict) else None
+    function = (given.get("function") or given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadChat(f'{brief(given)} is no tool call with a "name". Fix or remove the row.')
     rest = {key: value for key, value in (given | function).items() if key not in _ABOUT_A_CALL and value is not None}
@@ -214,6 +219,7 @@ def _call(given: Any) -> Call:
     if rest and arguments is None:
         raise BadChat(f'the call {brief(given)} has no "arguments", but other keys. Rename the one that holds them.')
     as_given = arguments if isinstance(arguments, str) and arguments.strip() else None
-    if not isinstance(arguments := parsed(arguments, "the arguments of a call") or {}, dict):
+    arguments = parsed(arguments, "the arguments of a call") or {}
+    if not isinstance(arguments, dict):
         raise BadChat(f"the arguments of a call are {brief(arguments)}, and no mapping. Fix or remove the row.")
     return Call(function["name"], arguments, as_given, given.get("id"))

@@ -1,33 +1,34 @@
 """What a template does with all chats of one outline: the same roles and fields, whatever their text.
 
-It is found out once for each outline, on a made-up chat in which every field is a word of its own.
+Each outline is judged once, on a made-up chat in which every field is a different word.
 """
 
+import contextlib
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
 from lm_datamodule.encoding.chats.messages import THINK_TAGS, BadChat, Call, Message
+from lm_datamodule.encoding.chats.replies import Replies
 from lm_datamodule.encoding.chats.rows import Conversation
 from lm_datamodule.encoding.chats.template import TOOL, TOOLS
 
 _ANOTHER = "Give another chat_template."
+_FIX_THE_RECORD = "Fix the row, or give another chat_template."
 _FIXES = {
     "reasoning": "Set reasoning=False to train without it, or give template_options or a chat_template that keep it.",
     "tools": "Set tools=None to train without it, or give another chat_template.",
     "system": "Set system=None to train without it, or give another chat_template.",
 }
 
-Outline = tuple[tuple[tuple[str, bool, bool, bool, bool, int], ...], bool, bool]
-"""For each message: its role, whether it has content, loss, reasoning and inline tags, and its number of calls.
-Then whether there are tools, and whether the first message is from the system column."""
+_MessageOutline = tuple[str, bool, bool, bool, bool, int]
+"""A message's role, whether it has content, loss, reasoning and inline tags, and its number of calls."""
 
 
 class _Verdict(NamedTuple):
-    """On one outline."""
+    """What a template does with the chats of one outline."""
 
     problem: str | None
     is_one_example: bool
@@ -36,92 +37,91 @@ class _Verdict(NamedTuple):
 class Outlines:
     """Makes each chat's examples in the quickest way that is right for its outline, and refuses what would be lost."""
 
-    def __init__(self, maker: ExampleMaker) -> None:
-        self._maker = maker
-        self._verdict = functools.lru_cache(maxsize=4096)(self._judge)
+    def __init__(self, replies: Replies) -> None:
+        self.replies, self._maker = replies, ExampleMaker(replies)
+        self._cached_verdict = functools.lru_cache(maxsize=4096)(self._judge)
 
     def examples(self, chat: Conversation) -> list[Example]:
-        fields = tuple(
-            [
-                (m.role, bool(m.content), bool(m.weight), bool(m.reasoning), bool(m.inline), len(m.calls))
-                for m in chat.messages
-            ]
-        )
-        problem, is_one_example = self._verdict((fields, bool(chat.tools), chat.has_system_column))
+        outline = [
+            (m.role, bool(m.content), bool(m.weight), bool(m.reasoning), bool(m.inline), len(m.calls))
+            for m in chat.messages
+        ]
+        problem, is_one_example = self._cached_verdict(tuple(outline), bool(chat.tools), chat.has_system_column)
         if problem is not None:
             raise BadChat(problem)
         try:
             example = self._maker.at_once(chat.messages, chat.tools) if is_one_example else None
             examples = [example] if example else self._maker.reply_by_reply(chat.messages, chat.tools)
         except BadChat as error:
-            raise BadChat(_with_a_fix(str(error), "Fix the row, or give another chat_template.")) from None
-        if chat.tools and (
-            lost := next((name for name in _parameters(chat.tools) if name not in examples[0].text), None)
-        ):
-            raise BadChat(
-                f"the chat template leaves out the parameter {brief(lost)} of a tool. Give the parameters as a JSON "
-                'schema with "properties", or set tools=None.'
-            )
+            raise BadChat(_with_a_fix(str(error), _FIX_THE_RECORD)) from None
+        if chat.tools:
+            _refuse_lost_parameters(chat.tools, examples[0].text)
         return examples
 
-    def _judge(self, outline: Outline) -> _Verdict:
-        fields, has_tools, has_system_column = outline
-        messages, tools = [_made_up(number, *own) for number, own in enumerate(fields)], TOOLS if has_tools else None
-        try:
+    def _judge(self, outline: tuple[_MessageOutline, ...], has_tools: bool, has_system_column: bool) -> _Verdict:
+        messages = [_made_up_message(number, *fields) for number, fields in enumerate(outline)]
+        tools = TOOLS if has_tools else None
+        with contextlib.suppress(BadChat):  # the rule itself says below what is wrong, if anything is
             example = self._maker.at_once(messages, tools)
             if example is not None and self._maker.agrees_with_the_rule(example, messages, tools):
-                return _Verdict(_lost([example], messages, has_tools, has_system_column), True)
-        except BadChat:
-            pass  # the rule itself says what is wrong, if anything is
+                return _Verdict(_find_lost_field([example], messages, has_tools, has_system_column), True)
         try:
-            return _Verdict(
-                _lost(self._maker.reply_by_reply(messages, tools), messages, has_tools, has_system_column), False
-            )
+            examples = self._maker.reply_by_reply(messages, tools)
         except BadChat as error:
-            lost = self._lost_if_lenient(messages, tools, has_system_column)
-            return _Verdict(_with_a_fix(str(error), lost or "Fix the row, or give another chat_template."), False)
+            return _Verdict(_with_a_fix(str(error), self._suggest_fix(messages, tools, has_system_column)), False)
+        return _Verdict(_find_lost_field(examples, messages, has_tools, has_system_column), False)
 
-    def _lost_if_lenient(self, messages: list[Message], tools: list[Any] | None, has_system_column: bool) -> str | None:
-        """The fix, if the template takes the chat once one thing is dropped."""
-        ways = {
-            "system": (messages[has_system_column:], tools),
+    def _suggest_fix(self, messages: list[Message], tools: list[Any] | None, has_system_column: bool) -> str:
+        """Suggest an option to drop, if the template takes the chat without that one thing."""
+        chat_without = {
+            "system": (messages[1:] if has_system_column else messages, tools),
             "reasoning": ([replace(message, reasoning="", inline=None) for message in messages], tools),
             "tools": (messages, None),
         }
-        tried = (option for option, way in ways.items() if way != (messages, tools) and self._takes(*way))
-        return next((f"It cannot hold the {option}. {_FIXES[option]}" for option in tried), None)
+        for option, chat in chat_without.items():
+            if chat != (messages, tools) and self.replies.template.trial(*chat):
+                return f"It cannot hold the {option}. {_FIXES[option]}"
+        return _FIX_THE_RECORD
 
-    def _takes(self, messages: list[Message], tools: list[Any] | None) -> bool:
-        return bool(self._maker.replies.template.trial(messages, tools))
 
-
-def _parameters(tools: list[Any]) -> Iterator[str]:
-    """Their names. Some data sets list them with no schema around them, and some templates then print none."""
+def _refuse_lost_parameters(tools: list[Any], text: str) -> None:
+    """Some data sets list a tool's parameters with no schema around them, and some templates then print none."""
     for tool in tools:
-        given = tool["function"].get("parameters") if isinstance(tool.get("function"), dict) else None
-        if isinstance(given, dict) and "properties" not in given:
-            yield from (name for name, own in given.items() if isinstance(own, dict) and own and name.isidentifier())
+        parameters = tool["function"].get("parameters") if isinstance(tool.get("function"), dict) else None
+        if not isinstance(parameters, dict) or "properties" in parameters:
+            continue
+        for name, schema in parameters.items():
+            if isinstance(schema, dict) and schema and name.isidentifier() and name not in text:
+                raise BadChat(
+                    f"the chat template leaves out the parameter {brief(name)} of a tool. Give the parameters as a "
+                    'JSON schema with "properties", or set tools=None.'
+                )
 
 
 def _with_a_fix(problem: str, fix: str) -> str:
     return problem if "chat_template" in problem else f"{problem} {fix}"
 
 
-def _made_up(
-    number: int, role: str, has_content: bool, has_loss: bool, reasons: bool, is_inline: bool, calls: int
+def _made_up_message(
+    number: int, role: str, has_content: bool, has_loss: bool, has_reasoning: bool, is_inline: bool, calls: int
 ) -> Message:
     return Message(
         role,
         f"zq{number}textqz" if has_content else "",
         has_loss,
-        f"zq{number}thoughtqz" if reasons else "",
+        f"zq{number}thoughtqz" if has_reasoning else "",
         THINK_TAGS if is_inline else None,
         tuple(Call(f"zq{number}call{i}qz", {"key": f"zq{number}value{i}qz"}) for i in range(calls)),
     )
 
 
-def _lost(examples: list[Example], messages: list[Message], has_tools: bool, has_system_column: bool) -> str | None:
-    """Each reply must hold all its fields, and its context all that has been said since the reply before."""
+def _find_lost_field(
+    examples: list[Example], messages: list[Message], has_tools: bool, has_system_column: bool
+) -> str | None:
+    """Describe the first field of a made-up chat that its examples lack, if there is one.
+
+    Each reply must hold all its fields, and its context all that has been said since the reply before.
+    """
     start = 0
     for text, span in ((example.text, span) for example in examples for span in example.spans):
         for number in range(start, span.message + 1):

@@ -1,4 +1,4 @@
-"""A preference pair, from any of the sets of columns that data sets give it."""
+"""Reads a preference pair from a record, in any of the sets of columns that data sets give it."""
 
 from typing import NamedTuple
 
@@ -13,33 +13,33 @@ class TextPair(NamedTuple):
     """A pair that no chat template renders."""
 
     prompt: str | None
-    """None where each side is a whole text."""
+    """It is None where each side is a whole text."""
     chosen: str
     rejected: str
 
 
-def is_two_texts(row: Row) -> bool:
+def is_two_texts(record: Row) -> bool:
     """Whether the sides are strings and there is no prompt, so that they are encoded as they stand."""
-    return not any(name in row for name in _PROMPTS) and all(is_text(row[side]) for side in SIDES)
+    return not any(name in record for name in _PROMPTS) and all(is_text(record[side]) for side in SIDES)
 
 
-def sides_in(row: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
-    """`Conversation.rendered` of the prompt, and a chat for each side, with loss on its last reply alone."""
-    replies = [turns_of(row[side], "assistant") for side in SIDES]
-    prompt = [message.weighted(0) for message in without_final_reply(columns.opening(row) or [], *replies)]
+def sides_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+    """Return `Conversation.rendered` of the prompt, and a chat for each side with loss on its last reply alone."""
+    replies = [turns_of(record[side], "assistant") for side in SIDES]
+    prompt = [message.weighted(0) for message in without_final_reply(columns.opening(record) or [], *replies)]
     sides = []
-    for side, own in zip(SIDES, replies):
-        messages = joined(prompt, own)
+    for side, turns in zip(SIDES, replies):
+        messages = joined(prompt, turns)
         if len(messages) < 2 or messages[-1].role != "assistant":
             raise BadChat(f'"{columns.names[side]}" does not end in a reply to a prompt. Set prompt, or fix the row.')
         sides.append([message.weighted(0) for message in messages[:-1]] + [messages[-1].weighted(1)])
-    return Conversation(_shared(*sides)).rendered, [columns.conversation(row, messages) for messages in sides]
+    return Conversation(_shared_prompt(*sides)).rendered, [columns.conversation(record, messages) for messages in sides]
 
 
-def texts_in(row: Row, columns: ChatColumns) -> TextPair:
-    values = [row[side] for side in SIDES]
-    prompt = columns.opening(row)
-    chat = columns.conversation(row, prompt or [Message("user", "")])
+def texts_in(record: Row, columns: ChatColumns) -> TextPair:
+    values = [record[side] for side in SIDES]
+    prompt = columns.opening(record)
+    chat = columns.conversation(record, prompt or [Message("user", "")])
     for option, is_given in (("system", chat.has_system_column), ("tools", chat.tools)):
         if is_given:
             fix = f"Set {option}=None."
@@ -50,17 +50,16 @@ def texts_in(row: Row, columns: ChatColumns) -> TextPair:
         raise BadChat(
             "this pair has messages, and the tokenizer has no chat template. Name one that has, or set chat_template."
         )
-    return TextPair(
-        prompt[0].content if prompt else None, *(turns_of(value, "user")[0].content or "" for value in values)
-    )
+    chosen, rejected = (turns_of(value, "user")[0].content or "" for value in values)
+    return TextPair(prompt[0].content if prompt else None, chosen, rejected)
 
 
 def is_text(value: object) -> bool:
     return not isinstance(value, list | dict)
 
 
-def _shared(chosen: list[Message], rejected: list[Message]) -> list[Message]:
-    """The messages that both start with, before the last of either."""
+def _shared_prompt(chosen: list[Message], rejected: list[Message]) -> list[Message]:
+    """Return the messages that both sides start with, before the last of either."""
     shared = []
     for one, other in zip(chosen[:-1], rejected[:-1]):
         if one is not other and one != other:

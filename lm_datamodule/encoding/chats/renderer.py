@@ -1,4 +1,4 @@
-"""Chats to the texts of their examples, with the template and the variables that each calls for."""
+"""Turns chats into the texts of their examples, with the template and the variables that each chat calls for."""
 
 import functools
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
+from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.guard import Guard
 from lm_datamodule.encoding.chats.outline import Outlines
 from lm_datamodule.encoding.chats.replies import Replies
@@ -23,14 +23,14 @@ class Templates:
 
     default: str
     for_tools: str | None
-    """Some tokenizers have a second one for chats with tools."""
+    """The second template that some tokenizers have for chats with tools."""
     variables: Mapping[str, Any]
     today: str | None
-    """The date that it prints, unless the variables give one."""
+    """The date that the template prints, unless the variables give one."""
 
     @property
     def key(self) -> str:
-        """Checkpoints store it."""
+        """The hash of the template that checkpoints store."""
         return content_key(self.default, self.variables)
 
     @property
@@ -39,11 +39,11 @@ class Templates:
 
 
 class Renderer:
-    """It remembers what it learns of the templates, and so is for one thread."""
+    """Renders the chats of one source. It caches what it learns about the templates, and is not thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, templates: Templates, allowed: Allowed) -> None:
         tokens = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
-        if "bos_token" not in tokens and tokenizer.bos:  # which has to load the tokenizer
+        if "bos_token" not in tokens and tokenizer.bos:  # asked last, since it loads the tokenizer
             tokens["bos_token"] = tokenizer.decode(tokenizer.bos)
         if tokenizer.eos_id is not None:
             tokens["eos_token"] = tokenizer.eos_token
@@ -52,26 +52,25 @@ class Renderer:
         self._templates, self._variables = templates, {**tokens, **templates.variables}
         self._guard = Guard(tokenizer, ChatTemplate(templates.default, self._variables), allowed)
         self.tokenizer = self._guard.tokenizer
-        """The one for the texts that this gives."""
-        self._with_variables = functools.lru_cache(maxsize=64)(self._set_up)
+        """The tokenizer that must encode the rendered texts."""
+        self._cached_outlines = functools.lru_cache(maxsize=64)(self._make_outlines)
 
     def examples(self, chat: Conversation) -> tuple[list[Example], str | None]:
-        """And a special token that the chat spells, if it does."""
-        chat = self._guard.before(chat)
-        return self._for(chat)[1].examples(chat), self._guard.spelt
+        """Return the chat's examples, and a special token that its text spells, if there is one."""
+        chat = self._guard.protect(chat)
+        return self._outlines_for(chat).examples(chat), self._guard.spelt
 
     def prompt(self, chat: Conversation) -> str:
-        """What a server would give the model after these messages."""
-        chat = self._guard.before(chat)
-        replies = self._for(chat)[0]
+        """Return what a server would give the model after these messages."""
+        chat = self._guard.protect(chat)
+        replies = self._outlines_for(chat).replies
         return replies.render(replies.template.written(chat.messages), chat.tools, prompts=True)
 
-    def _for(self, chat: Conversation) -> tuple[Replies, Outlines]:
-        return self._with_variables(
-            bool(chat.tools), orjson.dumps(chat.variables, default=str) if chat.variables else b"{}"
-        )
+    def _outlines_for(self, chat: Conversation) -> Outlines:
+        variables_json = orjson.dumps(chat.variables, default=str) if chat.variables else b"{}"
+        return self._cached_outlines(bool(chat.tools), variables_json)
 
-    def _set_up(self, has_tools: bool, own_variables: bytes) -> tuple[Replies, Outlines]:
+    def _make_outlines(self, has_tools: bool, variables_json: bytes) -> Outlines:
         source = self._templates.for_tools if has_tools and self._templates.for_tools else self._templates.default
-        replies = Replies(ChatTemplate(source, self._variables | orjson.loads(own_variables)), self._guard)
-        return replies, Outlines(ExampleMaker(replies))
+        template = ChatTemplate(source, self._variables | orjson.loads(variables_json))
+        return Outlines(Replies(template, self._guard))

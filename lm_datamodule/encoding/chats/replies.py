@@ -41,11 +41,11 @@ class Reply(NamedTuple):
 
     context: str
     text: str
-    """The targets."""
+    """The text that has loss."""
     trailer: str
     """What the template writes after the stop token."""
     lacks_prompt: bool
-    """The generation prompt ends in text that this reply does not start with, which the context leaves out."""
+    """Whether the generation prompt ends in text that this reply lacks. The context leaves that text out."""
 
 
 class _Ending(NamedTuple):
@@ -64,69 +64,68 @@ class Replies:
         self.template, self._guard = template, guard
 
     def render(self, messages: Sequence[Written], tools: list[Any] | None, prompts: bool = False) -> str:
-        return self._guard.after(self.template.render(messages, tools, prompts))
+        return self._guard.mark(self.template.render(messages, tools, prompts))
 
     def finished(self, messages: Sequence[Written], tools: list[Any] | None) -> str:
-        """The text of a whole chat, with the stop token of its last reply even if the template leaves that out."""
+        """Return the text of a whole chat, with the stop token of its last reply even if the template omits it."""
         return self.render(messages, tools) + self._unwritten_stop(messages[-1])
 
     def last(self, messages: Sequence[Written], tools: list[Any] | None, finished: str | None = None) -> Reply:
-        """The reply that these messages end with. Pass what `finished` gives for them, if that is at hand."""
+        """Return the reply that these messages end with. Pass their `finished` text if it is at hand."""
         prompt = self.render(messages[:-1], tools, prompts=True)
         finished = finished or self.finished(messages, tools)
         shared = _shared_length(prompt, finished)
         if self._generation_prompt.endswith(prompt[shared:]):
-            return self._reply(prompt[:shared], finished[shared:], shared < len(prompt))
+            return self._split_at_stop(prompt[:shared], finished[shared:], shared < len(prompt))
         # The history differs too. So compare only what follows the message before the reply.
-        prompt_end, finished_end = self._tails(messages, tools)
+        prompt_end, finished_end = self._render_tails(messages, tools)
         if not prompt.endswith(prompt_end):
             raise BadChat("the chat template hides where a reply starts. Give another chat_template.")
-        reply = self._aligned(prompt_end, finished_end)
+        reply = self._align(prompt_end, finished_end)
         return reply._replace(context=prompt[: len(prompt) - len(prompt_end)] + reply.context)
 
-    def last_in_short(self, messages: Sequence[Written], tools: list[Any] | None) -> Reply:
-        """The same, but its context is only what follows the message before it."""
-        return self._aligned(*self._tails(messages, tools))
+    def last_with_short_context(self, messages: Sequence[Written], tools: list[Any] | None) -> Reply:
+        """Return the last reply, with only what follows the message before it as its context."""
+        return self._align(*self._render_tails(messages, tools))
 
     def refuse_cut_content(self, message: Message, reply: Reply) -> None:
-        """Some templates drop all that comes before a closing tag. They may trim or escape, so words are compared."""
+        """Raise if the reply lacks some of the message's content.
+
+        Some templates drop all that comes before a closing tag. They may also trim or escape, so words are compared.
+        """
         if message.content and message.content.strip() not in reply.text:
             text, at = reply.text.lower(), 0
-            for word in _WORD.findall(self._guard.after(message.content).lower()):
+            for word in _WORD.findall(self._guard.mark(message.content).lower()):
                 if (at := text.find(word, at)) < 0:
                     raise BadChat("the chat template leaves out some of a reply's content. Give another chat_template.")
                 at += len(word)
 
-    def _aligned(self, prompt_end: str, finished_end: str) -> Reply:
-        """Both start where the message before the reply ends."""
+    def _align(self, prompt_end: str, finished_end: str) -> Reply:
+        """Find the reply by comparing two texts that both start where the message before the reply ends."""
         shared, opening = _shared_length(prompt_end, finished_end), self._generation_prompt
         if opening.endswith(prompt_end[shared:]):
-            return self._reply(prompt_end[:shared], finished_end[shared:], shared < len(prompt_end))
+            return self._split_at_stop(prompt_end[:shared], finished_end[shared:], shared < len(prompt_end))
         # That message is closed in another way once a reply follows it. The reply's own turn opens as ever.
         header = MARK.match(opening.lstrip())
         if header is None or not prompt_end.endswith(opening) or header[0] not in finished_end:
             raise BadChat("the chat template joins a reply to the message before it. Give another chat_template.")
-        reply = self._aligned(opening.lstrip(), finished_end[finished_end.index(header[0]) :])
+        reply = self._align(opening.lstrip(), finished_end[finished_end.index(header[0]) :])
         return reply._replace(context=prompt_end[: len(prompt_end) - len(opening.lstrip())] + reply.context)
 
-    def _tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
-        """What follows the message before the last: in the prompt for the last, and in the finished chat."""
+    def _render_tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
+        """Return what follows the message before the reply: in the reply's prompt, and in the finished chat."""
         *earlier, before, reply = messages
         content = before.get("content", "")
-        anchored = before | {
-            "content": content + _ANCHOR if isinstance(content, str) else [*content, {"type": "text", "text": _ANCHOR}]
-        }
-        texts = (
-            self.render([*earlier, anchored], tools, prompts=True),
-            self.finished([*earlier, anchored, reply], tools),
-        )
-        if not all(_ANCHOR in text for text in texts):
+        anchor = _ANCHOR if isinstance(content, str) else [{"type": "text", "text": _ANCHOR}]
+        anchored = before | {"content": content + anchor}
+        prompt = self.render([*earlier, anchored], tools, prompts=True)
+        finished = self.finished([*earlier, anchored, reply], tools)
+        if _ANCHOR not in prompt or _ANCHOR not in finished:
             raise BadChat("the chat template leaves out the message before a reply. Give another chat_template.")
-        return texts[0].rpartition(_ANCHOR)[2], texts[1].rpartition(_ANCHOR)[2]
+        return prompt.rpartition(_ANCHOR)[2], finished.rpartition(_ANCHOR)[2]
 
-    def _reply(self, context: str, written: str, lacks_prompt: bool) -> Reply:
-        written_on = written.removesuffix(self._ending.trailer)
-        text = written_on.rstrip()
+    def _split_at_stop(self, context: str, written: str, lacks_prompt: bool) -> Reply:
+        text = written.removesuffix(self._ending.trailer).rstrip()
         if not MARK.fullmatch(text, max(0, text.rfind(MARK_START))):
             raise BadChat(_NO_STOP)
         return Reply(context, text, written[len(text) :], lacks_prompt)
@@ -136,8 +135,8 @@ class Replies:
         stop = ending.next_role_after_call if "tool_calls" in message else ending.next_role
         return stop if message["role"] == "assistant" else ""
 
-    def _trial(self, *arguments: Any, **options: Any) -> str:
-        return self._guard.after(self.template.trial(*arguments, **options))
+    def _trial(self, messages: Sequence[Message], tools: list[Any] | None = None, prompts: bool = False) -> str:
+        return self._guard.mark(self.template.trial(messages, tools, prompts))
 
     @cached_property
     def _generation_prompt(self) -> str:
@@ -161,18 +160,20 @@ class Replies:
 
 
 def _first_token(text: str) -> str:
-    """With any whitespace before it. Empty if the text starts otherwise."""
+    """Return the special token that the text starts with and any whitespace before it, or "" if there is none."""
     found = MARK.search(text)
     return text[: found.end()] if found and not text[: found.start()].strip() else ""
 
 
 def _shared_length(prompt: str, finished: str) -> int:
-    """How far they start alike, short of any token or tag that the prompt has and the other only begins like."""
+    """Return the length of their common prefix, cut back so that it does not end inside a token or a tag."""
     if finished.startswith(prompt):
         return len(prompt)
     start = max(0, len(prompt) - 256)  # they seldom part sooner, and `commonprefix` is slow
-    start = start if finished.startswith(prompt[:start]) else 0
+    if not finished.startswith(prompt[:start]):
+        start = 0
     shared = start + len(os.path.commonprefix([prompt[start:], finished[start : len(prompt)]]))
-    return next(
-        (tag.start() for tag in _TAG.finditer(prompt, max(0, shared - 64)) if tag.start() < shared < tag.end()), shared
-    )
+    for tag in _TAG.finditer(prompt, max(0, shared - 64)):
+        if tag.start() < shared < tag.end():
+            return tag.start()
+    return shared

@@ -1,57 +1,70 @@
-"""The texts of examples to tokens, and their ranges of targets from characters to tokens."""
+"""Encodes the texts of examples, and converts their spans of targets from characters to tokens."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from lm_datamodule.base.arrays import Ints
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.encoder import EncodedExamples
 from lm_datamodule.encoding.tokenizer import MARK_START, Tokenizer
 
 
 class Unplaceable(Exception):
-    """Its argument lists the examples whose ids hold more special tokens than their texts."""
+    """Raised with a list of the examples whose ids hold more special tokens than their texts."""
 
 
 @dataclass
 class MarkedTexts:
     """Examples whose replies are placed among their special tokens, which are easy to find again in their ids."""
 
+    # For each example:
     texts: list[str] = field(default_factory=list)
-    specials: list[int] = field(default_factory=list)
+    special_counts: list[int] = field(default_factory=list)
     span_counts: list[int] = field(default_factory=list)
+    # For each reply:
     specials_before: list[int] = field(default_factory=list)
-    """This and the rest are for each reply."""
+    """How many special tokens its example has before it."""
     leads: list[str] = field(default_factory=list)
     """The text from the last of those tokens up to the reply."""
     specials_through: list[int] = field(default_factory=list)
+    """How many special tokens its example has up to its end. The last of them is its stop token."""
 
     def add(self, example: Example) -> None:
-        text, count, at = example.text, 0, 0
+        text, count, counted_to = example.text, 0, 0
         for _, start, stop, _ in example.spans:
-            self.specials_before.append(count := count + text.count(MARK_START, at, start))
+            count += text.count(MARK_START, counted_to, start)
+            self.specials_before.append(count)
             self.leads.append(text[max(0, text.rfind(MARK_START, 0, start)) : start])
-            self.specials_through.append(count := count + text.count(MARK_START, start, stop))
-            at = stop
+            count += text.count(MARK_START, start, stop)
+            self.specials_through.append(count)
+            counted_to = stop
         self.texts.append(text)
-        self.specials.append(count + text.count(MARK_START, at))
+        self.special_counts.append(count + text.count(MARK_START, counted_to))
         self.span_counts.append(len(example.spans))
 
     def encode(self, tokenizer: Tokenizer) -> EncodedExamples:
-        """A token that joins a context and its reply is a target."""
+        """Encode the examples. A token that joins a context and its reply is a target."""
         ids, edges = tokenizer.encode_all(self.texts, marked=True)
         ids = ids.astype(tokenizer.dtype)
-        specials = np.flatnonzero(tokenizer.is_special.take(ids))
-        firsts = specials.searchsorted(edges)
-        if (wrong := np.flatnonzero(np.diff(firsts) != self.specials)).size:
+        special_places = np.flatnonzero(tokenizer.is_special.take(ids))
+        special_edges = special_places.searchsorted(edges)
+        if (wrong := np.flatnonzero(np.diff(special_edges) != self.special_counts)).size:
             raise Unplaceable(wrong.tolist())
-        counts, before = np.array(self.span_counts, np.int64), np.array(self.specials_before, np.int64)
+        span_counts = np.array(self.span_counts, np.int64)
         if not self.leads:
-            return EncodedExamples(ids, edges, counts, before, before)
-        owners = np.arange(len(counts)).repeat(counts)
-        stops = specials[firsts[owners] + self.specials_through - 1] + 1
-        lead_starts = np.where(before > 0, specials[firsts[owners] + before - 1], edges[owners])
+            return EncodedExamples(ids, edges, span_counts, np.empty(0, np.int64), np.empty(0, np.int64))
+
+        # From here on, each array has a value for each reply.
+        example_starts, first_specials = edges[:-1].repeat(span_counts), special_edges[:-1].repeat(span_counts)
+        stops = special_places[first_specials + self.specials_through - 1] + 1
+        before = np.array(self.specials_before, np.int64)
+        lead_starts = np.where(before > 0, special_places[first_specials + before - 1], example_starts)
+        starts = np.minimum(tokenizer.tokens_past(self._lead_lengths(tokenizer), ids, lead_starts), stops - 1)
+        return EncodedExamples(ids, edges, span_counts, starts - example_starts, stops - example_starts)
+
+    def _lead_lengths(self, tokenizer: Tokenizer) -> Ints:
+        """Measure each lead. Most are the same, so only the distinct ones are encoded."""
         numbers = {lead: number for number, lead in enumerate(dict.fromkeys(self.leads))}
-        lengths = tokenizer.lengths_of(list(numbers), marked=True)[list(map(numbers.__getitem__, self.leads))]
-        starts = np.minimum(tokenizer.tokens_past(lengths, ids, lead_starts), stops - 1)
-        return EncodedExamples(ids, edges, counts, starts - edges[owners], stops - edges[owners])
+        lengths = tokenizer.lengths_of(list(numbers), marked=True)
+        return lengths[[numbers[lead] for lead in self.leads]]
