@@ -19,7 +19,7 @@ from lm_datamodule.reading.text import LineError
 ASCII = "".join(map(chr, range(128)))
 
 
-class _Unknown(DataError):
+class _UnknownCharacter(DataError):
     """A character that the alphabet lacks. Its arguments are the message and the character's index."""
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ class Alphabet:
     """What Chars has in place of a tokenizer. A character's id is its place in `characters`."""
 
     characters: str | None
-    """None for UTF-8 bytes."""
+    """It is None where the tokens are UTF-8 bytes."""
 
     @property
     def size(self) -> int:
@@ -65,7 +65,7 @@ class Alphabet:
             ids = self._table.take(code_points(text))
         if len(ids) and ids.max() == self.size:
             at = int(ids.argmax())
-            raise _Unknown(
+            raise _UnknownCharacter(
                 f"{text[at]!r} (U+{ord(text[at]):04X}) is not in the alphabet. "
                 'alphabet="bytes" and alphabet="corpus" take any character.',
                 at,
@@ -86,7 +86,7 @@ def code_points(text: str) -> Array:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _text(part: Part) -> Iterator[str]:
+def _text_chunks(part: Part) -> Iterator[str]:
     if not isinstance(part.input, FileInput) or part.input.format != "text":
         raise DataError(
             f'{part.input.name} is a table, and Chars reads plain text. To read it as it is, set format="text".'
@@ -99,7 +99,7 @@ def characters_in(inputs: Sequence[FileInput]) -> str:
     known = b""
     for part in map(Part, inputs):
         with contextlib.suppress(StartAgain):
-            for text in part.guarded(_text(part)):
+            for text in part.guarded(_text_chunks(part)):
                 # Dropping the known ASCII characters is far quicker than looking each one up.
                 seen[code_points(text.encode().translate(None, known).decode())] = True
                 known = np.flatnonzero(seen[:128]).astype(np.uint8).tobytes()
@@ -123,27 +123,29 @@ class CharacterEncoder:
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             for number, ids in enumerate(part.guarded(self._ids(part))):
-                out.add_text(ids, origin, opens_file=not number and not part.index)
+                out.add_text(ids, origin, opens_file=number == 0 and part.index == 0)
 
     def decode(self, ids: list[int]) -> str:
         return self.alphabet.decode(ids)
 
     def _ids(self, part: Part) -> Iterator[Array]:
         done = 0
-        for text in filter(None, _text(part)):
+        for text in filter(None, _text_chunks(part)):
             try:
                 yield self.alphabet.ids(text)
-            except _Unknown as error:
-                raise _located(part, done + error.args[1], str(error)) from None
+            except _UnknownCharacter as error:
+                raise _error_at(part, done + error.args[1], str(error)) from None
             done += len(text)
 
 
-def _located(part: Part, index: int, problem: str) -> LineError:
+def _error_at(part: Part, index: int, problem: str) -> LineError:
+    """Return an error with the line and column of the part's character at `index`."""
     line, column = 1, 1
-    for text in _text(part):
+    for text in _text_chunks(part):
         head = text[:index]
         line += head.count("\n")
         column = len(head) - head.rfind("\n") if "\n" in head else column + len(head)
-        if not (index := index - len(head)):
+        index -= len(head)
+        if index == 0:
             break
     return LineError(line, problem, column)

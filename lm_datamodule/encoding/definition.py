@@ -1,4 +1,4 @@
-"""Every way to name a tokenizer, reduced to the same two things: its content and its settings."""
+"""Reduces every way to name a tokenizer to the same two things: its content and its settings."""
 
 import base64
 import contextlib
@@ -65,16 +65,14 @@ def define(tokenizer: Any, cache: Cache) -> Definition:
 
 
 def _download(name: str) -> Definition:
-    unreachable: list[str] = []
     try:
         if name in _TIKTOKEN_NAMES:
             import tiktoken
 
             return _from_object(tiktoken.get_encoding(name))
         if name in _ALIASES:  # like a tiktoken encoding, it has no settings
-            return _from_files(
-                name, lambda file: _hub_file(_ALIASES[name], file, []) if file == "tokenizer.json" else None
-            )
+            return _from_files(name, {"tokenizer.json": _hub_file(_ALIASES[name], "tokenizer.json", [])}.get)
+        unreachable: list[str] = []
         definition = _from_files(name, lambda file: _hub_file(name, file, unreachable))
         return replace(definition, unreachable=tuple(unreachable))
     except ConfigError:
@@ -87,6 +85,7 @@ def _download(name: str) -> Definition:
 
 
 def _hub_file(repo: str, name: str, unreachable: list[str]) -> Path | None:
+    """Return the file's local path, or None. Add an optional file that cannot be asked for to `unreachable`."""
     import huggingface_hub as hub
 
     if (cached := hub.try_to_load_from_cache(repo, name)) is not None:
@@ -104,6 +103,8 @@ def _hub_file(repo: str, name: str, unreachable: list[str]) -> Path | None:
 
 
 def _from_files(label: str, locate: Callable[[str], Path | None]) -> Definition:
+    """Read a saved tokenizer. `locate` gives the path of one of its files by name."""
+
     def read(name: str) -> bytes:
         path = locate(name)
         return path.read_bytes().removeprefix(b"\xef\xbb\xbf") if path is not None and path.is_file() else b""
@@ -133,9 +134,11 @@ def _settings(config: dict[str, Any], template: Any) -> dict[str, Any]:
     settings["additional_special_tokens"] = list(map(spelling, others.values() if isinstance(others, dict) else others))
     if isinstance(template, list):
         template = {item["name"]: item["template"] for item in template}
-    if isinstance(template, dict) and template.get("tool_use"):
-        settings["tool_use_template"] = template["tool_use"]
-    return settings | {"chat_template": template.get("default") if isinstance(template, dict) else template}
+    if isinstance(template, dict):
+        if template.get("tool_use"):
+            settings["tool_use_template"] = template["tool_use"]
+        template = template.get("default")
+    return settings | {"chat_template": template}
 
 
 def _from_object(tokenizer: Any) -> Definition:

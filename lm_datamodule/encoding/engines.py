@@ -1,6 +1,5 @@
 """The libraries that turn text into ids, behind one protocol: fastokens where it can, and tokenizers elsewhere."""
 
-import base64
 import itertools
 import tempfile
 from collections.abc import Sequence
@@ -15,16 +14,14 @@ import orjson
 
 from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.errors import ConfigError, DataError
-from lm_datamodule.encoding.definition import Definition
-
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
+from lm_datamodule.encoding.tokenizer_spec import TOKEN_FLAGS
 
 
 class Engine(Protocol):
     """A tokenizer library with one tokenizer loaded."""
 
     def encode(self, texts: Sequence[str], with_template: bool = False) -> tuple[Array, Ints]:
-        """All ids, and the edges between the texts. Text that spells a special token stays text."""
+        """Return all ids, and the edges between the texts. Text that spells a special token stays text."""
 
     def decode(self, ids: list[int]) -> str: ...
 
@@ -32,44 +29,8 @@ class Engine(Protocol):
         """Add ordinary tokens, given as tokenizer.json lists them, and return their ids."""
 
 
-class TokenizerSpec:
-    """What a definition says about its tokens, with everything that would cut, pad or randomise taken out."""
-
-    def __init__(self, definition: Definition) -> None:
-        try:
-            self.json: dict[str, Any] = orjson.loads(definition.content)
-            self.ids, self.added = _ranked_ids(self.json) if "ranks" in self.json else _listed_ids(self.json)
-        except (ValueError, LookupError, TypeError) as error:
-            raise ConfigError(f"tokenizer: this is not a tokenizer.json ({error!r}). Check the path.") from None
-        named = {value for key, value in definition.settings.items() if key.endswith("_token")}
-        named.update(definition.settings["additional_special_tokens"])
-        for token in self.added:
-            token["special"] = token["special"] or token["content"] in named
-            self.ids[token["content"]] = token["id"]
-        self.specials = {token["content"]: token for token in self.added if token["special"]}
-        if "ranks" not in self.json:
-            self.json.update(truncation=None, padding=None)
-            if self.json["model"].get("dropout"):
-                self.json["model"]["dropout"] = None
-
-
-def _listed_ids(spec: dict[str, Any]) -> tuple[dict[str, int], list[dict[str, Any]]]:
-    vocab = spec["model"]["vocab"]
-    ids = dict(vocab) if isinstance(vocab, dict) else {piece: i for i, (piece, _) in enumerate(vocab)}
-    return ids, spec.get("added_tokens") or []
-
-
-def _ranked_ids(spec: dict[str, Any]) -> tuple[dict[str, int], list[dict[str, Any]]]:
-    """Spelt as byte-level tokenizer.json files spell them, so that one vocabulary has one hash in both forms."""
-    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-    visible = {byte: 256 + i for i, byte in enumerate(hidden)}
-    ids = {base64.b64decode(token).decode("latin-1").translate(visible): i for token, i in spec["ranks"].items()}
-    flags = dict.fromkeys(_FLAGS, False)
-    return ids, [{"content": token, "id": i, "special": True, **flags} for token, i in spec["special"].items()]
-
-
 def load_engine(spec: dict[str, Any], hide_specials: bool = True) -> Engine:
-    """Without `hide_specials`, the engine is for decoding only."""
+    """Load the fastest engine that runs this tokenizer. Without `hide_specials`, it is for decoding only."""
     try:
         if "ranks" in spec:
             with tempfile.TemporaryDirectory() as folder:
@@ -106,7 +67,7 @@ def _with_one_split(spec: dict[str, Any]) -> dict[str, Any]:
 
 
 def hides_specials(spec: dict[str, Any]) -> bool:
-    """Whether the engine that encodes has them misspelt, and so cannot decode."""
+    """Whether the engine that encodes has its special tokens misspelt, and so cannot decode them."""
     return "ranks" not in spec and not isinstance(spec["model"]["vocab"], dict)
 
 
@@ -136,22 +97,27 @@ class _Fastokens:
             # It refuses a byte that has no token, such as 0x04 for SmolLM2, where tokenizers has a rule for it.
             if self._spec is None or isinstance(error, UnicodeError):
                 raise DataError(f"The tokenizer cannot encode some text ({error}). Use one that can.") from None
-            return self._reference.encode(texts, with_template) if len(texts) < 16 else self._in_halves(texts)
+            if len(texts) < 16:
+                return self._reference.encode(texts, with_template)
+            return self._encode_in_halves(texts)
         return np.frombuffer(ids, "<u4"), np.frombuffer(edges, "<i8")
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def add(self, tokens: list[dict[str, Any]]) -> list[int]:
-        added = [SimpleNamespace(content=t["content"], special=False, **{f: t[f] for f in _FLAGS}) for t in tokens]
+        added = [SimpleNamespace(content=t["content"], special=False, **{f: t[f] for f in TOKEN_FLAGS}) for t in tokens]
         self._tokenizer.add_tokens(added)
         self._added += tokens
-        vars(self).pop("_reference", None)
+        vars(self).pop("_reference", None)  # it is loaded again, with these tokens
         return [self._tokenizer.token_to_id(token["content"]) for token in tokens]
 
-    def _in_halves(self, texts: Sequence[str]) -> tuple[Array, Ints]:
-        (first, edges), (second, later) = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
-        return np.concatenate([first, second]), np.concatenate([edges, later[1:] + len(first)])
+    def _encode_in_halves(self, texts: Sequence[str]) -> tuple[Array, Ints]:
+        """Narrow down the texts that are refused, so that the slower engine gets few."""
+        middle = len(texts) // 2
+        first_ids, first_edges = self.encode(texts[:middle])
+        second_ids, second_edges = self.encode(texts[middle:])
+        return np.concatenate([first_ids, second_ids]), np.concatenate([first_edges, second_edges[1:] + len(first_ids)])
 
     @cached_property
     def _reference(self) -> Engine:
@@ -161,7 +127,7 @@ class _Fastokens:
 
 
 class _Tokenizers:
-    """Release 1.0 moved encoding to a compiled object, and made `encode_special_tokens` an argument."""
+    """The reference engine, which runs any tokenizer.json."""
 
     def __init__(self, spec: Any) -> None:
         import tokenizers
@@ -170,6 +136,7 @@ class _Tokenizers:
         self._compile()
 
     def _compile(self) -> None:
+        # Release 1.0 of tokenizers encodes with a compiled object, and takes `encode_special_tokens` as an argument.
         if hasattr(self._source, "compile"):
             self._tokenizer = self._source.compile()
             self._encode, self._options = self._tokenizer.encode_batch, {"encode_special_tokens": True}
@@ -187,6 +154,6 @@ class _Tokenizers:
     def add(self, tokens: list[dict[str, Any]]) -> list[int]:
         import tokenizers
 
-        self._source.add_tokens([tokenizers.AddedToken(t["content"], **{f: t[f] for f in _FLAGS}) for t in tokens])
+        self._source.add_tokens([tokenizers.AddedToken(t["content"], **{f: t[f] for f in TOKEN_FLAGS}) for t in tokens])
         self._compile()
         return [self._tokenizer.token_to_id(token["content"]) for token in tokens]

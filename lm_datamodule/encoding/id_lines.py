@@ -33,21 +33,22 @@ class IdLineEncoder:
     def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
         for origin, part in enumerate(job):
             assert isinstance(part.input, FileInput)
-            opens = not part.index
+            opens_file = part.index == 0
             with part.blamed():
-                for first, lines in line_batches(
-                    (t.encode() for t in part.input.text(part, after_line_end)), part.reject
-                ):
-                    if len(ids := self._parse(lines, first)):
-                        out.add_text(ids, origin, opens)
-                        opens = False
+                chunks = (text.encode() for text in part.input.text(part, after_line_end))
+                for first_line, lines in line_batches(chunks, part.reject):
+                    if len(ids := self._parse(lines, first_line)):
+                        out.add_text(ids, origin, opens_file)
+                        opens_file = False
 
     def decode(self, ids: list[int]) -> str:
         return "".join(f"{id}\n" for id in ids)
 
     def _parse(self, lines: list[bytes], first: int) -> Array:
         limit, data = self.id_limit, b"".join(lines)
-        words = data.split() if not data.translate(None, b"0123456789\n") else []
+        # Arrow parses lines of bare digits quickly. The loop below takes all others, and finds any fault.
+        has_only_digits = not data.translate(None, b"0123456789\n")
+        words = data.split() if has_only_digits else []
         if words and max(map(len, words)) <= 10:
             ids = pa.array(words, pa.binary()).cast(pa.int64()).to_numpy()
             if ids.max() < limit:

@@ -1,4 +1,4 @@
-"""Counting the lines that a range of tokens spans, which tells where in a long text a row is."""
+"""Counts the lines that a range of tokens spans, which tells where in a long text a row is."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ _CHUNK_TOKENS = 1 << 20
 
 
 class LineEnds:
-    """It remembers what it has counted, since the rows of a step are often in one text."""
+    """Counts line ends in a corpus. It caches its counts, since the rows of a step are often in one text."""
 
     def __init__(self, corpus: Corpus, encoder: PlainTextEncoder) -> None:
         self._corpus, self._encoder = corpus, encoder
@@ -22,6 +22,7 @@ class LineEnds:
         return sum(self._by_chunk[chunk] for chunk in chunks)
 
     def _count(self, start: int, stop: int) -> int:
-        ids, counts = (own.tolist() for own in np.unique_counts(self._corpus.read_range(start, stop)))
+        unique = np.unique_counts(self._corpus.read_range(start, stop))
+        ids, counts = unique.values.tolist(), unique.counts.tolist()
         self._by_id |= {id: self._encoder.decode([id]).count("\n") for id in ids if id not in self._by_id}
         return sum(count * self._by_id[id] for id, count in zip(ids, counts))

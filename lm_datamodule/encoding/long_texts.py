@@ -1,8 +1,9 @@
-"""Encoding a long text in slices that give the same ids.
+"""Encodes a long text in slices that give the same ids.
 
 That bounds a tokenizer's memory, and spreads one document over the cores.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints, edges_of
 
 Encode = Callable[[Sequence[str]], tuple[Array, Ints]]
-"""From texts to all their ids, and the edges between the texts."""
+"""A function from texts to all their ids, and the edges between the texts."""
 
 SLICE_CHARS = 1 << 17
 # A slice is encoded behind this, whose ids are then dropped: tokenizers may add a space at the very start of a text.
@@ -21,33 +22,41 @@ _CONTEXT, _TRIES = 256, 8
 
 
 def encode_in_slices(encode: Encode, texts: Sequence[str], continued: bool) -> tuple[Array, Ints]:
-    """As `encode(texts)`. With `continued`, the first text is what follows a `safe_cut`."""
+    """Return what `encode(texts)` would. With `continued`, the first text is what follows a `safe_cut`."""
     if not continued and max(map(len, texts), default=0) <= SLICE_CHARS:
         return encode(texts)
     slices: list[str] = []
-    firsts, anchored = [], []
+    first_slices, anchored = [], []  # both hold numbers of slices
     for number, text in enumerate(texts):
-        firsts.append(len(slices))
-        cuts = [0]
-        for near in range(SLICE_CHARS, len(text) - SLICE_CHARS // 4, SLICE_CHARS):
-            if (at := safe_cut(encode, text, near)) is not None:
-                cuts.append(at)
-        for start, stop in zip(cuts, [*cuts[1:], len(text)]):
-            if start or (continued and not number):
+        first_slices.append(len(slices))
+        for start, stop in itertools.pairwise(_slice_edges(encode, text)):
+            follows_a_cut = start > 0 or (continued and number == 0)
+            if follows_a_cut:
                 anchored.append(len(slices))
-                slices.append(_ANCHOR + text[start:stop])
-            else:
-                slices.append(text[start:stop])
+            slices.append(_ANCHOR + text[start:stop] if follows_a_cut else text[start:stop])
+    ids, edges = _encode_without_anchors(encode, slices, anchored)
+    return ids, edges[[*first_slices, len(slices)]]
+
+
+def _slice_edges(encode: Encode, text: str) -> list[int]:
+    wanted = range(SLICE_CHARS, len(text) - SLICE_CHARS // 4, SLICE_CHARS)
+    cuts = (safe_cut(encode, text, near) for near in wanted)
+    return [0, *(cut for cut in cuts if cut is not None), len(text)]
+
+
+def _encode_without_anchors(encode: Encode, slices: list[str], anchored: list[int]) -> tuple[Array, Ints]:
+    """Encode the slices, and drop the anchor's ids from the start of each `anchored` one."""
     ids, edges = encode([*slices, _ANCHOR])
     lengths = np.diff(edges)
-    anchor_ids = lengths[-1]
-    lengths[anchored] -= anchor_ids
-    kept = zip([0, *(edges[anchored] + anchor_ids)], [*edges[anchored], edges[-2]])
-    return np.concatenate([ids[start:stop] for start, stop in kept]), edges_of(lengths)[[*firsts, len(slices)]]
+    anchor_length = lengths[-1]
+    lengths[anchored] -= anchor_length
+    kept_starts, kept_stops = [0, *(edges[anchored] + anchor_length)], [*edges[anchored], edges[-2]]
+    kept = [ids[start:stop] for start, stop in zip(kept_starts, kept_stops)]
+    return np.concatenate(kept), edges_of(lengths[:-1])
 
 
 def safe_cut(encode: Encode, text: str, start: int) -> int | None:
-    """A place from `start` on where the text can be cut without changing its ids."""
+    """Return a place from `start` on where the text can be cut without changing its ids, if one is found."""
     for gap in _GAPS:
         at = start
         for _ in range(_TRIES):

@@ -9,23 +9,23 @@ from lm_datamodule.reading.tally import Tally
 
 
 class Spellings(NamedTuple):
-    """Those of some special tokens."""
+    """A finder for the spellings of some special tokens."""
 
     pattern: re.Pattern[str]
     openers: str
-    """Their first characters. Looking for one character is ten times as fast as the pattern."""
+    """The tokens' first characters. Looking for one character is ten times as fast as the pattern."""
 
     def is_in(self, text: str) -> bool:
         return any(map(text.__contains__, self.openers)) and self.pattern.search(text) is not None
 
     def tally(self, columns: Sequence[Sequence[str]], tally: Tally) -> bool:
-        """Count the rows in which some column holds one, and say whether any does."""
+        """Count the records in which some column spells a token, and return whether any does."""
         search = self.pattern.search
         found = {
-            row: match[0]
+            record: match[0]
             for opener in self.openers
             for column in columns
-            for row, text in enumerate(column)
+            for record, text in enumerate(column)
             if opener in text and (match := search(text, text.index(opener)))
         }
         if found:
@@ -35,6 +35,7 @@ class Spellings(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def spellings_of(tokens: tuple[str, ...], unless_before: str = "") -> Spellings:
+    """Return a finder for these tokens. It passes over a spelling that `unless_before` follows."""
     longest_first = sorted(tokens, key=len, reverse=True)
     choices = "|".join(map(re.escape, longest_first)) or "(?!)"  # which matches nothing
     pattern = re.compile(f"({choices})(?!{unless_before})" if unless_before else f"({choices})")

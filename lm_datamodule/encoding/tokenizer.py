@@ -1,4 +1,4 @@
-"""A tokenizer that loads only when there is text to encode. What else is asked of it is remembered in the cache."""
+"""A tokenizer that loads only when there is text to encode. Facts about it, such as its size, come from the cache."""
 
 import os
 import re
@@ -16,16 +16,16 @@ from lm_datamodule.base.errors import ConfigError, brief, suggest
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.definition import Definition
-from lm_datamodule.encoding.engines import Engine, TokenizerSpec, hides_specials, load_engine
+from lm_datamodule.encoding.engines import Engine, hides_specials, load_engine
 from lm_datamodule.encoding.long_texts import encode_in_slices, safe_cut
 from lm_datamodule.encoding.spellings import Spellings, spellings_of
-from lm_datamodule.encoding.token_lengths import TokenLengths, token_lengths
+from lm_datamodule.encoding.tokenizer_spec import TokenizerSpec, TokenLengths, token_lengths
 from lm_datamodule.reading.text import END_OF_TEXT
 
 # Checkpoints store a hash of this text's ids, so it never changes.
 _PROBE = "The quick brown fox isn't 12345.6 years OLD.\n\n  def f(x):\treturn x  # café, naïve, 你好"
 MARK_START = f"q{secrets.token_hex(4)}q"
-"""Random, so that no text can forge a mark. It is ASCII, which is the quickest to search and to hand over."""
+"""How each mark starts: random, so that no text can forge one, and ASCII, which is the quickest to search."""
 MARK = re.compile(f"{MARK_START}[0-9]+q")
 
 Allowed = tuple[str, ...]
@@ -61,12 +61,12 @@ class Tokenizer:
 
     @property
     def bos(self) -> list[int]:
-        """What the tokenizer's own template puts before a text."""
+        """The ids that the tokenizer's template puts before a text."""
         return list(self._facts["bos"])
 
     @property
     def newline(self) -> list[int]:
-        """Empty where the tokenizer drops line ends."""
+        """The ids of a line end. The list is empty where the tokenizer drops line ends."""
         return list(self._facts["newline"])
 
     @property
@@ -81,11 +81,12 @@ class Tokenizer:
     def eos_id(self) -> int | None:
         if self._eos_token:
             return self.token_id(self._eos_token, "eos_token")
-        return self._find(self.eos_token) if self.settings.get("eos_token") or self._facts["end_of_text"] else None
+        has_eos = self.settings.get("eos_token") or self._facts["end_of_text"]
+        return self._find_id(self.eos_token) if has_eos else None
 
     @cached_property
     def pad_id(self) -> int | None:
-        return self._find(self.settings["pad_token"]) if self.settings.get("pad_token") else None
+        return self._find_id(self.settings["pad_token"]) if self.settings.get("pad_token") else None
 
     def require_eos(self) -> int:
         if self.eos_id is None:
@@ -95,7 +96,7 @@ class Tokenizer:
         return self.eos_id
 
     def token_id(self, token: str, option: str) -> int:
-        if (found := self._find(token)) is None:
+        if (found := self._find_id(token)) is None:
             hint = " A backslash in an override is not an escape: pass the character itself." if "\\" in token else ""
             raise ConfigError(f"{option}={brief(token)} is not one token of the vocabulary. Name one that is.{hint}")
         return found
@@ -110,7 +111,7 @@ class Tokenizer:
     def encode_all(
         self, texts: Sequence[str], continued: bool = False, marked: bool = False, allowed: Allowed = ()
     ) -> tuple[Array, Ints]:
-        """The ids of all texts, and the edges between them.
+        """Return the ids of all texts, and the edges between them.
 
         With `continued`, the first text is what follows a `cut`. With `marked`, the texts may come from `mark`.
         The spelling of a special token stays text, unless it is `allowed`.
@@ -118,12 +119,12 @@ class Tokenizer:
         return encode_in_slices(partial(self._encode, marked=marked, allowed=allowed), texts, continued)
 
     def lengths_of(self, heads: Sequence[str], marked: bool, allowed: Allowed = ()) -> Ints:
-        """For `tokens_past`: how much each text spells, in the tokenizer's own terms, whatever it normalises."""
+        """Return how much each text spells once the tokenizer has normalised it, in the units of `tokens_past`."""
         ids, edges = self.encode_all(heads, marked=marked, allowed=allowed)
         return np.diff(edges_of(self._spelt_lengths.take(ids))[edges])
 
     def tokens_past(self, lengths: Ints, ids: Array, starts: Ints) -> Ints:
-        """The first token from each start that is not wholly within a head of that length.
+        """Return, from each start, the first token that is not wholly within a head of that length.
 
         A head alone may be cut into other tokens than it is within a longer text, but they spell as much.
         """
@@ -131,15 +132,15 @@ class Tokenizer:
         return ends.searchsorted(ends[starts] + lengths, "right") - 1
 
     def token_bytes(self) -> Ints | None:
-        """The bytes of text that each id stands for, with 0 for special tokens. None if the vocabulary does not say."""
+        """Return the bytes of text for each id, with 0 for special tokens, or None if the vocabulary does not say."""
         return self._lengths.by_id if self._lengths.are_bytes else None
 
     def cut(self, text: str, start: int, allowed: Allowed = ()) -> int | None:
-        """A place from `start` on where the text can be cut without changing its ids."""
+        """Return a place from `start` on where the text can be cut without changing its ids, if one is found."""
         return safe_cut(partial(self._encode, marked=False, allowed=allowed), text, start)
 
     def mark(self, literal: str, spellings: Spellings | None = None) -> str:
-        """A template's own text, with each special token replaced by a mark that users' text does not hold.
+        """Replace each special token in a template's text by a mark, which users' text never holds.
 
         Marks are ordinary added tokens with their special token's flags. So a whole rendered text is encoded in one go,
         exactly as its tokenizer would, while whatever spells a special token between the marks stays text.
@@ -149,17 +150,18 @@ class Tokenizer:
         return "".join(parts)
 
     def with_specials(self, tokens: Iterable[str]) -> "Tokenizer":
-        """One that takes these added tokens for special too, and so does not find them in text."""
-        if not (new := sorted(set(tokens) - set(self.specials))):
+        """Return a tokenizer that takes these added tokens for special too, and so does not find them in text."""
+        new = tuple(sorted(set(tokens) - set(self.specials)))
+        if not new:
             return self
-        if (key := tuple(new)) in self._variants:
-            return self._variants[key]
-        settings = self.settings | {"additional_special_tokens": self.settings["additional_special_tokens"] + new}
-        variant = Tokenizer(replace(self._definition, settings=settings), self._eos_token, self._cache)
-        return self._variants.setdefault(key, variant)
+        settings = self.settings | {"additional_special_tokens": [*self.settings["additional_special_tokens"], *new]}
+        if new not in self._variants:
+            variant = Tokenizer(replace(self._definition, settings=settings), self._eos_token, self._cache)
+            self._variants.setdefault(new, variant)  # another thread may have been first
+        return self._variants[new]
 
     def allowed(self, option: Literal["all"] | Sequence[str] | None) -> Allowed:
-        """The special tokens that the option `allowed_special` names."""
+        """Return the special tokens that the option `allowed_special` names."""
         if option == "all":
             return self.specials
         for token in option or ():
@@ -169,7 +171,7 @@ class Tokenizer:
         return tuple(sorted(set(option or ())))
 
     def spellings(self, allowed: Allowed = ()) -> Spellings:
-        """Those of the special tokens that stay text."""
+        """Return a finder for the special tokens that stay text."""
         return spellings_of(tuple(token for token in self.specials if token not in allowed))
 
     @cached_property
@@ -183,7 +185,7 @@ class Tokenizer:
 
     @cached_property
     def is_special(self) -> Array:
-        """By id."""
+        """For each id, whether it is a special token's."""
         return np.isin(np.arange(self.size), self.special_ids)
 
     @cached_property
@@ -192,7 +194,7 @@ class Tokenizer:
 
     @property
     def _lock(self) -> threading.RLock:
-        """Held for each use of the engine, which uses every core and may not be changed while it encodes.
+        """The lock for each use of the engine, which takes every core and may not be changed while it encodes.
 
         Its holder must not ask for `_facts`: on Python 3.11, a thread that is working those out holds their lock too.
         Each process has its own, since a fork may catch another thread holding it.
@@ -209,7 +211,7 @@ class Tokenizer:
 
     @cached_property
     def _spelt_lengths(self) -> Ints:
-        """A special token's length is unknown, since it may stand for an unknown word. Any large number will do."""
+        """The length of each token. A special token may stand for any unknown word, so it gets a large number."""
         return np.where(self._lengths.by_id > 0, self._lengths.by_id, 1 << 16)
 
     @cached_property
@@ -227,7 +229,7 @@ class Tokenizer:
 
     @cached_property
     def _real_ids(self) -> Array:
-        """Teaches the engine the marks, and gives the real id for each id of the engine's."""
+        """The real id for each id of the engine's. The first use teaches the engine the marks."""
         specials = self._spec.specials.values()
         ids = self._engine.add([token | {"content": self._marks[token["content"]]} for token in specials])
         real = np.arange(max([*self._spec.ids.values(), *ids]) + 1, dtype=np.uint32)
@@ -244,28 +246,29 @@ class Tokenizer:
                 "size": max(ids.values()) + 1,
                 "vocabulary": content_key(ids),
                 "probe": content_key(self.encode(_PROBE)),
-                "newline": newline if "\n" in self._text_of(newline) else [],
+                "newline": newline if "\n" in self._decode_ordinary(newline) else [],
                 "end_of_text": END_OF_TEXT in self._spec.specials,  # RoBERTa has one that it never uses
                 "bos": framed[: framed.index(bare[0])] if bare else [],
             }
 
         return self._cache.memo.recall(self._cache.key("tokenizer facts", self.digest), work_out)
 
-    def _find(self, token: str) -> int | None:
-        """The id of a vocabulary entry, or of text that encodes to one token, such as a newline."""
+    def _find_id(self, token: str) -> int | None:
+        """Return the id of a vocabulary entry, or of text that encodes to one token, such as a newline."""
 
         def work_out() -> list[int]:
             if token in self._spec.specials:
                 return [self._spec.ids[token]]
-            if len(ids := self.encode(token)) == 1 and self._text_of(ids) == token:
+            if len(ids := self.encode(token)) == 1 and self._decode_ordinary(ids) == token:
                 return ids
             ids = [self._spec.ids[token]] if token in self._spec.ids else []
-            return [] if "\ufffd" in self._text_of(ids) else ids  # a byte-level entry may be half a character
+            return [] if "\ufffd" in self._decode_ordinary(ids) else ids  # a byte-level entry may be half a character
 
-        return next(iter(self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)), None)
+        found = self._cache.memo.recall(self._cache.key("token", self.digest, token), work_out)
+        return found[0] if found else None
 
-    def _text_of(self, ids: list[int]) -> str:
-        """As `decode`, for ids that are not special. It never has to load a second engine."""
+    def _decode_ordinary(self, ids: list[int]) -> str:
+        """Decode ids that are not special. Unlike `decode`, this never has to load a second engine."""
         with self._lock:
             return self._engine.decode(ids)
 
