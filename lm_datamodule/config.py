@@ -1,9 +1,9 @@
-"""YAML, mappings and overrides to plain options."""
+"""Turns YAML, mappings and overrides into plain options."""
 
 import dataclasses
 import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from omegaconf import Container, OmegaConf, SCMode
@@ -19,7 +19,7 @@ _HYDRA_KEYS = ("_target_", "_convert_", "_recursive_")
 
 
 def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """Interpolations are left for `resolved`, so that overrides reach them."""
+    """Read a YAML file. Interpolations are left for `resolved`, so that overrides reach them."""
     import yaml
 
     try:
@@ -39,7 +39,7 @@ def load_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def arguments(config: Any, overrides: Iterable[str]) -> dict[str, Any]:
-    """The arguments of LMDataModule from a YAML file or a mapping. They may stand under `data`."""
+    """Return the arguments of LMDataModule from a YAML file or a mapping. They may stand under `data`."""
     is_path = isinstance(config, str | os.PathLike)
     if not is_path and not isinstance(config, Mapping):
         raise ConfigError(f"A config must be a path or a mapping, not a {type(config).__name__}.")
@@ -60,7 +60,7 @@ def data_arguments(options: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def as_mapping(config: Any, resolve: bool) -> Any:
-    """Plain containers, with sources as mappings, so that overrides can reach into them."""
+    """Convert a config to plain containers, with sources as mappings, so that overrides can reach into them."""
     if isinstance(config, Container):
         try:
             # hydra.utils.instantiate hands over a source object as such a container, which remembers its class.
@@ -78,7 +78,7 @@ def as_mapping(config: Any, resolve: bool) -> Any:
 
 
 def apply_overrides(config: dict[str, Any], overrides: Iterable[str]) -> None:
-    """Hydra's grammar, except that a key need not exist: `+` is never needed."""
+    """Change the config in place. The grammar is Hydra's, except that a key need not exist, so `+` is never needed."""
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -95,20 +95,23 @@ def apply_overrides(config: dict[str, Any], overrides: Iterable[str]) -> None:
                 f"The override of {urls.redact(key)!r} cannot be read. Write key=value, and quote a value that has "
                 f"""spaces or punctuation twice, as in "sep_token='<|sep|>'"."""
             )
-        *steps, last = override.key_or_group.split(".")
-        node: Any = config
         try:
-            for step in steps:
-                if isinstance(node, dict) and node.get(step) is None:
-                    node[step] = {}
-                node = node[int(step) if isinstance(node, list) else step]
-            slot: Any = int(last) if isinstance(node, list) else last
-            if override.is_delete():
-                del node[slot]
-            else:
-                node[slot] = merged(node.get(slot) if isinstance(node, dict) else None, override.value())
+            _apply_override(config, override)
         except (LookupError, TypeError, ValueError):
             raise ConfigError(f"{key} leads nowhere in the config. Check each part of the name.") from None
+
+
+def _apply_override(node: Any, override: Any) -> None:
+    *steps, last = override.key_or_group.split(".")
+    for step in steps:
+        if isinstance(node, dict) and node.get(step) is None:
+            node[step] = {}
+        node = node[int(step) if isinstance(node, list) else step]
+    slot = int(last) if isinstance(node, list) else last
+    if override.is_delete():
+        del node[slot]
+    else:
+        node[slot] = merged(node.get(slot) if isinstance(node, dict) else None, override.value())
 
 
 def merged(old: Any, new: Any) -> Any:
@@ -118,27 +121,33 @@ def merged(old: Any, new: Any) -> Any:
 
 
 def resolved(config: Mapping[str, Any], key: str = "") -> Any:
-    """The config, or its part under `key`, with `${...}` filled in. Objects pass through untouched."""
-    objects: dict[str, Any] = {}
+    """Return the config, or its part under `key`, with `${...}` filled in. Objects pass through untouched."""
+    objects: dict[str, Any] = {}  # OmegaConf cannot hold them, so names stand in for them
 
     def hide(value: Any) -> Any:
-        if type(value) in (dict, list):
-            return {k: hide(v) for k, v in value.items()} if isinstance(value, dict) else list(map(hide, value))
         if value is None or isinstance(value, str | int | float):
             return value
-        objects[name := f"<object {len(objects)}>"] = value
+        name = f"<object {len(objects)}>"
+        objects[name] = value
         return name
 
     def show(value: Any) -> Any:
-        if isinstance(value, dict | list):
-            return {k: show(v) for k, v in value.items()} if isinstance(value, dict) else list(map(show, value))
         return objects.get(value, value) if isinstance(value, str) else value
 
     try:
-        whole = OmegaConf.create(hide(config))
-        return show(as_mapping(whole[key] if key else whole, resolve=True))
+        whole = OmegaConf.create(_map_leaves(hide, config))
+        return _map_leaves(show, as_mapping(whole[key] if key else whole, resolve=True))
     except OmegaConfBaseException as error:
         raise _unresolved(error) from None
+
+
+def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function inside plain dicts and lists. A subclass of either, such as a DatasetDict, is a leaf."""
+    if type(value) is dict:
+        return {key: _map_leaves(function, item) for key, item in value.items()}
+    if type(value) is list:
+        return [_map_leaves(function, item) for item in value]
+    return function(value)
 
 
 def _unresolved(error: OmegaConfBaseException) -> ConfigError:

@@ -15,21 +15,23 @@ class Subset(NamedTuple):
     """One of a card's `configs`."""
 
     folder: str
-    """Below the data set's, with a final "/". It may be empty."""
+    """The subset's folder below the data set's, with a final "/". It may be empty."""
     patterns: dict[str, list[str]]
-    """Of each split, from the data set's folder. With none, the names of the files in `folder` give the splits."""
+    """Each split's globs, from the data set's folder. With none, the names of the files give the splits."""
     is_default: bool
 
 
 def subsets_in(card: File | None) -> dict[str, Subset]:
-    """By name. Empty where there is no card, or it lists none."""
-    text = "" if card is None else card.read(0, card.size).decode("utf-8-sig", "replace")
-    before, _, rest = text.lstrip().partition("---")
-    if card is None or before or not re.search(r"(?m)^configs *:", header := rest.partition("\n---")[0]):
+    """Return the subsets that the card lists, by name."""
+    if card is None:
+        return {}
+    text = card.read(0, card.size).decode("utf-8-sig", "replace").lstrip()
+    header = text.removeprefix("---").partition("\n---")[0]
+    if not text.startswith("---") or not re.search(r"(?m)^configs *:", header):
         return {}
     try:
         configs = yaml.load(header, getattr(yaml, "CSafeLoader", yaml.SafeLoader)).get("configs") or []
-        return {str(config["config_name"]): _subset(config) for config in configs if not isinstance(config, str)}
+        return {str(config["config_name"]): _parse_subset(config) for config in configs if not isinstance(config, str)}
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):
         raise DataError(
             f"{card.name} starts with malformed YAML or configs. Fix it, or name the data set's files with a glob."
@@ -45,14 +47,13 @@ def chosen_subset(label: str, subsets: Mapping[str, Subset], name: str | None) -
     return subsets[name or defaults[0]]
 
 
-def _subset(config: Mapping[str, Any]) -> Subset:
+def _parse_subset(config: Mapping[str, Any]) -> Subset:
     """`data_files` is a pattern, a list of them, or a list of splits that each have one of those as "path"."""
     folder, data_files = config.get("data_dir") or "", config.get("data_files") or []
     folder = "".join(f"{step}/" for step in folder.split("/") if step not in ("", "."))
     patterns: dict[str, list[str]] = defaultdict(list)
     for entry in data_files if isinstance(data_files, list) else [data_files]:
         split, paths = ("train", entry) if isinstance(entry, str) else (entry["split"], entry["path"])
-        patterns[str(split)] += [
-            folder + path.removeprefix("./") for path in ([paths] if isinstance(paths, str) else paths)
-        ]
+        paths = [paths] if isinstance(paths, str) else paths
+        patterns[str(split)] += [folder + path.removeprefix("./") for path in paths]
     return Subset(folder, dict(patterns), bool(config.get("default")) or config["config_name"] == "default")

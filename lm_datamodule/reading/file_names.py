@@ -36,22 +36,22 @@ CODE = re.compile(
 
 
 def is_card(name: str, extension: str) -> bool:
-    """A table is data even if it is called "license" or "authors"."""
+    """Whether a file is about the data, such as a README. A table is data even if it is called "license"."""
     found = _CARDS.match(name, name.rfind("/") + 1)
     is_named_so = found is not None and (found["prose"] is None or extension in PROSE)
     return is_named_so or "_temporary/" in name or "_delta_log/" in name or "__MACOSX/" in name
 
 
 def extensions(name: str) -> tuple[str, str]:
-    """The extension that gives the format, and the one that gives the compression, if any."""
+    """Return the extension that gives the format, and the one that gives the compression, if any."""
     last = name[name.rfind(".") :]
-    if last in _USUAL:
+    if last in _USUAL:  # a fast path, for folders of very many files
         return last, ""
     last = _extension(name)
     return (_extension(name[: -len(last)]), last) if last in DECOMPRESSORS else (last, "")
 
 
 def _extension(name: str) -> str:
-    """`os.path.splitext` is too slow for a folder of a million files."""
+    """Return the last extension in lower case. `os.path.splitext` is too slow for a folder of a million files."""
     last = name[name.rfind(".") :]
     return last.lower() if last.startswith(".") and "/" not in last and "\\" not in last else ""

@@ -17,11 +17,11 @@ _FIXES = {
     b"BZh": "It is compressed: add .bz2 to its name.",
     b"\xfd7zXZ": "It is compressed: add .xz to its name.",
 }
-_JSON_ROWS = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
+_JSON_LINES = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
 
 
 def head_of(file: File, size: int = HEAD_BYTES) -> bytes:
-    """After any decompression. Empty if that fails, which is for the file's reader to report."""
+    """Return the file's first bytes, decompressed. If that fails, return none: the file's reader will report it."""
     if not (compression := extensions(file.name)[1]):
         return file.read(0, size)
     try:
@@ -38,7 +38,7 @@ def refuse_lfs_pointer(head: bytes) -> None:
 def refuse_what_is_no_text(head: bytes, encoding: str) -> None:
     head = head[:HEAD_BYTES]
     refuse_lfs_pointer(head)
-    if not head.translate(None, _IN_TEXT):
+    if not _count_controls(head):
         return
     if is_utf8(encoding) and (wide := _wide_encoding(head)):
         raise FileError(f'is not valid {encoding}. Set encoding="{wide}".')
@@ -48,8 +48,11 @@ def refuse_what_is_no_text(head: bytes, encoding: str) -> None:
 
 
 def is_binary(head: bytes, encoding: str, by_any_nul: bool = False) -> bool:
-    """Text in the wrong encoding is not binary. With `by_any_nul`, one NUL byte decides, as it does for Git."""
-    controls = len(head.translate(None, _IN_TEXT))
+    """Whether a file is binary, which text in a wrong encoding is not.
+
+    With `by_any_nul`, one NUL decides, as in Git.
+    """
+    controls = _count_controls(head)
     if not controls or _wide_encoding(head):
         return False
     try:
@@ -62,23 +65,28 @@ def is_binary(head: bytes, encoding: str, by_any_nul: bool = False) -> bool:
 
 
 def is_plain_text(head: bytes) -> bool:
-    return bool(head) and not head.translate(None, _IN_TEXT)
+    return bool(head) and not _count_controls(head)
 
 
 def is_json_lines(head: bytes) -> bool:
     """Whether the first line is an object that another follows, or that is alone, or that goes on past the head."""
-    return _JSON_ROWS.match(head) is not None
+    return _JSON_LINES.match(head) is not None
 
 
 def has_several_json_lines(head: bytes) -> bool:
     return re.match(rb"(\xef\xbb\xbf)?\s*\{[^\r\n]*\}\s*[\r\n]\s*\{", head) is not None
 
 
+def _count_controls(data: bytes) -> int:
+    """Count the control bytes that text does not have."""
+    return len(data.translate(None, _IN_TEXT))
+
+
 def _wide_encoding(head: bytes) -> str | None:
-    """Which form of UTF-16 or UTF-32 this is. With no BOM, its NULs would pass for UTF-8."""
+    """Return the form of UTF-16 or UTF-32 that this is, if any. With no BOM, its NULs would pass for UTF-8."""
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-32" if head.startswith(codecs.BOM_UTF32_LE) else "utf-16"
     for name, letters, zeros in (("utf-16-le", head[::2], head[1::2]), ("utf-16-be", head[1::2], head[::2])):
-        if zeros.count(0) > max(1, len(zeros) // 2) and len(letters.translate(None, _IN_TEXT)) <= len(letters) // 32:
+        if zeros.count(0) > max(1, len(zeros) // 2) and _count_controls(letters) <= len(letters) // 32:
             return name
     return None

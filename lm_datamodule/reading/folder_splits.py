@@ -1,4 +1,4 @@
-"""A folder as a data set: its files under the names of their splits, as its card or else their own names give them."""
+"""A folder as a data set: its files by split, as its card lists them or else as they are named."""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,50 +23,60 @@ class FolderSplits:
     folder: Folder
     """What `read_folder` made of `listing`."""
     has_card: bool = False
-    """Its card has chosen the files. `unlisted` has those that it does not give this subset."""
+    """Whether the folder's card has chosen the files."""
     unlisted: list[File] = dataclasses.field(default_factory=list)
+    """The files that the card does not give to the chosen subset."""
 
 
 def folder_splits(listing: Listing, subset: str | None, read_folder: Callable[[Listing], Folder]) -> FolderSplits:
-    """A card is passed over if it matches no file, and so is each of its subsets."""
+    """Divide a folder into splits. A subset that matches no file is passed over, and so is a card with only such."""
     subsets = subsets_in(listing.card)
     names = [listing.below(file.name) for file in listing.files] if subsets else []
     # A card may list hundreds of subsets, so only as many are matched as it takes to choose.
     wanted = {name: found for name, found in subsets.items() if (name == subset if subset else found.is_default)}
-    present = _with_files(wanted, names) or _with_files(subsets, names)
+    present = _subsets_with_files(wanted, names) or _subsets_with_files(subsets, names)
     if not present:
         if subset is not None:
             raise ConfigError(f"{listing.label} has no card whose subsets match its files. Leave out subset.")
-        return _by_names(listing, read_folder)
+        return _splits_by_names(listing, read_folder)
     with card_may_be_passed_over(listing):
         chosen = chosen_subset(listing.label, present, subset)
-    matches = _matches(chosen, names)
-    numbers = {number for found in matches.values() for number in found}
-    path, folder = (f"{start}/{chosen.folder}".rstrip("/") for start in (listing.path.rstrip("/"), listing.folder))
-    files = [listing.files[number] for number in sorted(numbers)]
-    found = _by_names(dataclasses.replace(listing, path=path, folder=folder, files=files), read_folder)
-    others = (file for number, file in enumerate(listing.files) if number not in numbers)
-    found.has_card, found.unlisted = True, [file for file in others if file != listing.card]
-    if chosen.patterns:
+    return _splits_by_card(listing, chosen, _files_by_split(chosen, names), read_folder)
+
+
+def _splits_by_card(
+    listing: Listing, subset: Subset, matches: dict[str, list[int]], read_folder: Callable[[Listing], Folder]
+) -> FolderSplits:
+    listed = {number for numbers in matches.values() for number in numbers}
+    subset_listing = dataclasses.replace(
+        listing,
+        path=f"{listing.path.rstrip('/')}/{subset.folder}".rstrip("/"),
+        folder=f"{listing.folder}/{subset.folder}".rstrip("/"),
+        files=[listing.files[number] for number in sorted(listed)],
+    )
+    found = _splits_by_names(subset_listing, read_folder)
+    found.has_card = True
+    found.unlisted = [file for n, file in enumerate(listing.files) if n not in listed and file != listing.card]
+    if subset.patterns:  # then names only say which files are data, and the card gives each its split
         data = {file for files in found.files.values() for file in files}
-        by_split = {
-            split: [listing.files[n] for n in own if listing.files[n] in data] for split, own in matches.items()
-        }
-        found.files, found.folder.doubts = {split: files for split, files in by_split.items() if files}, {}
+        found.files, found.folder.doubts = {}, {}
+        for split, numbers in matches.items():
+            if files := [listing.files[n] for n in numbers if listing.files[n] in data]:
+                found.files[split] = files
     return found
 
 
-def _by_names(listing: Listing, read_folder: Callable[[Listing], Folder]) -> FolderSplits:
+def _splits_by_names(listing: Listing, read_folder: Callable[[Listing], Folder]) -> FolderSplits:
     folder = read_folder(listing)
     return FolderSplits({SPLIT_NAMES[split]: files for split, files in folder.splits.items()}, listing, folder)
 
 
-def _with_files(subsets: dict[str, Subset], names: list[str]) -> dict[str, Subset]:
-    return {name: subset for name, subset in subsets.items() if any(_matches(subset, names).values())}
+def _subsets_with_files(subsets: dict[str, Subset], names: list[str]) -> dict[str, Subset]:
+    return {name: subset for name, subset in subsets.items() if any(_files_by_split(subset, names).values())}
 
 
-def _matches(subset: Subset, names: list[str]) -> dict[str, list[int]]:
-    """The numbers of each split's files. A subset that only names a folder has them all under ""."""
+def _files_by_split(subset: Subset, names: list[str]) -> dict[str, list[int]]:
+    """Return the numbers of each split's files. A subset that only names a folder has them all under ""."""
     found = {}
     for split, patterns in (subset.patterns or {"": [subset.folder + "**"]}).items():
         matchers = map(glob_matcher, patterns)

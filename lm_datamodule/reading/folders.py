@@ -47,9 +47,9 @@ class Folder:
 
     splits: dict[Split, list[File]] = field(default_factory=dict)
     left_out: dict[str, list[File]] = field(default_factory=dict)
-    """By the reason."""
+    """The files that are not read, by the reason."""
     is_text: bool = False
-    """Every file is a plain text document, whatever its extension."""
+    """Whether every file is a plain text document, whatever its extension."""
     doubts: dict[File, Split] = field(default_factory=dict)
     """The files whose names may or may not mean this split. The user has to say."""
 
@@ -60,7 +60,7 @@ class _Entry:
 
     file: File
     name: str
-    """Below the folder."""
+    """The file's path below the folder."""
     extension: str
     is_card: bool
     split: Split | None = None
@@ -68,7 +68,7 @@ class _Entry:
 
 
 def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Folder:
-    """`are_binary` looks into files. It is asked only about those whose names leave that open."""
+    """Sort a listing's files. `are_binary` reads files, so it is asked only where a name leaves that open."""
     entries = []
     for file in listing.files:
         name, extension = listing.below(file.name), extensions(file.name)[0]
@@ -76,7 +76,7 @@ def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Fold
     _refuse_archives(listing, entries)
     folder = Folder(is_text=wanted in _TEXT and _is_folder_of_text(entries, wanted, are_binary))
     if folder.is_text:
-        texts = _without_binary(entries, are_binary)
+        texts = _leave_out_binary(entries, are_binary)
         _refuse_split_layout(listing, [entry for entry in texts if not entry.is_card])
         if wanted == "text":
             _refuse_tables(listing, texts)
@@ -84,7 +84,7 @@ def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Fold
             entry.split = "train"
     else:
         folder.doubts = _divide_data(entries, wanted, are_binary)
-        _account_for_the_rest(listing, entries, wanted)
+        _explain_unused_files(listing, entries, wanted)
     for entry in entries:
         if entry.split:
             folder.splits.setdefault(entry.split, []).append(entry.file)
@@ -103,18 +103,18 @@ def _is_data(extension: str, wanted: Wanted) -> bool:
 
 
 def _is_folder_of_text(entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> bool:
-    """Such as a repository: it has text that is not named as data, or nothing but cards."""
+    """Whether the folder has text that is not named as data, as a repository does, or nothing but cards."""
     if all(entry.is_card for entry in entries):
         return True
-    strangers = [entry for entry in entries if not (entry.is_card or _is_data(entry.extension, wanted))]
-    if not (strangers := _without_binary(strangers, are_binary)):
+    other_files = [entry for entry in entries if not (entry.is_card or _is_data(entry.extension, wanted))]
+    if not (other_files := _leave_out_binary(other_files, are_binary)):
         return False
     data = [entry for entry in entries if not entry.is_card and _is_data(entry.extension, wanted)]
-    return wanted == "plain text" or not _outweigh(data, strangers)
+    return wanted == "plain text" or not _is_data_set(data, other_files)
 
 
-def _without_binary(entries: list[_Entry], are_binary: AreBinary) -> list[_Entry]:
-    """Leaves the binary ones out, and returns the others."""
+def _leave_out_binary(entries: list[_Entry], are_binary: AreBinary) -> list[_Entry]:
+    """Mark the binary files as left out, and return the others."""
     unknown = [entry for entry in entries if entry.extension not in BINARY]
     found = itertools.compress(unknown, are_binary([entry.file for entry in unknown]))
     for entry in [*found, *(entry for entry in entries if entry.extension in BINARY)]:
@@ -122,7 +122,7 @@ def _without_binary(entries: list[_Entry], are_binary: AreBinary) -> list[_Entry
     return [entry for entry in entries if entry.left_out_as is None]
 
 
-def _outweigh(data: list[_Entry], strangers: list[_Entry]) -> bool:
+def _is_data_set(data: list[_Entry], other_files: list[_Entry]) -> bool:
     """Whether this is a data set with a few other files beside it, and no repository."""
     size = 0
     for entry in data:
@@ -131,34 +131,37 @@ def _outweigh(data: list[_Entry], strangers: list[_Entry]) -> bool:
             return True
         if split or (entry.extension != ".txt" and not _SETTINGS.search(entry.name)):
             size += entry.file.size
-    return size > _DATA_SHARE * sum(entry.file.size for entry in [*data, *strangers])
+    return size > _DATA_SHARE * _size(data + other_files)
 
 
 def _divide_data(entries: list[_Entry], wanted: Wanted, are_binary: AreBinary) -> dict[File, Split]:
-    """Give each file of data its split, and return those that are in doubt."""
+    """Give each data file its split, and return the files whose split is in doubt."""
     others = [entry for entry in entries if not entry.is_card]
     data = [entry for entry in others if _is_data(entry.extension, wanted)]
-    data = _without_stale_shards(data or others or entries, entries)  # if none can be read, the reader says why
+    data = _leave_out_stale_shards(data or others or entries, entries)  # if none can be read, the reader says why
     are_plain = [wanted in _TEXT and entry.extension == ".txt" for entry in data]
     splits, doubts = splits_by_name([entry.name for entry in data], are_plain)
     for entry, split in zip(data, splits):
         entry.split = split or "train"
     if all(are_plain) and not any(splits):  # a README among plain texts is one more of them
         prose = [entry for entry in entries if entry.is_card and entry.extension in PROSE]
-        for entry in _without_binary(prose, are_binary):
+        for entry in _leave_out_binary(prose, are_binary):
             entry.split = "train"
     return {data[number].file: split for number, split in doubts.items()}
 
 
-def _without_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_Entry]:
-    """`save_to_disk` leaves the shards of an earlier save in place. Its state.json lists the ones that count."""
+def _leave_out_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_Entry]:
+    """Mark the shards that `save_to_disk` has left from an earlier save, and return the other data.
+
+    Its state.json lists the shards that count.
+    """
     if not (shards := [entry for entry in data if entry.name.endswith(".arrow")]):
         return data
     current: dict[str, list[str]] = {}
     for state in (entry.file for entry in entries if entry.name.endswith("state.json") and entry.file.size < 1 << 24):
         with contextlib.suppress(ValueError, LookupError, TypeError):
             listed = orjson.loads(state.read(0, state.size))["_data_files"]
-            current[os.path.dirname(state.name)] = [own["filename"] for own in listed]
+            current[os.path.dirname(state.name)] = [data_file["filename"] for data_file in listed]
     for shard in shards:
         folder, name = os.path.split(shard.file.name)
         if folder in current and name not in current[folder]:
@@ -166,9 +169,10 @@ def _without_stale_shards(data: list[_Entry], entries: list[_Entry]) -> list[_En
     return [entry for entry in data if entry.left_out_as != _STALE]
 
 
-def _account_for_the_rest(listing: Listing, entries: list[_Entry], wanted: Wanted) -> None:
+def _explain_unused_files(listing: Listing, entries: list[_Entry], wanted: Wanted) -> None:
     """Give a reason for each file that has no split. The index of a token file needs none."""
-    kind, strangers = "token files" if wanted == "tokens" else "tables", []
+    kind = "token files" if wanted == "tokens" else "tables"
+    other_files = []
     for entry in entries:
         if entry.split or entry.left_out_as or (wanted == "tokens" and entry.name.endswith(INDEXES)):
             continue
@@ -178,15 +182,13 @@ def _account_for_the_rest(listing: Listing, entries: list[_Entry], wanted: Wante
             entry.left_out_as = "binary"
         else:
             entry.left_out_as = f"not named as {kind}"
-            strangers.append(entry.file.name)
-    if strangers:
-        fix = (
-            'To read every file as plain text, set format="text"'
-            if wanted == "text"
-            else "To read them too, set format"
-        )
+            other_files.append(entry.file.name)
+    if other_files:
+        fix = "To read them too, set format"
+        if wanted == "text":
+            fix = 'To read every file as plain text, set format="text"'
         warnings.warn(
-            f"{len(strangers):,} file(s) are not named as {kind} and are left out, such as {strangers[0]}. "
+            f"{len(other_files):,} file(s) are not named as {kind} and are left out, such as {other_files[0]}. "
             f"{fix}. To silence this, use exclude.",
             stacklevel=2,
         )
@@ -199,7 +201,7 @@ def _account_for_the_rest(listing: Listing, entries: list[_Entry], wanted: Wante
 
 
 def _refuse_split_layout(listing: Listing, texts: list[_Entry]) -> None:
-    """Such as wiki.train.raw beside wiki.test.raw. Source code such as train.py is no split."""
+    """Refuse texts that are named for splits, such as wiki.train.raw and wiki.test.raw. train.py is no split."""
     prose = [entry for entry in texts if not CODE.search(entry.name)]
     named: list[_Entry] = []
     splits: dict[Split, list[File]] = {}
@@ -209,24 +211,32 @@ def _refuse_split_layout(listing: Listing, texts: list[_Entry]) -> None:
             splits.setdefault(split, []).append(entry.file)
     # Deep in a repository they are likely to be fixtures. At its top, they are what its code is for.
     rivals = texts if any("/" in entry.name for entry in named) else prose
-    are_most_bytes = 2 * sum(entry.file.size for entry in named) > sum(entry.file.size for entry in texts)
-    if "train" in splits and len(splits) > 1 and (2 * len(named) > len(rivals) or are_most_bytes):
+    are_most_files, are_most_bytes = 2 * len(named) > len(rivals), 2 * _size(named) > _size(texts)
+    if "train" in splits and len(splits) > 1 and (are_most_files or are_most_bytes):
         raise several_splits(listing, splits)
 
 
 def _refuse_tables(listing: Listing, texts: list[_Entry]) -> None:
-    tables = [entry.file for entry in texts if entry.extension in TABLE_FORMATS and not _is_settings(entry)]
-    if sum(file.size for file in tables) > _TABLE_SHARE * sum(entry.file.size for entry in texts):
-        raise tables_among_text(listing, max(tables, key=lambda file: file.size))
+    tables = [entry for entry in texts if entry.extension in TABLE_FORMATS and not _is_settings(entry)]
+    if _size(tables) > _TABLE_SHARE * _size(texts):
+        raise tables_among_text(listing, _largest(tables))
 
 
 def _refuse_archives(listing: Listing, entries: list[_Entry]) -> None:
-    archives = [entry.file for entry in entries if entry.extension in ARCHIVES]
-    if archives and 2 * sum(file.size for file in archives) > sum(e.file.size for e in entries if not e.is_card):
-        raise mostly_archives(listing, max(archives, key=lambda file: file.size))
+    archives = [entry for entry in entries if entry.extension in ARCHIVES]
+    if archives and 2 * _size(archives) > _size([entry for entry in entries if not entry.is_card]):
+        raise mostly_archives(listing, _largest(archives))
+
+
+def _size(entries: list[_Entry]) -> int:
+    return sum(entry.file.size for entry in entries)
+
+
+def _largest(entries: list[_Entry]) -> File:
+    return max(entries, key=lambda entry: entry.file.size).file
 
 
 def _is_settings(entry: _Entry) -> bool:
-    """JSON that lies deep in a repository is a schema or a fixture."""
+    """Whether a file configures a repository. JSON that lies deep in one is a schema or a fixture."""
     is_deep_json = entry.extension == ".json" and entry.name.count("/") >= 3
     return entry.is_card or is_deep_json or _SETTINGS.search(entry.name) is not None

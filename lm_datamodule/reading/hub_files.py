@@ -9,7 +9,7 @@ from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.reading.cards import Subset, chosen_subset, subsets_in
 from lm_datamodule.reading.folder_errors import unclear_splits
 from lm_datamodule.reading.folders import read_folder
-from lm_datamodule.reading.paths import list_files
+from lm_datamodule.reading.paths import Listing, list_files
 from lm_datamodule.reading.split_names import SPLIT_NAMES
 
 
@@ -18,7 +18,7 @@ def is_a_hub_name(dataset: Any) -> bool:
 
 
 def hub_files(name: str, subset: str | None, revision: str | None, options: StorageOptions) -> dict[str, list[str]]:
-    """The URLs or patterns of each split, as the data set's card gives them, or else as its files are named."""
+    """Return the URLs or patterns of each split, as the data set's card lists them or else as its files are named."""
     if "/" not in name:
         raise ConfigError(
             f'dataset={name!r} is no folder here. For the Hub, write its owner too, as in "owner/{name}".'
@@ -28,7 +28,8 @@ def hub_files(name: str, subset: str | None, revision: str | None, options: Stor
     chosen = chosen_subset(f"dataset={name!r}", subsets_in(card) or {"default": Subset("", {}, True)}, subset)
     if chosen.patterns:
         return {split: [f"{root}/{pattern}" for pattern in patterns] for split, patterns in chosen.patterns.items()}
-    listing = list_files(root := f"{root}/{chosen.folder}".rstrip("/"), "dataset", options, "", None, False)
+    root = f"{root}/{chosen.folder}".rstrip("/")
+    listing = _list(root, options)
     folder = read_folder(listing, wanted="text", are_binary=lambda files: [False] * len(files))
     if folder.is_text:
         raise DataError(
@@ -40,11 +41,15 @@ def hub_files(name: str, subset: str | None, revision: str | None, options: Stor
 
 
 def commit_in(url: str) -> str:
-    """Of a URL that `hub_files` gave."""
+    """Return the commit in a URL that `hub_files` gave."""
     return url.partition("@")[2].partition("/")[0]
 
 
 def hub_bytes(name: str, subset: str | None, revision: str | None, options: StorageOptions) -> int:
-    """Of all its splits."""
-    paths = (path for own in hub_files(name, subset, revision, options).values() for path in own)
-    return sum(file.size for path in paths for file in list_files(path, "dataset", options, "", None, False).files)
+    """Return the size of all splits of a data set together."""
+    splits = hub_files(name, subset, revision, options)
+    return sum(file.size for urls in splits.values() for url in urls for file in _list(url, options).files)
+
+
+def _list(url: str, options: StorageOptions) -> Listing:
+    return list_files(url, "dataset", options, cache="", is_excluded=None, skips=False)

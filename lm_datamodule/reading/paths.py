@@ -1,4 +1,4 @@
-"""A file, folder, glob or URL to a list of files."""
+"""Lists the files that a file, folder, glob or URL stands for."""
 
 import glob
 import operator
@@ -8,6 +8,7 @@ import string
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from lm_datamodule.base import remote, storage, urls
 from lm_datamodule.base.errors import DataError, printable
@@ -15,10 +16,10 @@ from lm_datamodule.base.fast_s3 import Bucket
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.reading.patterns import IsExcluded, glob_matcher, without_braces
-from lm_datamodule.reading.web_folders import web_files
 
 _NUMBER = re.compile(r"([0-9]+)")
 _CARD = "README.md"
+_MAX_WEB_DEPTH = 32  # links on the server may lead in a circle
 
 
 @dataclass
@@ -27,14 +28,14 @@ class Listing:
 
     option: str
     path: str
-    """Without credentials."""
+    """The path as the user gave it, without credentials."""
     folder: str | None = None
     """How the name of each file starts. None if the path is a single file."""
     files: list[File] = field(default_factory=list)
     excluded: list[str] = field(default_factory=list)
-    """Files, and whole folders."""
+    """The files and whole folders that `exclude` has left out."""
     unreadable: list[str] = field(default_factory=list)
-    """The message about each."""
+    """An error message for each file that was skipped."""
     card: File | None = None
     """The README at its top, where the path is a folder and no glob. `exclude` does not hide it."""
 
@@ -49,7 +50,7 @@ class Listing:
 def list_files(
     path: str, option: str, options: StorageOptions, cache: str, is_excluded: IsExcluded | None, skips: bool
 ) -> Listing:
-    """In natural order, and without hidden files. Nothing under `cache` is data.
+    """List a path's files in natural order, without hidden ones. Nothing under `cache` is data.
 
     With `skips`, what cannot be read in a local folder is left out.
     """
@@ -64,13 +65,13 @@ def list_files(
         return not is_out
 
     if urls.is_url(path) and not path.startswith("file://"):
-        listing.folder, found = _remote(path, options)
+        listing.folder, found = _list_remote(path, options)
         files = [file for file in found if is_kept(file.name)]
         if listing.folder == listing.path.rstrip("/"):
             listing.card = next((file for file in found if file.name == f"{listing.folder}/{_CARD}"), None)
     else:
         path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
-        listing.folder, matches = _local(path)
+        listing.folder, matches = _match_local(path)
         seen: set[str] = set()
         names = [name for match in matches for name in _walk(match, os.path.isdir(match), seen, is_kept)]
         if listing.folder is not None and not path.startswith(in_cache := cache + os.sep):
@@ -99,7 +100,7 @@ def _local_files(names: Iterable[str], listing: Listing, skips: bool) -> list[Fi
 
 
 def _in_natural_order(files: list[File]) -> list[File]:
-    """Numbers compare by value, and folder by folder. Checkpoints imply this order."""
+    """Sort folder by folder, with numbers by value. Checkpoints depend on this order."""
     files = sorted(files, key=operator.attrgetter("name"))  # names with the same key, such as "01" and "1", stay so
     shared = os.path.commonprefix([file.name for file in files[:1] + files[-1:]]).rstrip(string.digits)
     # One split of all the names is quicker than one for each.
@@ -109,7 +110,8 @@ def _in_natural_order(files: list[File]) -> list[File]:
     return [files[number] for number in sorted(range(len(files)), key=keys.__getitem__)]
 
 
-def _local(path: str) -> tuple[str | None, list[str]]:
+def _match_local(path: str) -> tuple[str | None, list[str]]:
+    """Return the folder that a path or glob starts in, or None for a single file, and the paths that match."""
     if os.path.lexists(path) and not os.path.isdir(path):
         return None, [path]
     folder = path  # the part that exists is no pattern, whatever is in its name
@@ -137,31 +139,63 @@ def _walk(path: str, is_folder: bool, seen: set[str], is_kept: Callable[[str, bo
                 yield name
 
 
-def _remote(url: str, options: StorageOptions) -> tuple[str | None, list[File]]:
+def _list_remote(url: str, options: StorageOptions) -> tuple[str | None, list[File]]:
+    """Return the folder that a URL or glob starts in, or None for a single file, and the files that match."""
     is_web = url.startswith(("http://", "https://"))
     pattern, mark, query = url.partition("?") if is_web else (url, "", "")
     choices = [choice + mark + query for choice in without_braces(pattern)]
-    found = [(_on_the_web if is_web else _in_storage)(choice, options) for choice in choices]
+    found = [(_list_web if is_web else _list_storage)(choice, options) for choice in choices]
     if len(found) == 1 and isinstance(found[0], File):
         return None, [found[0]]
-    files = {file.location: file for own in found for file in ([own] if isinstance(own, File) else own)}
+    files = {file.location: file for match in found for file in ([match] if isinstance(match, File) else match)}
     is_pattern = glob.has_magic(pattern) or len(choices) > 1
     return urls.redact(_fixed_folder(pattern) if is_pattern else pattern.rstrip("/")), list(files.values())
 
 
-def _on_the_web(url: str, options: StorageOptions) -> File | list[File]:
+def _list_web(url: str, options: StorageOptions) -> File | list[File]:
     is_file = "*" not in url.partition("?")[0] and not url.endswith("/")
-    return storage.stat(url, options) if is_file else web_files(url, options)
+    return storage.stat(url, options) if is_file else _web_files(url, options)
 
 
-def _in_storage(url: str, options: StorageOptions) -> File | list[File]:
+def _web_files(url: str, options: StorageOptions) -> list[File]:
+    """List a web folder or glob by following the links of the server's index pages.
+
+    fsspec's walk would pass over a folder that it fails to list.
+    """
+    folder = re.sub(r"(://[^/]*(/[^/*\[]*)*)/.*", r"\1/", url, count=1)
+    pattern = url.removeprefix(folder) or "**"
+    matches = glob_matcher(pattern)
+
+    def walk(folder: str, below: str, depth: int) -> Iterator[File]:
+        for name in _names_in_web_folder(folder, options):
+            path = below + unquote(name)
+            if not name.endswith("/") and matches(path):
+                info = remote.info(folder + name, options, patient=False)
+                if not str(info.get("url")).endswith("/"):  # or else it led to a folder's index page
+                    yield storage.remote_file(folder + name, info, options)
+                    continue
+                name, path = name + "/", path + "/"
+            if name.endswith("/") and depth:
+                yield from walk(folder + name, path, depth - 1)
+
+    return list(walk(folder, "", _MAX_WEB_DEPTH if "**" in pattern else pattern.count("/")))
+
+
+def _names_in_web_folder(folder: str, options: StorageOptions) -> list[str]:
+    """Return the entries that are not hidden. An index page also links to its parent and to other sortings."""
+    links = remote.request(folder, options, lambda web, path: web.ls(path, detail=False), patient=False, fresh=True)
+    names = (link.removeprefix(folder).removeprefix("./") for link in links if link.startswith(folder))
+    return sorted({name for name in names if re.fullmatch(r"(?!mailto:)[^./?#][^/?#]*/?", name)})
+
+
+def _list_storage(url: str, options: StorageOptions) -> File | list[File]:
     def listing(filesystem: Any, path: str) -> tuple[str, dict[str, Any] | None]:
         if glob.has_magic(path):
             return _fixed_folder(path), filesystem.glob(path, detail=True)
         is_file = filesystem.info(path)["type"] == "file"
         return path.rstrip("/"), None if is_file else filesystem.find(path, detail=True)
 
-    root, found = remote.request(url, options, listing, patient=False, fresh=True, on_s3=_in_bucket)
+    root, found = remote.request(url, options, listing, patient=False, fresh=True, on_s3=_list_bucket)
     if found is None:
         return storage.stat(url, options)
     base = _fixed_folder(url) if glob.has_magic(url) else url.rstrip("/")
@@ -177,8 +211,8 @@ def _in_storage(url: str, options: StorageOptions) -> File | list[File]:
     return files
 
 
-def _in_bucket(bucket: Bucket, key: str) -> tuple[str, dict[str, Any] | None]:
-    """As fsspec would list it: the folder, and its files by path or None for a single file."""
+def _list_bucket(bucket: Bucket, key: str) -> tuple[str, dict[str, Any] | None]:
+    """List as fsspec would: return the folder, and its files by path or None for a single file."""
     if not glob.has_magic(key):
         folder = key.rstrip("/")
         if folder == key != "" and bucket.has(key):

@@ -8,11 +8,11 @@ from lm_datamodule.base.errors import ConfigError
 _BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 IsExcluded = Callable[[str], bool]
-"""Of a name below the folder. That of a subfolder ends in "/"."""
+"""A test of a name below the folder. The name of a subfolder ends in "/"."""
 
 
 def without_braces(pattern: str) -> list[str]:
-    """The patterns that one with braces stands for: *.{py,md} gives *.py and *.md."""
+    """Return the patterns that one with braces stands for: *.{py,md} gives *.py and *.md."""
     if (found := _BRACES.search(pattern)) is None:
         return [pattern]
     choices = (pattern[: found.start()] + choice + pattern[found.end() :] for choice in found[1].split(","))
@@ -20,21 +20,20 @@ def without_braces(pattern: str) -> list[str]:
 
 
 def glob_matcher(pattern: str) -> Callable[[str], object]:
-    """Whether a remote name matches, as fsspec would have it."""
+    """Return a test of whether a remote name matches, as fsspec would have it."""
     from fsspec.utils import glob_translate
 
     return re.compile(glob_translate(pattern)).match
 
 
 def excluding(patterns: str | Sequence[str] | None) -> IsExcluded | None:
-    """The patterns mean what they would in a .gitignore file in the folder."""
+    """Return a test for the patterns, which mean what they would in a .gitignore file in the folder."""
     if not patterns:
         return None
     import pathspec
 
-    lines = [
-        line for pattern in ([patterns] if isinstance(patterns, str) else patterns) for line in without_braces(pattern)
-    ]
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    lines = [line for pattern in patterns for line in without_braces(pattern)]
     try:
         spec = pathspec.GitIgnoreSpec.from_lines(line[1:] if line.startswith("./") else line for line in lines)
     except ValueError as error:

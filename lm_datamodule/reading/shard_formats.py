@@ -3,10 +3,8 @@
 import os
 import struct
 import warnings
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from io import BytesIO
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -42,18 +40,18 @@ class ShardLayout:
 
 
 def index_location(location: str) -> str | None:
-    """Where the file's document index would be."""
+    """Return where the file's document index would be."""
     stem, extension = os.path.splitext(location)
     return {".bin": stem + ".idx", ".ds": location + ".index", ".BIN": stem + ".IDX"}.get(extension)
 
 
 def loss_mask_location(location: str) -> str | None:
-    """Where datatrove would have written which of the file's tokens have loss."""
+    """Return where datatrove would have written which of the file's tokens have loss."""
     return location + ".loss" if location.endswith(".ds") else None
 
 
 def token_files(files: list[File]) -> list[File]:
-    """The token files among those in a folder. An index goes with its token file."""
+    """Return the token files among a folder's files. An index goes with its token file."""
     kept = [file for file in files if extensions(file.name)[0] in TOKEN_EXTENSIONS]
     known = {place(file.name) for file in kept for place in (str, index_location, loss_mask_location)}
     known |= {file.name + ".metadata" for file in kept}
@@ -68,8 +66,8 @@ def token_files(files: list[File]) -> list[File]:
 
 
 def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayout:
-    """Raises if the file is no token file, is cut short, or is not of `dtype`."""
-    head = _head(file)
+    """Find the tokens in a file. Raise if it is no token file, is cut short, or is not of `dtype`."""
+    head = _read_head(file)
     if extensions(file.name)[0] in TABLE_FORMATS and not (dtype or "").endswith("int8"):
         raise DataError(
             f"{file.name} is a table, and not a token file. Read it with Text, or with Tokenized if its rows hold ids."
@@ -77,13 +75,11 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayou
     if extensions(file.name)[1]:
         raise DataError(f"{file.name} is compressed, and token files are read in place. Decompress it first.")
     if index is not None:
-        layout = _megatron(file, index) if index.name.lower().endswith(".idx") else _datatrove(file, index)
+        layout = _megatron_layout(index) if _is_megatron(index) else _datatrove_layout(file, index)
+    elif head.startswith(b"\x93NUMPY"):
+        layout = _numpy_layout(file, BytesIO(head))
     else:
-        layout = (
-            _numpy(file, BytesIO(head))
-            if head.startswith(b"\x93NUMPY")
-            else _llmc(file, head) or _headerless(file, head, dtype)
-        )
+        layout = _llmc_layout(file, head) or _headerless_layout(file, head, dtype)
     size = layout.offset + layout.count * np.dtype(layout.dtype).itemsize
     if size != file.size:
         raise DataError(
@@ -92,21 +88,27 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayou
         )
     if dtype is not None and layout.count and np.dtype(layout.dtype).name != dtype:
         raise DataError(f"{file.name} says that it holds {np.dtype(layout.dtype).name}, not {dtype}. Leave dtype out.")
-    digest = xxhash.xxh3_128(f"{layout.dtype} {layout.count}".encode())
+    return replace(layout, digest=_sample_digest(file, layout, head))
+
+
+def _sample_digest(file: File, layout: ShardLayout, head: bytes) -> str:
+    digest, size = xxhash.xxh3_128(f"{layout.dtype} {layout.count}".encode()), file.size
     for start in (layout.offset, (layout.offset + size) // 2, max(layout.offset, size - _SAMPLE_BYTES)):
         stop = min(size, start + _SAMPLE_BYTES)
         digest.update(head[start:stop] if stop <= len(head) else file.read(start, stop))
-    return replace(layout, digest=digest.hexdigest())
+    return digest.hexdigest()
 
 
 def document_starts(index: File, layout: ShardLayout) -> Ints:
-    """The first token of each document that has any."""
+    """Return the first token of each document that has any."""
     data = index.read(0, index.size)
-    if index.name.lower().endswith(".idx"):
-        *_, sequences, marks = _MEGATRON_HEADER.unpack_from(data)
+    if _is_megatron(index):
+        # After its header come each sequence's length and offset, and then each document's first sequence.
+        *_, sequences, documents = _MEGATRON_HEADER.unpack_from(data)
         lengths = np.frombuffer(data, "<i4", sequences, _MEGATRON_HEADER.size)
         edges = np.append(0, np.cumsum(lengths, dtype=np.int64))
-        starts = edges[np.frombuffer(data, "<i8", marks, _MEGATRON_HEADER.size + 12 * sequences).clip(0, sequences)]
+        first_sequences = np.frombuffer(data, "<i8", documents, _MEGATRON_HEADER.size + 12 * sequences)
+        starts = edges[first_sequences.clip(0, sequences)]
     else:
         starts = np.frombuffer(data, "<u8").astype(np.int64)
     if (np.diff(starts) < 0).any():
@@ -114,7 +116,11 @@ def document_starts(index: File, layout: ShardLayout) -> Ints:
     return np.union1d([0], starts[starts < layout.count])
 
 
-def _head(file: File) -> bytes:
+def _is_megatron(index: File) -> bool:
+    return index.name.lower().endswith(".idx")
+
+
+def _read_head(file: File) -> bytes:
     head = file.read(0, HEAD_BYTES)
     try:
         refuse_lfs_pointer(head)
@@ -123,7 +129,7 @@ def _head(file: File) -> bytes:
     return head
 
 
-def _llmc(file: File, head: bytes) -> ShardLayout | None:
+def _llmc_layout(file: File, head: bytes) -> ShardLayout | None:
     magic, version, count = struct.unpack_from("<iii", head.ljust(12, b"\0"))
     if magic in _LLMC_OTHERS:
         raise DataError(f"{file.name} is an llm.c {_LLMC_OTHERS[magic]} file, not tokens. Leave it out with a glob.")
@@ -135,7 +141,7 @@ def _llmc(file: File, head: bytes) -> ShardLayout | None:
     return None
 
 
-def _headerless(file: File, head: bytes, dtype: str | None) -> ShardLayout:
+def _headerless_layout(file: File, head: bytes, dtype: str | None) -> ShardLayout:
     if head.startswith((b"MMIDIDX", b"PK\x03\x04")):
         raise DataError(f"{file.name} is an index or an archive. Name the token file itself.")
     if dtype is None and len(head) >= 64 and is_plain_text(head):
@@ -156,7 +162,7 @@ def _headerless(file: File, head: bytes, dtype: str | None) -> ShardLayout:
 
 
 def _apparent_id_size(head: bytes, given: int) -> int:
-    """The bytes of an id, going by the first ids. That is `given`, unless they plainly have another size."""
+    """Return the bytes of an id, going by the first ids. That is `given`, unless they plainly have another size."""
 
     def values(size: int) -> Array:
         return np.frombuffer(head, f"<u{size}", len(head) // size)
@@ -175,12 +181,11 @@ def _apparent_id_size(head: bytes, given: int) -> int:
     return given
 
 
-def _numpy(file: File, head: BytesIO) -> ShardLayout:
-    readers: Mapping[int, Any] = {1: np.lib.format.read_array_header_1_0}
+def _numpy_layout(file: File, head: BytesIO) -> ShardLayout:
     try:
-        shape, by_column, dtype = readers.get(np.lib.format.read_magic(head)[0], np.lib.format.read_array_header_2_0)(
-            head
-        )
+        version, _ = np.lib.format.read_magic(head)
+        read_header = np.lib.format.read_array_header_1_0 if version == 1 else np.lib.format.read_array_header_2_0
+        shape, by_column, dtype = read_header(head)
     except Exception as error:
         raise DataError(f"{file.name} has a damaged NumPy header ({error}). Write it again.") from None
     if dtype.kind not in "iu" or (by_column and len(shape) > 1):
@@ -189,27 +194,28 @@ def _numpy(file: File, head: BytesIO) -> ShardLayout:
     return ShardLayout(dtype.str, head.tell(), int(np.prod(shape)))
 
 
-def _megatron(file: File, index: File) -> ShardLayout:
-    head = _head(index).ljust(_MEGATRON_HEADER.size)
-    magic, version, code, sequences, marks = _MEGATRON_HEADER.unpack_from(head)
-    is_whole = index.size >= _MEGATRON_HEADER.size + 12 * sequences + 8 * marks
+def _megatron_layout(index: File) -> ShardLayout:
+    head = _read_head(index).ljust(_MEGATRON_HEADER.size)
+    magic, version, code, sequences, documents = _MEGATRON_HEADER.unpack_from(head)
+    is_whole = index.size >= _MEGATRON_HEADER.size + 12 * sequences + 8 * documents
     if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_DTYPES or not is_whole:
         raise DataError(f"{index.name} is not a whole Megatron index of token ids. Fetch or write it again.")
     dtype = _MEGATRON_DTYPES[code]
     if not sequences:
         return ShardLayout(dtype, 0, 0)
-    length, offset = _integers(index, [_MEGATRON_HEADER.size + n * sequences for n in (4, 12)], [4, 8])
-    return ShardLayout(dtype, 0, offset // np.dtype(dtype).itemsize + length)
+    last_length = _integer_before(index, _MEGATRON_HEADER.size + 4 * sequences, size=4)
+    last_offset = _integer_before(index, _MEGATRON_HEADER.size + 12 * sequences, size=8)
+    return ShardLayout(dtype, 0, last_offset // np.dtype(dtype).itemsize + last_length)
 
 
-def _datatrove(file: File, index: File) -> ShardLayout:
+def _datatrove_layout(file: File, index: File) -> ShardLayout:
     if index.size < HEAD_BYTES:
-        _head(index)  # it may be a pointer
+        _read_head(index)  # it may be a pointer
     if index.size % 8:
         raise DataError(f"{index.name} is not a whole datatrove index. Fetch or write it again.")
-    (count,) = _integers(index, [index.size], [8]) if index.size else [0]
+    count = _integer_before(index, index.size, size=8) if index.size else 0
     return ShardLayout("<u4" if file.size > 2 * count else "<u2", 0, count)
 
 
-def _integers(file: File, ends: Sequence[int], sizes: Sequence[int]) -> list[int]:
-    return [int.from_bytes(file.read(end - size, end), "little") for end, size in zip(ends, sizes)]
+def _integer_before(file: File, end: int, size: int) -> int:
+    return int.from_bytes(file.read(end - size, end), "little")

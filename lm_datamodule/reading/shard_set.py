@@ -5,7 +5,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lm_datamodule.base import remote, storage
 from lm_datamodule.base.errors import DataError
@@ -30,6 +30,14 @@ from lm_datamodule.reading.text import byte_chunks
 _SCANNED_MASK_BYTES = 4 << 30
 
 
+class _Shard(NamedTuple):
+    """A token file, and what was found in and beside it."""
+
+    file: File
+    layout: ShardLayout
+    has_index: bool
+
+
 class ShardSet:
     """Token files in any of the known formats, with the index of their documents if each has one."""
 
@@ -43,40 +51,39 @@ class ShardSet:
         may_hash: Callable[[int], bool],
     ) -> None:
         """`may_hash(size)` says whether the local files, of that many bytes, are to be hashed whole."""
-        self._cache, is_remote = cache, any(file.remote for file in files)
-        index_of = _finder(files, index_location)
+        self._cache = cache
+        index_of = _companion_finder(files, index_location)
 
         def examine(file: File) -> list[Any]:
             index = index_of(file)
             return [index is not None, *vars(read_layout(file, index, dtype)).values()]
 
-        if is_remote:
+        if any(file.remote for file in files):
             found = cache.memo.about(files, cache.key("shard", dtype), examine, remote.in_threads)
         else:
             found = list(map(examine, files))
-        self._refuse_masks(list(filter(None, map(_finder(files, loss_mask_location), files))))
-        shards = [(file, ShardLayout(*layout), indexed) for file, (indexed, *layout) in zip(files, found)]
-        shards = [shard for shard in shards if shard[1].count]
-        self.contents = [(file.name, layout.digest) for file, layout, _ in shards]
-        self._has_index = bool(shards) and all(indexed for *_, indexed in shards)
-        local = [file for file, _, _ in shards if not file.remote]
+        self._refuse_masks(list(filter(None, map(_companion_finder(files, loss_mask_location), files))))
+        shards = [_Shard(file, ShardLayout(*layout), has_index) for file, (has_index, *layout) in zip(files, found)]
+        shards = [shard for shard in shards if shard.layout.count]
+        self.contents = [(shard.file.name, shard.layout.digest) for shard in shards]
+        self._has_index = bool(shards) and all(shard.has_index for shard in shards)
+
+        local = [shard.file for shard in shards if not shard.file.remote]
         indexes = list(filter(None, map(index_of, local))) if self._has_index else []
         hashed = local + indexes if may_hash(sum(file.size for file in local + indexes)) else []
         self._digests = dict(zip((file.name for file in hashed), cache.memo.digests(hashed)))
-        token_files = [
-            TokenFile(
-                file.name,
-                replace(file, sample=at.digest, digest=self._digests.get(file.name, "")),
-                at.offset,
-                at.count,
-                at.dtype,
-            )
-            for file, at, _ in shards
-        ]
+
+        token_files = []
+        for file, layout, _ in shards:
+            file = replace(file, sample=layout.digest, digest=self._digests.get(file.name, ""))
+            token_files.append(TokenFile(file.name, file, layout.offset, layout.count, layout.dtype))
         self.corpus = Corpus(token_files, id_limit, copies)
 
     def evidence(self) -> dict[str, Evidence]:
-        """`contents` has only samples of each file. Ask after `index`, if that is used, to have the indexes too."""
+        """Return the hashes and ETags of whole files, where `contents` has only samples.
+
+        The hashes of remote or large indexes are among them only once `index` has been read.
+        """
         files = [shard.file for shard in self.corpus.files]
         indexes = [redact(location) for file in files if (location := index_location(file.location))]
 
@@ -113,26 +120,27 @@ class ShardSet:
 
     @functools.cached_property
     def _indexes(self) -> list[File]:
-        """Their files, hashed."""
+        """The index file of each shard. The first use adds their hashes to `_digests`."""
         files = [shard.file for shard in self.corpus.files] if self._has_index else []
         indexes = [storage.stat(str(index_location(file.location)), file.options) for file in files]
         self._digests |= zip((index.name for index in indexes), self._cache.memo.digests(indexes))
         return indexes
 
     def places(self, start: int, stop: int) -> list[Place]:
+        """Return a place for each document in a range of tokens. With no index, return one for each file."""
         edges = self.corpus.edges
-        marks = edges if self.index is None else self.index["starts"]
+        starts = edges if self.index is None else self.index["starts"]
         places = []
-        for mark in range(int(marks.searchsorted(start, "right")) - 1, marks.searchsorted(stop)):
-            at = max(start, int(marks[mark]))
-            shard = int(edges.searchsorted(at, "right")) - 1
-            document = None if self.index is None else mark - int(marks.searchsorted(edges[shard])) + 1
-            places.append(Place(self.corpus.files[shard].name, document, token=at - int(edges[shard]) + 1))
+        for number in range(int(starts.searchsorted(start, "right")) - 1, starts.searchsorted(stop)):
+            token = max(start, int(starts[number]))
+            shard = int(edges.searchsorted(token, "right")) - 1
+            document = None if self.index is None else number - int(starts.searchsorted(edges[shard])) + 1
+            places.append(Place(self.corpus.files[shard].name, document, token=token - int(edges[shard]) + 1))
         return places
 
 
-def _finder(files: Sequence[File], locate: Callable[[str], str | None]) -> Callable[[File], File | None]:
-    """A function from a shard to the file that `locate` says may stand beside it.
+def _companion_finder(files: Sequence[File], locate: Callable[[str], str | None]) -> Callable[[File], File | None]:
+    """Return a function from a shard to the file that `locate` says may stand beside it.
 
     Each look at a server costs a request, so remote files of one extension are taken to be like the first of them.
     """

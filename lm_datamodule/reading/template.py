@@ -1,4 +1,4 @@
-"""A format string over the columns of a row."""
+"""A format string over the columns of a record."""
 
 import string
 from collections.abc import Callable, Sequence
@@ -37,6 +37,6 @@ class Template(NamedTuple):
         return self._replace(literals=list(map(change, self.literals)))
 
     def fill(self, values: Sequence[Sequence[str]]) -> list[str]:
-        """A text for each row. `values` has a list for each field."""
+        """Return a text for each record. `values` has a list for each field."""
         form = "%s".join(literal.replace("%", "%%") for literal in self.literals)
-        return list(map(form.__mod__, zip(*values)))
+        return [form % fields for fields in zip(*values)]

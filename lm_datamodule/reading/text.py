@@ -1,4 +1,4 @@
-"""Bytes to text, in bounded memory."""
+"""Decompresses and decodes a file's bytes into text, in bounded memory."""
 
 import bz2
 import codecs
@@ -26,7 +26,7 @@ END_OF_TEXT = "<|endoftext|>"
 """In a plain text file, this ends a document."""
 CHUNK_BYTES = 1 << 20
 ROW_BYTES = 64 << 20
-"""The limit on one row."""
+"""The limit on the size of one record."""
 WORD_CHARS = 8 << 20
 """The limit on a stretch of text that has no place to cut it. A tokenizer needs 50 bytes for each character."""
 _GAP = re.compile(r"\w\W|\S\s")
@@ -41,7 +41,7 @@ DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 class LineError(Exception):
-    """A fault at a line, counted from where the reader started. Whoever knows the file makes it a DataError."""
+    """A fault at a line, counted from where the reader started. The caller adds the file, in a DataError."""
 
     def __init__(self, line: int, problem: str, column: int | None = None) -> None:
         self.line, self.problem, self.column = line, problem, column
@@ -59,7 +59,7 @@ def too_long(line: int, hint: str = "") -> LineError:
 
 
 def has_no_gap(text: str) -> bool:
-    """Whether some stretch of it is past `WORD_CHARS`. One of half that length may be taken for such."""
+    """Whether the text runs for `WORD_CHARS` without a place to cut it. A run of half that length may count too."""
     step = WORD_CHARS // 2
     return any(not _GAP.search(text, at, at + step) for at in range(0, len(text) - step + 1, step))
 
@@ -81,7 +81,7 @@ def count_lines(data: bytes) -> int:
 def byte_chunks(
     file: File, compression: str, start: int = 0, stop: int | None = None, request_bytes: int = REQUEST_BYTES
 ) -> Iterator[bytes]:
-    """The file's content. `start` and `stop` are for files that are not compressed."""
+    """Yield the file's content, decompressed. `start` and `stop` are for files that are not compressed."""
     with file.open(request_bytes, stop) as raw, contextlib.ExitStack() as cleanup:
         if not compression or not file.size:
             if start:
@@ -99,7 +99,7 @@ def byte_chunks(
 
 
 def decoded(chunks: Iterator[bytes], encoding: str, at_start: bool = True) -> Iterator[str]:
-    """Text without a leading BOM, and with "\\n" for every kind of line end."""
+    """Yield text without a leading BOM, and with "\\n" for every kind of line end."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     lines = 0
     try:
@@ -122,17 +122,20 @@ def undecodable(line: int, error: UnicodeError, encoding: str) -> LineError:
 
 
 def with_plain_line_ends(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """What `decoded` does to line ends, for UTF-8 that is decoded a line at a time."""
-    after_return = False
+    """Convert line ends as `decoded` does, for UTF-8 that is decoded a line at a time."""
+    is_after_return = False
     for chunk in chunks:
-        chunk, after_return = chunk.removeprefix(b"\n") if after_return else chunk, chunk.endswith(b"\r")
+        ends_in_return = chunk.endswith(b"\r")
+        if is_after_return:  # a "\r\n" may lie across two chunks
+            chunk = chunk.removeprefix(b"\n")
+        is_after_return = ends_in_return
         yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
 
 
 def line_batches(chunks: Iterator[bytes], reject: Callable[[LineError], None]) -> Iterator[tuple[int, list[bytes]]]:
-    """The number of a line, and some lines from there on. A line that is too long is rejected, and comes out blank."""
+    """Yield some lines at a time, with the number of the first. A line that is too long is rejected and left blank."""
     line, size = 1, 0
-    held: list[bytes] = []
+    held: list[bytes] = []  # the start of a line that has not ended yet, which has `size` bytes
     for chunk in filter(None, chunks):
         lines = io.BytesIO(chunk).readlines()  # several times as fast as bytes.split
         if size <= ROW_BYTES < size + len(lines[0]):
