@@ -8,11 +8,13 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.resume.identity import identify
 from lm_datamodule.sources.open_data import OpenData
 
+_UNKNOWN = 0
+
 
 def check_agreement(
     data: OpenData, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
 ) -> None:
-    """`all_gather` takes this rank's numbers and gives every rank's."""
+    """Raise if the ranks differ in data or options. `all_gather` takes this rank's numbers and gives every rank's."""
     options, identities = data.options, identify(data)
     evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
     for identity in identities.values():
@@ -22,8 +24,8 @@ def check_agreement(
             [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]
             for split, opened in member.splits.items()
         ]
-        for set_name, each in {"": data, **data.eval_sets}.items()
-        for name, member in each.members.items()
+        for set_name, data_set in {"": data, **data.eval_sets}.items()
+        for name, member in data_set.members.items()
     }
     evaluation = [held_out, list(data.eval_sets), options.eval_stride, options.eval_tokens, options.eval_seq_len]
     facts: dict[str, Any] = {
@@ -37,12 +39,17 @@ def check_agreement(
         "max_tokens, phases or skip": [options.max_tokens, options.phases, options.skip],
         "the number of accumulated batches": accumulate,
     }
-    ranks = all_gather([0 if fact is None else int(content_key(fact)[:15], 16) for fact in facts.values()])
-    for subject, hashes in zip(facts, zip(*ranks)):
-        first = next((rank for rank, own in enumerate(hashes) if own), 0)
-        for rank, own in enumerate(hashes):
-            if own not in (0, hashes[first]):
+    hashes_by_rank = all_gather([_UNKNOWN if fact is None else _short_hash(fact) for fact in facts.values()])
+    for subject, hashes in zip(facts, zip(*hashes_by_rank)):
+        ranks = [rank for rank, value in enumerate(hashes) if value != _UNKNOWN]
+        for rank in ranks:
+            if hashes[rank] != hashes[ranks[0]]:
                 raise DataError(
-                    f"Rank {rank} has other data or options than rank {first}: they differ in {subject}. "
+                    f"Rank {rank} has other data or options than rank {ranks[0]}: they differ in {subject}. "
                     "Give every node the same files and config."
                 )
+
+
+def _short_hash(fact: Any) -> int:
+    """Return a hash that fits in an int64 tensor."""
+    return int(content_key(fact)[:15], 16)

@@ -17,7 +17,7 @@ from lm_datamodule.sources.open_data import OpenData
 
 
 class NoBatch(ConfigError):
-    """On these ranks, the rows cannot make a batch of some phase."""
+    """Raised where the rows cannot make a batch of some phase on these ranks."""
 
 
 class Course(NamedTuple):
@@ -34,12 +34,12 @@ class Course(NamedTuple):
 
     @property
     def epoch_batches(self) -> int:
-        """Of the whole epoch under way."""
+        """The number of batches in the whole epoch under way."""
         return self.start.index + self.epoch_end.batches - self.start.batches
 
 
 def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
-    """For a run that has trained on so many tokens. Raises if a phase that is not over cannot fill its batches."""
+    """Return the plan of a run that has trained on `tokens`. Raise if a phase that is not over lacks rows."""
     options, is_endless = data.options, data.source.is_endless
     max_tokens = None if options.max_tokens is None else math.ceil(options.max_tokens)
     plan = Plan(layout, data.row_tokens, data.epoch_rows, is_endless, options.shapes, options.skips, max_tokens)
@@ -53,7 +53,8 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
         batches = layout.accumulate if layout.has_whole_steps else 1
-        if not is_endless and data.epoch_rows < (1 if max_tokens else batches * batching.global_batch):
+        needed_rows = 1 if max_tokens else batches * batching.global_batch  # under a budget, a batch may span passes
+        if not is_endless and data.epoch_rows < needed_rows:
             (member,) = data.members.values()
             raise NoBatch(shortage(member.train, options, size, ranks, parts, batches))
     return plan
@@ -62,7 +63,10 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
 def schedule_at(
     data: OpenData, shuffles: Mapping[str, Shuffle], cursor: Cursor, past: Sequence[Change], restarted: Sequence[str]
 ) -> Schedule:
-    """It is right up to `cursor`. Where a Mix's later phases start depends on the layout, so `course_of` settles it."""
+    """Return a schedule that is valid for the rows before `cursor`.
+
+    Where a Mix's later phases start depends on the layout, so `course_of` settles that.
+    """
     for name, member in data.members.items():
         if data.source.is_mix and not data.sizes[name] and data.source.trains_on(name):
             problem = shortage(member.train, data.options, 1, 1)
@@ -75,7 +79,7 @@ def schedule_at(
 
 
 def course_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> Course:
-    """`before` is the schedule that led up to `start`."""
+    """Return the course from `start` on. `before` is the schedule that led up to there."""
     position_at = functools.partial(plan.position_at, start)
     schedule = data.source.schedule(before.shuffles, position_at, start.cursor.consumed, before.changes, ())
     timeline = dataclasses.replace(plan, max_rows=schedule.end).timeline(start)

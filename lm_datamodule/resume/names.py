@@ -1,6 +1,6 @@
-"""Which of a state's sources is which of today's. A source is known by its files and options, and then by its name."""
+"""Matches a state's sources to today's. A source is known by its files and options, and then by its name."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lm_datamodule.order.schedule import Change
@@ -10,34 +10,45 @@ from lm_datamodule.sources.open_data import OpenData
 
 
 def with_todays_names(state: Mapping[str, Any], data: OpenData) -> Mapping[str, Any]:
-    """The state as it would be had its sources always had the names that they have in this Mix."""
+    """Return the state as it would be had its sources always had the names that they have in this Mix."""
     if not data.source.is_mix:
         return state
     identities = identify(data)
 
-    def changes(stored: Identity, name: str) -> int:
+    def count_changes(stored: Identity, name: str) -> int:
         return len(list(changed_inputs({**stored, "name": name}, identities[name], data.members[name])))
 
-    def distance(name: str) -> tuple[bool, int, bool]:
-        (stored,) = state["sources"]
-        return identities[name]["backend"] != stored["backend"], changes(stored, name), not data.source.trains_on(name)
+    if is_of_a_mix(state):
+        new_names = _new_names(state, list(data.members), count_changes)
+        return _renamed(state, new_names) if new_names else state
 
-    if not is_of_a_mix(state):
-        return _joined(state, min(data.members, key=distance))
-    unmatched = {s["name"]: s for s in state["sources"] if s["name"] not in identities or changes(s, s["name"])}
-    settled = {stored["name"] for stored in state["sources"]} - unmatched.keys()
-    names: dict[str, str] = {}
-    for name in (name for name in data.members if name not in settled):
-        same = (old for old, stored in unmatched.items() if old not in names and not changes(stored, name))
-        if (old := next(same, None)) is not None:
-            names[old] = name
+    (single,) = state["sources"]
+
+    def distance(name: str) -> tuple[bool, int, bool]:
+        has_other_backend = identities[name]["backend"] != single["backend"]
+        return has_other_backend, count_changes(single, name), not data.source.trains_on(name)
+
+    return _as_member_of_mix(state, min(data.members, key=distance))
+
+
+def _new_names(
+    state: Mapping[str, Any], members: list[str], count_changes: Callable[[Identity, str], int]
+) -> dict[str, str]:
+    """Return the new name of each stored source that needs one, by its old name."""
+    stored = {identity["name"]: identity for identity in state["sources"]}
+    unchanged = {name for name in members if name in stored and not count_changes(stored[name], name)}
+    unmatched = [name for name in stored if name not in unchanged]
+    new_names: dict[str, str] = {}
+    for name in members:
+        if name in unchanged:
+            continue
+        old = next((old for old in unmatched if not count_changes(stored[old], name)), None)
+        if old is not None:
+            new_names[old] = name
+            unmatched.remove(old)
     # A source that has left keeps its cursor, also where another has taken its name.
-    names |= {
-        old: f"{old} (until step {state['cursor']['step']})"
-        for old in unmatched.keys() - names.keys()
-        if old in names.values()
-    }
-    return _renamed(state, names) if names else state
+    displaced = [old for old in unmatched if old in new_names.values()]
+    return new_names | {old: f"{old} (until step {state['cursor']['step']})" for old in displaced}
 
 
 def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -57,8 +68,8 @@ def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
     return {**state, "sources": sources, "changes": changes}
 
 
-def _joined(state: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """A single source's state, as if that source had been in a Mix under this name."""
+def _as_member_of_mix(state: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """Return a single source's state as if that source had been in a Mix under this name."""
     (identity,), cursor = state["sources"], state["cursor"]
     given, position = cursor["lap"] * identity["rows"] + cursor["position"], cursor["consumed"]
     if state["changes"]:  # a stream's order has been that of a Mix all along

@@ -29,11 +29,11 @@ class History:
     """What lies behind a run."""
 
     identities: list[Identity]
-    """Those of sources that have left a Mix are among them."""
+    """The identity of each source, also of any that has left a Mix."""
     segments: list[RunSegment]
     skips: dict[int, int]
     layout: Layout | None
-    """That of the latest loop."""
+    """The layout of the latest loop."""
 
 
 class Run:
@@ -43,14 +43,14 @@ class Run:
         self.data, self.history, self.schedule, self.status = data, history, schedule, status
         self._counter, self._is_cut_short = BatchCounter(), False
         self._loop_start = self._step_start = start
-        self._ahead = Timeline([], start)
+        self._timeline = Timeline([], start)
 
     @property
     def cursor(self) -> Cursor:
-        """Just before the next batch."""
+        """The point just before the next batch."""
         start = self._loop_start
-        now = self._ahead.after(start.batches + self._counter.batches)
-        is_cut_short = self._is_cut_short and now.epoch == start.epoch and now != self._ahead.end
+        now = self._timeline.after(start.batches + self._counter.batches)
+        is_cut_short = self._is_cut_short and now.epoch == start.epoch and now != self._timeline.end
         return self.after_early_end(now) if is_cut_short else now
 
     @property
@@ -61,14 +61,14 @@ class Run:
     @property
     def is_over(self) -> bool:
         """Whether the latest loop has come to the end of `max_tokens`, or of what `max_passes` allows."""
-        return self.status is Status.UNDER_WAY and self.cursor == self._ahead.end
+        return self.status is Status.UNDER_WAY and self.cursor == self._timeline.end
 
     def after_early_end(self, cursor: Cursor) -> Cursor:
-        """Where a run goes on once a trainer has ended its epoch early: in a new lap, unless it is all one epoch."""
+        """Return where a run goes on once a trainer ends its epoch early: in a new pass, unless it is all one epoch."""
         return cursor.next_epoch() if self.data.options.max_tokens is None else cursor
 
     def course(self, layout: Layout, cursor: Cursor | None = None) -> Course:
-        """What lies ahead in this layout. It moves nothing.
+        """Return what lies ahead in this layout, without moving the run.
 
         A trainer that has its own say in where steps and epochs start gives the `cursor`. Any other loop goes on from
         where the run stands, and first finishes an optimizer step that is partly accumulated.
@@ -77,19 +77,23 @@ class Run:
         start = cursor or now
         step_start = self._step_start_at(now) if start == now else start
         plan = plan_of(self.data, layout, step_start.tokens)
-        start = plan.numbered(start, segments[-1].batching if segments and self.status is Status.RESTORED else None)
+        saved_batching = segments[-1].batching if segments and self.status is Status.RESTORED else None
+        start = plan.numbered(start, saved_batching)
         offset = 0 if cursor else (start.batches - step_start.batches - start.index) % layout.accumulate
         return course_of(self.data, plan, Start(start, step_start.tokens, offset), self.schedule)
 
     def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
-        """Take that course. Earlier loops go stale."""
+        """Begin a loop on the `course` for these arguments. Earlier loops go stale."""
         course = self.course(layout, cursor)
-        step_start = self._step_start_at(now := self.cursor)
-        is_inside_a_step = (cursor or now) == now != step_start
-        self._step_start = step_start if is_inside_a_step else course.timeline.after(course.start.batches)
+        now, step_start = self.cursor, self.step_start
+        goes_on_from_now = cursor is None or cursor == now
+        is_inside_a_step = now != step_start
+        if not (goes_on_from_now and is_inside_a_step):
+            step_start = course.timeline.after(course.start.batches)
+        self._step_start = step_start
         self.history.segments, self.history.layout = self.segments_before(course.start), layout
         self.end_loop()
-        self._loop_start, self._ahead, self.schedule = course
+        self._loop_start, self._timeline, self.schedule = course
         self._counter, self._is_cut_short, self.status = BatchCounter(), False, Status.UNDER_WAY
         return course, self._counter
 
@@ -102,8 +106,8 @@ class Run:
         self._is_cut_short = has_ended_epoch
 
     def segments_before(self, cursor: Cursor) -> list[RunSegment]:
-        past = [own for own in self.history.segments if own.start.batches < cursor.batches]
-        latest = [own for own in self._ahead.segments if own.start.batches < cursor.batches]
+        past = [segment for segment in self.history.segments if segment.start.batches < cursor.batches]
+        latest = [segment for segment in self._timeline.segments if segment.start.batches < cursor.batches]
         return past[:-1] + merged(past[-1:] + latest)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
@@ -126,12 +130,13 @@ class Run:
     def _step_start_at(self, now: Cursor) -> Cursor:
         if now.epoch > self._loop_start.epoch and not now.index:
             return now
-        return self._step_start if now.step == self._loop_start.step else self._ahead.at_step(now.step)
+        return self._step_start if now.step == self._loop_start.step else self._timeline.at_step(now.step)
 
     def _identities_at(self, cursor: Cursor) -> list[Identity]:
-        given, progress = self.schedule.rows_given(cursor.consumed), {}
+        """Return the identities, with how far each stream has come at the cursor."""
+        rows_given = self.schedule.rows_given(cursor.consumed)
+        identities = {identity["name"]: dict(identity) for identity in self.history.identities}
         for name, member in self.data.members.items():
-            if member.train.groups is not None:
-                own = member.train.groups.progress(given.get(name, 0))
-                progress[self.data.source.stored_name(name)] = {"progress": own}
-        return [own | progress.get(own["name"], {}) for own in self.history.identities]
+            if (groups := member.train.groups) is not None:
+                identities[self.data.source.stored_name(name)]["progress"] = groups.progress(rows_given.get(name, 0))
+        return list(identities.values())

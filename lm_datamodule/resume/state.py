@@ -9,8 +9,8 @@
     sources     the identity of each source, as `identity.identify` gives it. A stream's also has its "progress"
     vocabulary  its "size", and as "name" the hash of which token has which id
 
-Its keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs both: it
-loads into the keys of a fresh state, and looks inside lists and mappings but not tuples.
+A state's keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs
+both: it loads into the keys of a fresh state, and looks inside lists and mappings but not tuples.
 """
 
 import json
@@ -23,13 +23,13 @@ from lm_datamodule.base.errors import ResumeError
 
 VERSION = 3
 STATE_FILE = "data_state.json"
-"""What holds the state in the checkpoint folders of TransformersTrainer."""
+"""The file that holds the state in the checkpoint folders of TransformersTrainer."""
 _KEYS = {"cursor", "changes", "sources", "vocabulary"}
 _CONVENTIONS_OF_VERSION_2 = {"split_keys": "rendered", "stream_validation": "pieces"}
 
 
 def current_state(state: Any) -> dict[str, Any]:
-    """A state of any version so far, in the current one."""
+    """Convert a state of any version so far to the current version."""
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version > VERSION:
         raise ResumeError(f"The data state has version {version}, and this release reads {VERSION}. Upgrade it.")
@@ -48,9 +48,8 @@ def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 counted rows and not tokens, and its identities have no checksums."""
-    latest = next(iter(state["changes"][-1]["weights"] if state["changes"] else state["sources"]))
-    seq_len = state["sources"][latest]["seq_len"]
-
+    current_names = state["changes"][-1]["weights"] if state["changes"] else state["sources"]
+    seq_len = state["sources"][next(iter(current_names))]["seq_len"]
     paces = [leg["pace"] for leg in state["legs"]]
 
     def cursor_of(cursor: Mapping[str, int], pace: Mapping[str, int] | None) -> dict[str, int]:
@@ -94,7 +93,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def vocabulary_in(state: Mapping[str, Any]) -> tuple[int | None, str | None]:
-    """Its size and its hash."""
+    """Return the size and the hash of the state's vocabulary."""
     return state["vocabulary"]["size"], state["vocabulary"]["name"]
 
 
@@ -103,10 +102,11 @@ def is_of_a_mix(state: Mapping[str, Any]) -> bool:
 
 
 def state_in(checkpoint: Any) -> dict[str, Any]:
-    """The data state in a checkpoint's file or folder, a loaded checkpoint or a state itself."""
+    """Return the data state in a checkpoint's file or folder, a loaded checkpoint or a state itself."""
     if isinstance(checkpoint, str | os.PathLike):
         checkpoint = _load(Path(checkpoint))
-    for state in [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []:
+    candidates = [checkpoint, *checkpoint.values()] if isinstance(checkpoint, Mapping) else []
+    for state in candidates:
         if isinstance(state, Mapping) and state.keys() >= _KEYS:
             return current_state(state)
     raise ResumeError("The checkpoint holds no LMDataModule state. Give one that was saved with this DataModule.")
