@@ -15,25 +15,24 @@ _HOOKS = ("on_train_epoch_start", "on_train_batch_start", "on_train_batch_end")
 
 
 class Accumulation:
-    """That of one `fit`."""
+    """The number of batches in a step, during one `fit`."""
 
     def __init__(self, trainer: Trainer, given: int) -> None:
         """`given` is what `setup` was told. It holds under manual optimization."""
         self.trainer, self._given, self._configured = trainer, given, trainer.accumulate_grad_batches
-        self._schedulers = [
-            c for c in getattr(trainer, "callbacks", []) if isinstance(c, GradientAccumulationScheduler)
-        ]
-        self._due = self._scheduled(0)
-        """What a hook has set or will set, until training starts."""
+        callbacks = getattr(trainer, "callbacks", [])
+        self._schedulers = [callback for callback in callbacks if isinstance(callback, GradientAccumulationScheduler)]
+        self._pending = self._scheduled(0)
+        """The accumulation that a hook has set or will set. It is None once training has started."""
 
     @property
     def batches(self) -> int:
         if internals.is_manual(self.trainer):
             return self._given
-        return self._due or self.trainer.accumulate_grad_batches
+        return self._pending or self.trainer.accumulate_grad_batches
 
     def layout(self, batch_size: int, ranks: int) -> Layout:
-        """A Mix's epoch is whole steps of every accumulation that is planned."""
+        """Return the Trainer's layout, in which a Mix's epoch is whole steps of every planned accumulation."""
         planned = (batches for scheduler in self._schedulers for batches in scheduler.scheduling.values())
         return Layout(
             batch_size,
@@ -46,17 +45,17 @@ class Accumulation:
 
     def resume(self, epoch: int, saved: Layout | None) -> None:
         """Lightning does not repeat the hooks that ran before a checkpoint, so what they set is set again here."""
-        self._due = self._scheduled(epoch)
+        self._pending = self._scheduled(epoch)
         is_as_configured = saved is not None and saved.configured_accumulate == self._configured
-        if self._due is None and saved is not None and is_as_configured and self._has_hooks():
-            self._due = saved.accumulate
+        if self._pending is None and saved is not None and is_as_configured and self._has_hooks():
+            self._pending = saved.accumulate
 
     def start_training(self) -> None:
-        """The callbacks have checked the Trainer's own value, so it may now be replaced."""
+        """Give the Trainer the pending value. That has to wait until the callbacks have checked the configured one."""
         is_untouched = self.trainer.accumulate_grad_batches == self._configured
-        if self._due is not None and is_untouched and not internals.is_manual(self.trainer):
-            self.trainer.accumulate_grad_batches = self._due
-        self._due = None
+        if self._pending is not None and is_untouched and not internals.is_manual(self.trainer):
+            self.trainer.accumulate_grad_batches = self._pending
+        self._pending = None
 
     def refuse_short_steps(self, limit: int | None) -> None:
         if self.trainer.strategy.handles_gradient_accumulation and limit is not None and limit % self.batches:
@@ -76,7 +75,7 @@ class Accumulation:
 
 
 class ManualSteps:
-    """Under manual optimization, any batch may leave its gradients for a later one to step with."""
+    """Tracks where a step began under manual optimization, where a batch may leave its gradients to a later one."""
 
     def __init__(self, needs_count: bool) -> None:
         """With `needs_count`, `loss_divisor` is right only if every batch is a step."""
@@ -88,7 +87,8 @@ class ManualSteps:
 
     def start_batch(self, trainer: Trainer, cursor: Cursor) -> None:
         if self.cursor_to_save(trainer) is None:
-            self._needs_count &= self._cursor is None  # only the first batch is judged: a later one may be passed over
+            if self._cursor is not None:  # only the first batch is judged: a later one may be passed over
+                self._needs_count = False
             self._cursor, self._global_step, self.has_updated = cursor, trainer.global_step, False
         elif self._needs_count:
             raise ConfigError(
@@ -98,6 +98,6 @@ class ManualSteps:
             )
 
     def cursor_to_save(self, trainer: Trainer) -> Cursor | None:
-        """Where the gradients that are pending began, if any are. A checkpoint does not hold them."""
+        """Return where the pending gradients began, if there are any. A checkpoint does not hold them."""
         has_stepped = self.has_updated or trainer.global_step != self._global_step
         return None if has_stepped or not internals.has_gradients(trainer) else self._cursor

@@ -15,38 +15,38 @@ _WHY = "so tokens_seen and checkpoints would be wrong, and a resume would repeat
 
 
 class BatchCheck:
-    """The batches that one loop has handed to a Trainer in one epoch, against those that the Trainer has begun."""
+    """Compares the batches that one loop has handed to a Trainer in an epoch with those that the Trainer has begun."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._next = trainer, internals.counters(trainer).batches
-        self._takes_its_own = internals.takes_its_own_batches(trainer)
+        self._trainer, self._handed_out = trainer, internals.counters(trainer).batches
+        self._uses_dataloader_iter = internals.uses_dataloader_iter(trainer)
         self._waiting: deque[Any] = deque()
-        """The latest batches, up to number `_next` of the run. There are several where a wrapper fetches ahead."""
+        """The inputs of the latest batches handed out. There are several where a wrapper fetches ahead."""
 
     def handing_out(self, batches: Generator[Any, None, bool]) -> Generator[Any, None, bool]:
-        """The same batches, and the same result."""
+        """Yield the same batches and return the same result, while noting each batch."""
         with contextlib.closing(batches):
             while True:
                 try:
                     batch = next(batches)
                 except StopIteration as end:
                     return bool(end.value)
-                if self._takes_its_own and self._next != internals.counters(self._trainer).batches:
+                if self._uses_dataloader_iter and self._handed_out != internals.counters(self._trainer).batches:
                     raise _not_one_batch()
-                self._waiting.append(_inputs(batch))
-                self._next += 1
+                self._waiting.append(_input_ids(batch))
+                self._handed_out += 1
                 yield batch
 
     def begin(self, batch: Any) -> None:
         """Raise unless the batch that is about to train is the one whose turn it is."""
-        ahead = self._next - internals.counters(self._trainer).batches
+        ahead = self._handed_out - internals.counters(self._trainer).batches
         while len(self._waiting) > max(0, ahead):
             self._waiting.popleft()
-        if self._takes_its_own:
+        if self._uses_dataloader_iter:
             if ahead:
                 raise _not_one_batch()
         elif ahead != 1:
-            found = _inputs(batch)
+            found = _input_ids(batch)
             if ahead < 1 or not (isinstance(found, torch.Tensor) and found.cpu().equal(self._waiting[0])):
                 raise uncounted_batches()
 
@@ -66,7 +66,7 @@ def uncounted_batches() -> ConfigError:
     )
 
 
-def _inputs(batch: Any) -> Any:
+def _input_ids(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return batch.get("input_ids")
     return batch[0] if isinstance(batch, tuple | list) else None

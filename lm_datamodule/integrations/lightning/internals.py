@@ -41,7 +41,7 @@ def is_fitting(trainer: Trainer | None) -> bool:
 
 
 def calling_trainer() -> Trainer | None:
-    """The Trainer whose training loop is further up the stack. It does not tell a loader that it is the caller."""
+    """Return the Trainer whose training loop is further up the stack. It does not tell a loader that it calls."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is _TrainingEpochLoop.advance.__code__)
     return next((frame.f_locals["self"].trainer for frame in frames), None)
 
@@ -52,7 +52,7 @@ def is_in_training_epoch(trainer: Trainer) -> bool:
 
 
 def is_restoring(trainer: Trainer) -> bool:
-    """True until a checkpoint's counters have been read, which is after `configure_optimizers`."""
+    """Whether a checkpoint's counters are still to be read, which happens after `configure_optimizers`."""
     return bool(trainer._checkpoint_connector._loaded_checkpoint)
 
 
@@ -63,19 +63,19 @@ def counters(trainer: Trainer) -> Counters:
 
 
 def batch_under_way(trainer: Trainer) -> int | None:
-    """The number in the whole run of the batch that is training. None between batches, as in their hooks."""
+    """Return the number in the run of the batch that is training, or None between batches, as in their hooks."""
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress.total
     return batches.processed if batches.started > batches.processed else None
 
 
 def has_ended_epoch(trainer: Trainer) -> bool:
-    """True once an epoch's last batch has trained, also where a hook ended the epoch early."""
+    """Whether an epoch's last batch has trained, also where a hook ended the epoch early."""
     batches: Any = trainer.fit_loop.epoch_loop.batch_progress
     fetched = getattr(trainer.fit_loop._data_fetcher, "fetched", 0)  # Lightning marks the last batch as it fetches it
     return bool(batches.is_last_batch and batches.current.processed >= max(batches.current.ready, fetched))
 
 
-def takes_its_own_batches(trainer: Trainer) -> bool:
+def uses_dataloader_iter(trainer: Trainer) -> bool:
     """Whether `training_step` is given a `dataloader_iter`."""
     return isinstance(trainer.fit_loop._data_fetcher, _DataLoaderIterDataFetcher)
 
@@ -85,12 +85,12 @@ def is_manual(trainer: Trainer) -> bool:
 
 
 def _logged_step(trainer: Trainer, cursor: Cursor) -> int:
-    """Under manual optimization, loggers count batches."""
+    """Return the step that loggers use. Under manual optimization, they count batches."""
     return cursor.batches if is_manual(trainer) else cursor.step
 
 
 def continue_at(trainer: Trainer, cursor: Cursor) -> None:
-    """Make the next batch that of the cursor."""
+    """Set the Trainer's counters so that its next batch is the cursor's."""
     loop: Any = trainer.fit_loop
     index = cursor.index
     current = loop.epoch_loop.batch_progress.current
@@ -102,7 +102,7 @@ def continue_at(trainer: Trainer, cursor: Cursor) -> None:
 
 
 def relabel_step(trainer: Trainer, step: int) -> None:
-    """Lightning miscounts the step that loggers use when the accumulation changes right after a batch."""
+    """Set the step that loggers use. Lightning miscounts it when the accumulation changes right after a batch."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
 
 
@@ -131,7 +131,7 @@ def _set_up_data_after(trainer: Trainer, function: Callable[[], None], set_up_da
 
 
 def divide_loss_once(trainer: Trainer) -> None:
-    """Lightning divides each loss by the accumulation, even where the strategy does so too, as DeepSpeed's does."""
+    """Undo Lightning's division of each loss by the accumulation, for a strategy that divides too, as DeepSpeed's."""
     patches.wrap(trainer, trainer.strategy, "backward", _backward_undivided, trainer)
 
 
@@ -155,7 +155,7 @@ def resize_epoch(trainer: Trainer, batches: int) -> None:
 class _PlannedSteps:
     """Mixed into a Trainer's class, since an instance cannot override a property."""
 
-    _own_class: type[Trainer]
+    _original_class: type[Trainer]
     _planned_steps: Callable[[], float]
 
     @property
@@ -163,14 +163,14 @@ class _PlannedSteps:
         return self._planned_steps()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy has the Trainer's own class, which pickle can find by name."""
-        return object.__new__, (self._own_class,), self.__getstate__()
+        """A copy has the Trainer's original class, which pickle can find by name."""
+        return object.__new__, (self._original_class,), self.__getstate__()
 
 
 def estimate_steps_with(trainer: Trainer, function: Callable[[], float]) -> None:
     """Have `estimated_stepping_batches` give what `function` returns."""
-    kind = getattr(trainer, "_own_class", type(trainer))
-    added = {"_own_class": kind, "_planned_steps": staticmethod(function), "__module__": kind.__module__}
+    kind = getattr(trainer, "_original_class", type(trainer))
+    added = {"_original_class": kind, "_planned_steps": staticmethod(function), "__module__": kind.__module__}
     trainer.__class__ = type(kind.__name__, (_PlannedSteps, kind), added)
     patches.on_end(trainer, functools.partial(setattr, trainer, "__class__", kind))
 
@@ -205,14 +205,17 @@ def call_like_a_step(trainer: Trainer, function: Callable[[], None]) -> None:
 
 
 def _missed_schedulers(loop: Any, cursor: Cursor) -> dict[str, int]:
-    """If the checkpoint being restored was saved between an update and the end of its batch, its schedulers are due.
+    """Return the schedulers' intervals that are due, each with the count that a scheduler's frequency must divide.
 
-    Gives each interval that is due, with the count that a scheduler's frequency must divide.
+    Some are due if the checkpoint was saved between an update and the end of its batch.
     """
-    if cursor.batches != (batches := loop["epoch_loop.batch_progress"])["total"]["processed"] + 1:
+    batches = loop["epoch_loop.batch_progress"]
+    if cursor.batches != batches["total"]["processed"] + 1:
         return {}
-    has_ended_epoch = cursor.epoch > loop["epoch_progress"]["current"]["processed"]
-    return {"step": batches["current"]["ready"]} | ({"epoch": cursor.epoch} if has_ended_epoch else {})
+    due = {"step": batches["current"]["ready"]}
+    if cursor.epoch > loop["epoch_progress"]["current"]["processed"]:
+        due["epoch"] = cursor.epoch
+    return due
 
 
 def step_schedulers(trainer: Trainer, due: dict[str, int]) -> None:
@@ -234,25 +237,28 @@ def rewrite_checkpoint(trainer: Trainer, cursor: Cursor) -> dict[str, int]:
     if loop is None:
         return {}
     due = _missed_schedulers(loop, cursor)
-    for steps in (
-        loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"],
-        loop["epoch_loop.manual_optimization.optim_step_progress"],
-    ):
-        # An optimizer step that was under way counts in global_step if it changed the weights.
-        is_under_way = steps["current"]["ready"] > steps["current"]["completed"]
-        for counts in steps.values():
-            counts.update(dict.fromkeys(counts, counts["completed"] + (bool(due) and is_under_way)))
+    _settle_steps(loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"], has_updated=bool(due))
+    _settle_steps(loop["epoch_loop.manual_optimization.optim_step_progress"], has_updated=bool(due))
     has_begun = loop["epoch_progress"]["current"]["started"] > cursor.epoch  # on_train_epoch_start has run
-    epochs = dict(zip(_COUNTS, [cursor.epoch + has_begun] * 2 + [cursor.epoch] * 2))
+    started = cursor.epoch + 1 if has_begun else cursor.epoch
+    epochs = {"ready": started, "started": started, "processed": cursor.epoch, "completed": cursor.epoch}
     loop["epoch_progress"] = {"total": epochs, "current": epochs}
-    for key, total, current in (("epoch_loop", cursor.batches, cursor.index), ("epoch_loop.val_loop", 0, 0)):
-        loop[f"{key}.batch_progress"] = {
-            "total": dict.fromkeys(_COUNTS, total),
-            "current": dict.fromkeys(_COUNTS, current),
-            "is_last_batch": False,
-        }
+    loop["epoch_loop.batch_progress"] = _batch_progress(cursor.batches, cursor.index)
+    loop["epoch_loop.val_loop.batch_progress"] = _batch_progress(0, 0)
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = _logged_step(trainer, cursor)
     return due
+
+
+def _settle_steps(steps: dict[str, dict[str, int]], has_updated: bool) -> None:
+    """Leave no optimizer step under way. One that was counts in global_step if it has changed the weights."""
+    is_under_way = steps["current"]["ready"] > steps["current"]["completed"]
+    for counts in steps.values():
+        completed = counts["completed"] + 1 if is_under_way and has_updated else counts["completed"]
+        counts.update(dict.fromkeys(counts, completed))
+
+
+def _batch_progress(total: int, current: int) -> dict[str, Any]:
+    return {"total": dict.fromkeys(_COUNTS, total), "current": dict.fromkeys(_COUNTS, current), "is_last_batch": False}
 
 
 def log_batch_size_as_float(trainer: Trainer) -> None:
@@ -285,6 +291,6 @@ def hide_val_dataloader(trainer: Trainer, is_set_up: bool) -> None:
 
 
 def checkpoint_ahead(trainer: Trainer) -> Any:
-    """The `ckpt_path` that the Trainer will load once the DataModule is set up. Only its own call knows it by then."""
+    """Return the `ckpt_path` that the Trainer will load after `setup`. Until then, only its stack frame has it."""
     calls = (frame.f_locals for frame, _ in traceback.walk_stack(None))
     return next((call["ckpt_path"] for call in calls if call.get("self") is trainer and "ckpt_path" in call), None)

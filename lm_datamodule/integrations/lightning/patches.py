@@ -29,7 +29,7 @@ def wrap(trainer: Trainer, target: Any, method: str, wrapper: Callable[..., Any]
 
 
 class _Wrapped:
-    """What stands in for a method. Unlike a closure, it can be pickled with the Trainer."""
+    """Stands in for a method. Unlike a closure, it can be pickled with the Trainer."""
 
     def __init__(self, target: Any, method: str, earlier: Any, wrapper: Callable[..., Any]) -> None:
         self._target, self._method, self.earlier = target, method, earlier
@@ -42,8 +42,9 @@ class _Wrapped:
         return self._wrapper(method, *arguments, **options)
 
     def undo(self) -> None:
-        """If the user has since put a patch over this one, theirs stays, and this one does nothing."""
+        """Put the method back. If the user has since patched over this one, theirs stays and this one does nothing."""
         self._wrapper, attributes = None, vars(self._target)
         if attributes.get(self._method) is self:
             del attributes[self._method]
-            attributes.update({} if self.earlier is None else {self._method: self.earlier})
+            if self.earlier is not None:
+                attributes[self._method] = self.earlier

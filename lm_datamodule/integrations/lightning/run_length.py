@@ -16,19 +16,19 @@ from lm_datamodule.order.plan import Layout
 
 
 class RunLength:
-    """What one `fit` of a Trainer has been told."""
+    """The lengths that a Trainer has been told, during one `fit`."""
 
     def __init__(self, feed: Feed, trainer: Trainer, layout: Layout) -> None:
         self._feed, self.trainer = feed, trainer
         self.layout = layout
-        """Without the Trainer's limit."""
+        """The layout without the Trainer's limit on batches."""
         self.epoch_batches: int | None = None
-        """Likewise. None until it is first measured."""
+        """The length of an epoch without that limit. It is None until it is first measured."""
         self._given_max_epochs = trainer.max_epochs
 
     @property
     def limited_layout(self) -> Layout:
-        """With the Trainer's limit, once it has set up its loader."""
+        """The layout with the Trainer's limit, which is known once the Trainer has set up its loader."""
         batches, overfit = self.trainer.num_training_batches, getattr(self.trainer, "overfit_batches", 0) > 0
         limit = int(batches) if 0 < batches < (self.epoch_batches or 0) else None
         return dataclasses.replace(self.layout, limit=limit, overfit=overfit)
@@ -43,7 +43,7 @@ class RunLength:
             self.trainer.fit_loop.max_epochs = self._max_epochs(cursor)
 
     def steps(self, cursor: Cursor) -> float:
-        """The optimizer steps of the whole run, in place of Lightning's `estimated_stepping_batches`."""
+        """Return the optimizer steps of the whole run, in place of Lightning's `estimated_stepping_batches`."""
         timeline = self._feed.run.course(self.limited_layout, cursor).timeline
         max_epochs, max_steps = self.trainer.max_epochs or 0, self.trainer.max_steps
         steps = math.inf if max_epochs == -1 else timeline.at_epoch(max_epochs).step
@@ -54,8 +54,12 @@ class RunLength:
             self.trainer.fit_loop.max_epochs = self._given_max_epochs
 
     def _max_epochs(self, cursor: Cursor) -> int | None:
+        """Return the `max_epochs` that ends `fit` with the run. Only `max_tokens` overrides a lower given value."""
         given, end = self._given_max_epochs, self._feed.run.course(self.limited_layout, cursor).timeline.end
         if end is None or given == 0:
             return given
-        epochs = end.epoch + (end.index > 0) if end.batches > cursor.batches else cursor.epoch
-        return epochs if self._feed.options.max_tokens or given in (None, -1) else min(epochs, given or 0)
+        epochs_to_end = end.epoch + 1 if end.index > 0 else end.epoch  # the last may be a part of one
+        epochs = epochs_to_end if end.batches > cursor.batches else cursor.epoch
+        if self._feed.options.max_tokens or given is None or given == -1:
+            return epochs
+        return min(epochs, given)

@@ -29,7 +29,7 @@ class Tracker:
         self._feed = feed
         self._trainers: list[Trainer | None] = [None]
         self._followed: Trainer | None = None
-        """The one that began the latest loop. Its counters say how many batches have trained."""
+        """The Trainer that began the latest loop. Its counters say how many batches have trained."""
         self._restored_by: Trainer | None = None
         self._length: RunLength | None = None
         self._updated_batch: int | None = None
@@ -39,22 +39,15 @@ class Tracker:
         self._given_accumulate = 1
         self._accumulation: Accumulation | None = None
         self._check: BatchCheck | None = None
-        """Of the loop that feeds the epoch under way."""
+        """The check of the loop that feeds the epoch under way."""
         self._is_epoch_begun = False
         self.has_made_a_loader = False
-        """If not, a subclass trains on data of its own, which is none of the run's business."""
+        """Whether a training loader was made. If not, a subclass trains on other data, which the run ignores."""
         self._manual: ManualSteps | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy follows no Trainer. It stands still where this one was last brought up to date."""
-        return {
-            **vars(self),
-            "_followed": None,
-            "_restored_by": None,
-            "_length": None,
-            "_accumulation": None,
-            "_check": None,
-        }
+        return vars(self) | dict.fromkeys(("_followed", "_restored_by", "_length", "_accumulation", "_check"))
 
     @property
     def trainer(self) -> Trainer | None:
@@ -72,7 +65,7 @@ class Tracker:
         self._trainers = [*filter(internals.is_running, self._trainers), trainer]
 
     def place(self, rank: int | None, world_size: int | None, accumulate: int | None) -> None:
-        """Note what `setup` was told. It applies while no Trainer is running."""
+        """Note the ranks and the accumulation that `setup` was told. They apply while no Trainer is running."""
         if rank is not None or world_size is not None:
             if rank is None or world_size is None or not 0 <= rank < world_size:
                 raise ConfigError(f"rank={rank} and world_size={world_size}: give both, with 0 <= rank < world_size.")
@@ -86,14 +79,14 @@ class Tracker:
         if (trainer := self.running) is not None:
             sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             is_on_cuda = trainer.strategy.root_device.type == "cuda"
-            return Placement(sampler["rank"], sampler["num_replicas"], self._accumulate(), is_on_cuda)
+            return Placement(sampler["rank"], sampler["num_replicas"], self._batches_per_step(), is_on_cuda)
         ranks = self._given_ranks
         if ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
         return Placement(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
 
     def epoch_batches(self) -> int:
-        """The length of a training loader. A Trainer plans by it, so during `fit` it is what the Trainer was told."""
+        """Return a training loader's length. A Trainer plans by it, so during `fit` it is what the Trainer was told."""
         length = self._length
         if length is not None and length.trainer is self.running and length.epoch_batches is not None:
             return length.epoch_batches
@@ -101,18 +94,19 @@ class Tracker:
         return self._feed.epoch_batches(self._layout(self._feed.batch_size))
 
     def update_run(self) -> None:
-        """Call this before the run is read."""
+        """Correct the run's count of batches by the Trainer's. Call this before the run is read."""
         if (trainer := self._followed) is not None:
             batches = internals.counters(trainer).batches
             # A batch counts once it has changed the weights, which is a little before Lightning counts it.
-            self._feed.run.recount(batches + (batches == self._updated_batch), internals.has_ended_epoch(trainer))
+            if batches == self._updated_batch:
+                batches += 1
+            self._feed.run.recount(batches, internals.has_ended_epoch(trainer))
 
     def start_fit(self, trainer: Trainer) -> None:
-        """The data starts over, unless this Trainer has trained on it before or the user has just loaded a state."""
+        """Hook into a Trainer. The data starts over, unless that has trained on it or the user has loaded a state."""
         # A Trainer that is given a checkpoint at step 0 may have been reset, as the Tuner does.
-        goes_on = trainer in (self._followed, self._restored_by) and (
-            trainer.ckpt_path is None or trainer.global_step > 0
-        )
+        may_be_reset = trainer.ckpt_path is not None and trainer.global_step == 0
+        goes_on = trainer in (self._followed, self._restored_by) and not may_be_reset
         if self._feed.has_run and not goes_on:
             is_loaded_by_hand = self._feed.run.status is Status.RESTORED and self._restored_by is None
             if not is_loaded_by_hand:
@@ -131,7 +125,7 @@ class Tracker:
             internals.estimate_steps_with(trainer, functools.partial(self._planned_steps, trainer))
 
     def end_run(self, trainer: Trainer) -> None:
-        """Leave the Trainer as it came."""
+        """Undo all changes to the Trainer."""
         patches.undo_all(trainer)
         if self._accumulation is not None and self._accumulation.trainer is trainer:
             self._accumulation = self._check = None
@@ -140,7 +134,7 @@ class Tracker:
             self._length = None
 
     def start_training(self, trainer: Trainer) -> None:
-        """The optimizers exist, and any checkpoint has been restored."""
+        """Finish what has to wait until the optimizers exist and any checkpoint is restored."""
         if self._accumulation is not None:
             self._accumulation.start_training()
         internals.step_schedulers(trainer, self._due_schedulers)
@@ -148,19 +142,19 @@ class Tracker:
         internals.after_update(trainer, self._note_update)
 
     def load_state(self, state: Mapping[str, Any]) -> None:
-        """While a Trainer restores a checkpoint, also make its counters say what the cursor does."""
+        """Load a data state. While a Trainer restores a checkpoint, also make its counters say what the cursor does."""
         self._feed.load_state_dict(state)
         self._followed, self._restored_by, self._manual = None, self.running, None
         if (trainer := self.running) is not None:
             if self._accumulation is not None:
                 self._accumulation.resume(self._feed.run.cursor.epoch, self._feed.run.history.layout)
             length = self._length_of(trainer)
-            length.measure(self._feed.run.cursor, self._feed.batch_size, self._accumulate())
+            length.measure(self._feed.run.cursor, self._feed.batch_size, self._batches_per_step())
             cursor = self._feed.run.course(length.layout, self._feed.run.cursor).start
             self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor)
 
     def next_loop(self, batch_size: int) -> Loop:
-        """The rest of the epoch. Under a Trainer, only its own loop moves the run: a hook merely looks ahead."""
+        """Return the rest of the epoch. Under a Trainer, only its loop moves the run: a hook merely looks ahead."""
         self.update_run()
         if (trainer := self.running) is None:
             self._followed = None
@@ -172,9 +166,9 @@ class Tracker:
         return self._follow(trainer, batch_size)
 
     def claim_epoch(self) -> BatchCheck | None:
-        """For a loop that has just begun: a check to tell its batches to, if it is the one that feeds the Trainer.
+        """Return a check for the batches of a loop that has just begun, if that loop feeds the Trainer.
 
-        That is the first to begin in an epoch. Any later one is a hook's.
+        The first loop to begin in an epoch does. Any later one is a hook's, and gets None.
         """
         trainer = self.running
         if self._check is not None or trainer is None or trainer is not self._followed:
@@ -183,13 +177,15 @@ class Tracker:
         return self._check
 
     def cursor_to_save(self) -> Cursor | None:
-        """None means the run's own."""
+        """Return the cursor that a checkpoint must hold under manual optimization, or None to let the run decide."""
         self.update_run()
-        return None if self._followed is None or self._manual is None else self._manual.cursor_to_save(self._followed)
+        if self._followed is None or self._manual is None:
+            return None
+        return self._manual.cursor_to_save(self._followed)
 
     def _follow(self, trainer: Trainer, batch_size: int) -> Loop:
         length, cursor = self._length_of(trainer), self._agreed_cursor(trainer)
-        length.measure(cursor, batch_size, self._accumulate())
+        length.measure(cursor, batch_size, self._batches_per_step())
         if self._accumulation is not None:
             self._accumulation.refuse_short_steps(length.limited_layout.limit)
         loop = self._feed.begin_loop(length.limited_layout, cursor)
@@ -197,7 +193,7 @@ class Tracker:
         self._followed, self._updated_batch = trainer, None
         return loop
 
-    def _accumulate(self) -> int:
+    def _batches_per_step(self) -> int:
         if (trainer := self.running) is None:
             return self._given_accumulate
         if self._accumulation is not None and self._accumulation.trainer is trainer:
@@ -218,7 +214,7 @@ class Tracker:
     def _measure_next_epoch(self, trainer: Trainer) -> None:
         self._check, self._is_epoch_begun = None, False
         self.update_run()
-        self._length_of(trainer).measure(self._agreed_cursor(trainer), self._feed.batch_size, self._accumulate())
+        self._length_of(trainer).measure(self._agreed_cursor(trainer), self._feed.batch_size, self._batches_per_step())
 
     def _planned_steps(self, trainer: Trainer) -> float:
         if trainer.train_dataloader is None:
@@ -235,11 +231,8 @@ class Tracker:
             )
 
     def _refuse_missing_state(self, trainer: Trainer) -> None:
-        if (
-            self._feed.run.status is Status.NEW
-            and trainer.ckpt_path is not None
-            and internals.counters(trainer).batches
-        ):
+        has_restored_progress = trainer.ckpt_path is not None and internals.counters(trainer).batches > 0
+        if has_restored_progress and self._feed.run.status is Status.NEW:
             name = type(trainer.datamodule).__qualname__  # type: ignore[attr-defined]
             refuse_or_warn(
                 f'The checkpoint has training progress but no data state under "{name}": another DataModule wrote it, '
@@ -252,7 +245,7 @@ class Tracker:
         return run.status is Status.UNDER_WAY and run.cursor.epoch > counters.epoch and counters.batches > 0
 
     def _agreed_cursor(self, trainer: Trainer) -> Cursor:
-        """Where the Trainer's loop begins: the run says which rows come next, and the Trainer numbers them.
+        """Return where the Trainer's loop begins: the run says which rows come next, and the Trainer numbers them.
 
         Mostly the two agree. They differ where the checkpoint had no data state, where the Tuner has reset the
         Trainer, where the Trainer ended an epoch early, and where a new Trainer takes up a state loaded by hand.
@@ -270,38 +263,42 @@ class Tracker:
         return dataclasses.replace(cursor, step=step, batches=counters.batches, epoch=counters.epoch)
 
     def _start_batch(self, trainer: Trainer, batch: Any, index: int) -> None:
-        """`batch` has been fetched and is about to train. A callback may just have changed the accumulation."""
+        """Check a batch that is about to train, and follow any change that a callback has just made."""
         if self._check is not None:
             self._check.begin(batch)
-        elif self._has_missed_the_loop(trainer):
-            raise uncounted_batches()
+        else:
+            self._refuse_batch_without_loop(trainer)
         if trainer is not self._followed:
             return
         if internals.is_manual(trainer):
             self.update_run()
-            self._manual = self._manual or ManualSteps(
-                needs_count=self._feed.data.has_masks and self._accumulate() == 1
-            )
+            if self._manual is None:
+                self._manual = ManualSteps(needs_count=self._feed.data.has_masks and self._batches_per_step() == 1)
             self._manual.start_batch(trainer, self._feed.run.cursor)
         layout = self._length_of(trainer).layout
         if self._feed.batch_size != layout.batch_size:
             self._refuse_new_batch_size(trainer, layout.batch_size)
-        if self._accumulate() != layout.accumulate:
-            self.update_run()
-            loop = self._follow(trainer, layout.batch_size)
-            internals.relabel_step(trainer, loop.start.step)
-            if isinstance(batch, dict):
-                for key in batch.keys() & {"loss_divisor", "num_items_in_batch"}:
-                    batch[key] = next(loss_divisors(loop.stretches[0], 1))
+        if self._batches_per_step() != layout.accumulate:
+            self._change_accumulation(trainer, batch, layout.batch_size)
 
-    def _has_missed_the_loop(self, trainer: Trainer) -> bool:
-        """With a `dataloader_iter`, the loop begins only inside an epoch's first step."""
-        is_too_early = internals.takes_its_own_batches(trainer) and not self._is_epoch_begun
+    def _change_accumulation(self, trainer: Trainer, batch: Any, batch_size: int) -> None:
+        """Plan anew from the batch that is about to train, and correct the divisor that it was fetched with."""
+        self.update_run()
+        loop = self._follow(trainer, batch_size)
+        internals.relabel_step(trainer, loop.start.step)
+        if isinstance(batch, dict):
+            for key in batch.keys() & {"loss_divisor", "num_items_in_batch"}:
+                batch[key] = next(loss_divisors(loop.stretches[0], 1))
+
+    def _refuse_batch_without_loop(self, trainer: Trainer) -> None:
+        # With a `dataloader_iter`, the loop begins only inside an epoch's first step.
+        is_too_early = internals.uses_dataloader_iter(trainer) and not self._is_epoch_begun
         self._is_epoch_begun = True
-        return self.has_made_a_loader and not is_too_early
+        if self.has_made_a_loader and not is_too_early:
+            raise uncounted_batches()
 
     def _refuse_new_batch_size(self, trainer: Trainer, batch_size: int) -> None:
-        """A Trainer that reloads its loaders expects the new size only with the next epoch."""
+        """Raise unless the Trainer reloads its loaders, and so expects the new size only with the next epoch."""
         if self._feed.options.max_tokens or not getattr(trainer, "reload_dataloaders_every_n_epochs", 0):
             wanted, self._feed.batch_size = self._feed.batch_size, batch_size
             raise ConfigError(
