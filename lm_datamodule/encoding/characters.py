@@ -31,7 +31,7 @@ class Alphabet:
     """What Chars has in place of a tokenizer. A character's id is its place in `characters`."""
 
     characters: str | None
-    """It is None where the tokens are UTF-8 bytes."""
+    """The characters in the order of their ids, or None where the tokens are UTF-8 bytes."""
 
     @property
     def size(self) -> int:

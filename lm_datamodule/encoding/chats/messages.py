@@ -46,7 +46,7 @@ class Message:
 
     role: str
     content: str | None
-    """It is None only in a message that has calls."""
+    """The text of the message. Only a message that has calls may have None."""
     weight: float = 1.0
     """0 means that a reply has no loss."""
     reasoning: str = ""
@@ -54,7 +54,7 @@ class Message:
     """What stood before and after the reasoning, if it was the start of the content."""
     calls: tuple[Call, ...] = ()
     extras: dict[str, Any] | None = None
-    """Its other keys, such as `name`, which go to the template as they are."""
+    """The message's other keys, such as `name`, which go to the template as they are."""
     is_plain: bool = False
     """Whether it is known to have only a role, content and a weight. Most messages do, and take faster paths."""
 

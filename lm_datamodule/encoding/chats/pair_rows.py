@@ -13,7 +13,7 @@ class TextPair(NamedTuple):
     """A pair that no chat template renders."""
 
     prompt: str | None
-    """It is None where each side is a whole text."""
+    """The text before both sides, or None where each side is a whole text."""
     chosen: str
     rejected: str
 
