@@ -18,7 +18,7 @@ SPREAD = np.uint64(0x9E3779B97F4A7C15)
 """Two numbers make one hash as `first * SPREAD + second`."""
 
 _BASE, _MODULUS = 0x9E3779B97F4A7C15, 1 << 64
-_CHUNK = 1 << 14
+_AT_ONCE = 1 << 14
 
 
 def content_key(*parts: Any) -> str:
@@ -56,13 +56,13 @@ class Checksum(NamedTuple):
         return Checksum(total % _MODULUS, self.length + later.length)
 
     def extended(self, values: Array) -> "Checksum":
-        total, step = 0, pow(_BASE, _CHUNK, _MODULUS)
-        for at in reversed(range(0, len(values), _CHUNK)):
-            chunk = values[at : at + _CHUNK].astype(np.uint64)
-            total = (total * step + int(chunk @ _powers()[: len(chunk)])) % _MODULUS
+        total, step = 0, pow(_BASE, _AT_ONCE, _MODULUS)
+        for at in reversed(range(0, len(values), _AT_ONCE)):
+            some = values[at : at + _AT_ONCE].astype(np.uint64)
+            total = (total * step + int(some @ _powers()[: len(some)])) % _MODULUS
         return self.followed_by(Checksum(total, len(values)))
 
 
 @functools.cache
 def _powers() -> NDArray[np.uint64]:
-    return np.uint64(_BASE) ** np.arange(_CHUNK, dtype=np.uint64)
+    return np.uint64(_BASE) ** np.arange(_AT_ONCE, dtype=np.uint64)

@@ -25,7 +25,7 @@ HAS_CHANGE_TIME = sys.platform != "win32"
 """Unlike mtime, no tool can set ctime back. But on Windows it is the time of creation."""
 
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Last-Modified", "mtime", "created")
-_CHUNK_BYTES, _CHUNKS_AT_ONCE = 4 << 20, 4
+_DOWNLOAD_BYTES, _REQUESTS_AT_ONCE = 4 << 20, 4
 _WHOLE_FILES, _WHOLE_BYTES = 64, 1 << 30
 
 
@@ -127,15 +127,15 @@ class File:
             return data[start:stop]
         return data
 
-    def chunks(self) -> Iterator[bytes]:
+    def buffers(self) -> Iterator[bytes]:
         """Yield all of a remote object, in order, with a few requests under way at once."""
-        starts = iter(range(0, self.size, _CHUNK_BYTES))
-        with Threads(_CHUNKS_AT_ONCE) as pool:
-            asked = (pool.submit(self.read, start, start + _CHUNK_BYTES) for start in starts)
+        starts = iter(range(0, self.size, _DOWNLOAD_BYTES))
+        with Threads(_REQUESTS_AT_ONCE) as pool:
+            asked = (pool.submit(self.read, start, start + _DOWNLOAD_BYTES) for start in starts)
             waiting = deque(itertools.islice(asked, 1))  # alone, in case the server ignores ranges
             while waiting:
                 data = waiting.popleft().result()
-                waiting.extend(itertools.islice(asked, _CHUNKS_AT_ONCE - len(waiting)))
+                waiting.extend(itertools.islice(asked, _REQUESTS_AT_ONCE - len(waiting)))
                 yield data
 
     def now(self) -> "File":
@@ -167,8 +167,8 @@ class File:
 def hash_file(file: File) -> str:
     digest = xxhash.xxh3_128()
     with file.open() as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
+        while buffer := stream.read(1 << 20):
+            digest.update(buffer)
     return digest.hexdigest()
 
 

@@ -93,7 +93,7 @@ class Copies:
         try:
             self._reserve(draft, file.size)
             with draft.open("r+b") as out:
-                for data in file.chunks():
+                for data in file.buffers():
                     out.write(data)
                     checksum.update(data)
                 if _boot_id() is None:

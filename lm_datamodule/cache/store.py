@@ -97,24 +97,24 @@ class Cache:
             return Entry(path, manifest)
 
     def derive(self, kind: str, key: Any, compute: Callable[[], Iterable[Arrays]], keep: bool = True) -> Arrays:
-        """Return arrays that follow from other entries, computed in one or more chunks.
+        """Return arrays that follow from other entries, computed in one or more steps.
 
         They stay in memory if they are not worth keeping, or if the cache is read-only.
         """
 
         def write(writer: Writer) -> dict[str, Any]:
-            for chunk in compute():
-                writer.append(**chunk)
+            for arrays in compute():
+                writer.append(**arrays)
             return {"kind": kind}
 
         if keep:
             with contextlib.suppress(CannotWrite):
                 return self.build(self.key(kind, key), write)
-        chunks_by_name = collections.defaultdict(list)
-        for chunk in compute():
-            for name, array in chunk.items():
-                chunks_by_name[name].append(array)
-        return {name: np.concatenate(arrays) for name, arrays in chunks_by_name.items()}
+        arrays_by_name = collections.defaultdict(list)
+        for arrays in compute():
+            for name, array in arrays.items():
+                arrays_by_name[name].append(array)
+        return {name: np.concatenate(arrays) for name, arrays in arrays_by_name.items()}
 
     def lock(self, name: str) -> FileLock:
         (self.root / "locks").mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,7 @@ def code_points(text: str) -> Array:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _text_chunks(part: Part) -> Iterator[str]:
+def _texts(part: Part) -> Iterator[str]:
     if not isinstance(part.input, FileInput) or part.input.format != "text":
         raise DataError(
             f'{part.input.name} is a table, and Chars reads plain text. To read it as it is, set format="text".'
@@ -99,7 +99,7 @@ def characters_in(inputs: Sequence[FileInput]) -> str:
     known = b""
     for part in map(Part, inputs):
         with contextlib.suppress(StartAgain):
-            for text in part.guarded(_text_chunks(part)):
+            for text in part.guarded(_texts(part)):
                 # Dropping the known ASCII characters is far quicker than looking each one up.
                 seen[code_points(text.encode().translate(None, known).decode())] = True
                 known = np.flatnonzero(seen[:128]).astype(np.uint8).tobytes()
@@ -130,7 +130,7 @@ class CharacterEncoder:
 
     def _ids(self, part: Part) -> Iterator[Array]:
         done = 0
-        for text in filter(None, _text_chunks(part)):
+        for text in filter(None, _texts(part)):
             try:
                 yield self.alphabet.ids(text)
             except _UnknownCharacter as error:
@@ -141,7 +141,7 @@ class CharacterEncoder:
 def _error_at(part: Part, index: int, problem: str) -> LineError:
     """Return an error with the line and column of the part's character at `index`."""
     line, column = 1, 1
-    for text in _text_chunks(part):
+    for text in _texts(part):
         head = text[:index]
         line += head.count("\n")
         column = len(head) - head.rfind("\n") if "\n" in head else column + len(head)

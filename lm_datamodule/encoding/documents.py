@@ -189,15 +189,15 @@ class DocumentEncoder(TextEncoder):
         """Yield plain texts, each with its line, whether EOS follows it, and whether it goes on with a document."""
         held, line = "", 1
         continued = False if input.is_streamed else None  # a stream's piece is a text of its own
-        for chunk in input.text(part, _after_marker_or_line if input.is_streamed else self._boundary):
+        for buffer in input.text(part, _after_marker_or_line if input.is_streamed else self._boundary):
             if continued is None:
                 continued = part.start > 0 and input.file.read(part.start - len(_MARKER), part.start) != _MARKER
-            *ended, held = (held + chunk).split(END_OF_TEXT)
+            *ended, held = (held + buffer).split(END_OF_TEXT)
             for text in ended:
                 if continued or text.strip("\n"):
                     yield text, line, True, continued
                 line, continued = line + text.count("\n"), False
-            if len(held) > reading.CHUNK_BYTES // 2 + 2 * HASHED_CHARS:
+            if len(held) > reading.READ_BYTES // 2 + 2 * HASHED_CHARS:
                 if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS, allowed=self.allowed)) is not None:
                     yield held[:at], line, False, continued
                     line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True

@@ -84,7 +84,7 @@ class Encoded:
         return arrays["carried"], edges_of(arrays["carried_sizes"].astype(np.int64))
 
     def _joined(self, kind: str, is_wanted: Callable[[str], bool]) -> Arrays:
-        def chunks() -> Iterator[Arrays]:
+        def arrays_by_entry() -> Iterator[Arrays]:
             for entry, first in zip(self._entries, self._token_edges):
                 if entry.count("starts"):
                     arrays = {name: entry.load(name) for name in entry if is_wanted(name)}
@@ -92,7 +92,7 @@ class Encoded:
 
         if len(self._entries) == 1:
             return self._entries[0]
-        return self._cache.derive(kind, self.key, chunks, keep=self.is_large)
+        return self._cache.derive(kind, self.key, arrays_by_entry, keep=self.is_large)
 
     @property
     def parts(self) -> list[Part]:

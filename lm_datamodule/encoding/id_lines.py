@@ -35,8 +35,8 @@ class IdLineEncoder:
             assert isinstance(part.input, FileInput)
             opens_file = part.index == 0
             with part.blamed():
-                chunks = (text.encode() for text in part.input.text(part, after_line_end))
-                for first_line, lines in line_batches(chunks, part.reject):
+                buffers = (text.encode() for text in part.input.text(part, after_line_end))
+                for first_line, lines in line_batches(buffers, part.reject):
                     if len(ids := self._parse(lines, first_line)):
                         out.add_text(ids, origin, opens_file)
                         opens_file = False

@@ -5,7 +5,7 @@ import numpy as np
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.encoding.encoder import PlainTextEncoder
 
-_CHUNK_TOKENS = 1 << 20
+_COUNTED_TOKENS = 1 << 20
 
 
 class LineEnds:
@@ -14,12 +14,12 @@ class LineEnds:
     def __init__(self, corpus: Corpus, encoder: PlainTextEncoder) -> None:
         self._corpus, self._encoder = corpus, encoder
         self._by_id: dict[int, int] = {}
-        self._by_chunk: dict[tuple[int, int], int] = {}
+        self._by_range: dict[tuple[int, int], int] = {}
 
     def between(self, start: int, stop: int) -> int:
-        chunks = [(low, min(low + _CHUNK_TOKENS, stop)) for low in range(start, stop, _CHUNK_TOKENS)]
-        self._by_chunk |= {chunk: self._count(*chunk) for chunk in chunks if chunk not in self._by_chunk}
-        return sum(self._by_chunk[chunk] for chunk in chunks)
+        spans = [(low, min(low + _COUNTED_TOKENS, stop)) for low in range(start, stop, _COUNTED_TOKENS)]
+        self._by_range |= {span: self._count(*span) for span in spans if span not in self._by_range}
+        return sum(self._by_range[span] for span in spans)
 
     def _count(self, start: int, stop: int) -> int:
         unique = np.unique_counts(self._corpus.read_range(start, stop))

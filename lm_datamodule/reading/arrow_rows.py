@@ -89,7 +89,7 @@ def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Pi
     """`line` is the number of the first row."""
     for batch in map(_without_views, batches):
         size = sum(map(_decoded_bytes, batch.columns))
-        if size > 4 * text.CHUNK_BYTES and len(batch) > 1:
+        if size > 4 * text.READ_BYTES and len(batch) > 1:
             halves = [batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)]
             yield from arrow_tables(halves, features, picker, line)
         elif size > text.ROW_BYTES:
@@ -131,7 +131,7 @@ def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> It
 
     # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
     with file.open(request_bytes=1) as stream, _refusing_damage("Parquet"):
-        buffer_size = part.request_bytes if file.remote else text.CHUNK_BYTES
+        buffer_size = part.request_bytes if file.remote else text.READ_BYTES
         open_parquet = partial(pyarrow.parquet.ParquetFile, stream, buffer_size=buffer_size, pre_buffer=False)
         parquet = open_parquet()
         groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
@@ -145,7 +145,7 @@ def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> It
         shares = max(1, part.parquet_bytes * part.count / file.size)
         line = 1 + sum(group.num_rows for group in groups[:low])
         for number, group in enumerate(groups[low:high], low):
-            rows = max(1, min(_BATCH_ROWS, 2 * text.CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)))
+            rows = max(1, min(_BATCH_ROWS, 2 * text.READ_BYTES * group.num_rows // max(1, group.total_byte_size)))
             reader = open_parquet(metadata=parquet.metadata, read_dictionary=_dictionary_columns(group))
             batches = _counted(reader.iter_batches(rows, [number], keys, use_threads=False), part, shares)
             yield from arrow_tables(batches, features, picker, line)
@@ -189,14 +189,14 @@ def _refusing_damage(format: str) -> Iterator[None]:
 
 def _dictionary_columns(group: Any) -> list[str]:
     """The text columns of a row group that are stored wholly as a dictionary. Spelt out, they can be of any size."""
-    chunks = (group.column(i) for i in range(group.num_columns))
+    columns = (group.column(i) for i in range(group.num_columns))
     return [
-        chunk.path_in_schema
-        for chunk in chunks
-        if chunk.physical_type == "BYTE_ARRAY"
-        and chunk.has_dictionary_page
-        and chunk.dictionary_page_offset + chunk.total_compressed_size - chunk.data_page_offset
-        < _INDEX_BYTES * chunk.num_values + (1 << 14)
+        column.path_in_schema
+        for column in columns
+        if column.physical_type == "BYTE_ARRAY"
+        and column.has_dictionary_page
+        and column.dictionary_page_offset + column.total_compressed_size - column.data_page_offset
+        < _INDEX_BYTES * column.num_values + (1 << 14)
     ]
 
 

@@ -79,11 +79,11 @@ class _Lines:
         self.next_row()
 
 
-def csv_tables(chunks: Iterator[bytes], picker: Picker, format: str) -> Iterator[Table]:
-    """`chunks` are UTF-8."""
+def csv_tables(buffers: Iterator[bytes], picker: Picker, format: str) -> Iterator[Table]:
+    """`buffers` are UTF-8."""
     if csv.field_size_limit() < text.ROW_BYTES:
         csv.field_size_limit(text.ROW_BYTES)
-    rest = itertools.chain.from_iterable(batch for _, batch in text.line_batches(chunks, picker.reject))
+    rest = itertools.chain.from_iterable(batch for _, batch in text.line_batches(buffers, picker.reject))
     raw_top = list(itertools.islice(rest, _HEADER_LINES))
     top = [line.decode("utf-8-sig", "replace") for line in raw_top]
     if not "".join(top).strip(" \n" + _DELIMITERS[format]):
@@ -99,7 +99,7 @@ def csv_tables(chunks: Iterator[bytes], picker: Picker, format: str) -> Iterator
     for number, cells, length in _rows(lines, header, dialect, picker, doubts_quotes=format == "tsv"):
         rows.append(cells)
         numbers.append(number)
-        if (size := size + length) > text.CHUNK_BYTES:
+        if (size := size + length) > text.READ_BYTES:
             yield picker.table(_Cells(header, rows), numbers)
             rows, numbers, size = [], [], 0
     yield picker.table(_Cells(header, rows), numbers)

@@ -99,8 +99,8 @@ class FileInput:
         self.file.checked(self.digest)
 
     def text(self, part: Part, boundary: Boundary) -> Iterator[str]:
-        chunks = self._bytes(part, boundary)
-        return text.decoded(chunks, self.encoding, at_start=not part.index)
+        buffers = self._bytes(part, boundary)
+        return text.decoded(buffers, self.encoding, at_start=not part.index)
 
     @property
     def has_cells(self) -> bool:
@@ -123,7 +123,7 @@ class FileInput:
             return parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
         # Spark and C4 name JSONL so. Read by line, a broken row costs no others.
         is_by_line = (
-            self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.CHUNK_BYTES))
+            self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.READ_BYTES))
         )
         if self.format == "json" and not is_by_line:
             return json_tables(self.text(part, after_line_end), picker)
@@ -134,16 +134,16 @@ class FileInput:
             return text_tables(
                 self.utf8(part, after_blank_line if by_paragraph else after_line_end), picker, by_paragraph
             )
-        chunks = self.utf8(part, after_line_end)
+        buffers = self.utf8(part, after_line_end)
         if self.format in ("jsonl", "json"):
-            return jsonl_tables(chunks, picker, is_named_json=self.format == "json")
-        return csv_tables(chunks, picker, self.format)
+            return jsonl_tables(buffers, picker, is_named_json=self.format == "json")
+        return csv_tables(buffers, picker, self.format)
 
     def utf8(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         """For readers that decode a line at a time, so that a bad byte spoils only its own row."""
         if text.is_utf8(self.encoding):
             return text.with_plain_line_ends(self._bytes(part, boundary))
-        return (chunk.encode() for chunk in self.text(part, boundary))
+        return (buffer.encode() for buffer in self.text(part, boundary))
 
     def _refuse_pointer(self) -> None:
         if self.size < _POINTER_BYTES:
@@ -152,16 +152,16 @@ class FileInput:
     def _bytes(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         if self.compression:
             self._refuse_pointer()
-        for number, chunk in enumerate(self._chunks(part, boundary)):
+        for number, buffer in enumerate(self._buffers(part, boundary)):
             if not number and not part.index:
-                refuse_what_is_no_text(chunk, self.encoding)
-            part.bytes_read += len(chunk)
-            yield chunk
+                refuse_what_is_no_text(buffer, self.encoding)
+            part.bytes_read += len(buffer)
+            yield buffer
 
-    def _chunks(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+    def _buffers(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
         part.start, part.stop, part.lines = 0, self.size if part.count == 1 else 0, 0
         if part.count == 1:
-            yield from text.byte_chunks(self.file, self.compression, request_bytes=part.request_bytes)
+            yield from text.byte_buffers(self.file, self.compression, request_bytes=part.request_bytes)
             return
 
         def start_of(index: int) -> int | None:
@@ -178,14 +178,14 @@ class FileInput:
         if (start := start_of(part.index)) is not None:
             later = map(start_of, range(part.index + 1, part.count + 1))
             part.start, part.stop = start, next(at for at in later if at is not None)
-            for chunk in text.byte_chunks(self.file, "", part.start, part.stop, part.request_bytes):
-                part.lines += text.count_lines(chunk)
-                yield chunk
+            for buffer in text.byte_buffers(self.file, "", part.start, part.stop, part.request_bytes):
+                part.lines += text.count_lines(buffer)
+                yield buffer
 
 
 @functools.lru_cache(maxsize=256)  # the rows of a traced step are in a few pieces
 def _count_lines(file: File, stop: int) -> int:
-    return sum(map(text.count_lines, text.byte_chunks(file, "", 0, stop))) if stop else 0
+    return sum(map(text.count_lines, text.byte_buffers(file, "", 0, stop))) if stop else 0
 
 
 def after_line_end(data: bytes) -> int | None:

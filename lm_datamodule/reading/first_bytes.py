@@ -5,7 +5,7 @@ import re
 
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading.file_names import extensions
-from lm_datamodule.reading.text import FileError, byte_chunks, is_utf8
+from lm_datamodule.reading.text import FileError, byte_buffers, is_utf8
 
 HEAD_BYTES = 8192
 
@@ -25,7 +25,7 @@ def head_of(file: File, size: int = HEAD_BYTES) -> bytes:
     if not (compression := extensions(file.name)[1]):
         return file.read(0, size)
     try:
-        return next(byte_chunks(file, compression), b"")[:size]
+        return next(byte_buffers(file, compression), b"")[:size]
     except FileError:
         return b""
 

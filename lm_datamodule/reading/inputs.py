@@ -11,7 +11,7 @@ from lm_datamodule.base.storage import REQUEST_BYTES
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
-from lm_datamodule.reading.text import CHUNK_BYTES, FileError, LineError
+from lm_datamodule.reading.text import READ_BYTES, FileError, LineError
 
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
 BUNDLE_ABOVE, SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
@@ -65,7 +65,7 @@ class Part:
     index: int = 0
     count: int = 1
     limit: int | None = None
-    """For a sample: reading ends after the chunk of rows or text that takes `bytes_read` to this."""
+    """For a sample: reading ends after the buffer of rows or text that takes `bytes_read` to this."""
     bytes_read: float = 0
     """The bytes read so far, counted once decompressed and before any filter."""
     start: int = 0
@@ -100,7 +100,7 @@ class Part:
     @property
     def request_bytes(self) -> int:
         """How much of a remote file to ask for at once."""
-        return REQUEST_BYTES if self.limit is None else CHUNK_BYTES
+        return REQUEST_BYTES if self.limit is None else READ_BYTES
 
     @property
     def covered_bytes(self) -> int:

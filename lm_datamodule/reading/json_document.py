@@ -16,14 +16,14 @@ _WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples)"\s*:\s*(?=\[\s*
 _WHOLE_TABLE = ' If it is a whole table, save that as JSONL. In pandas: to_json(orient="records", lines=True).'
 
 
-def json_rows(chunks: Iterator[str], picker: Picker) -> Iterator[tuple[list[int], list[Any]]]:
+def json_rows(buffers: Iterator[str], picker: Picker) -> Iterator[tuple[list[int], list[Any]]]:
     """Yield the lines and the values of some records at a time."""
-    scanner = _Scanner(chunks, JSON_AS_SPELT if picker.columns.as_text else JSON)
+    scanner = _Scanner(buffers, JSON_AS_SPELT if picker.columns.as_text else JSON)
     records, lines, yielded_at = [], [], 0
     for line, record in _records(scanner, picker):
         records.append(record)
         lines.append(line)
-        if scanner.chars_read > yielded_at + text.CHUNK_BYTES:
+        if scanner.chars_read > yielded_at + text.READ_BYTES:
             yield lines, records
             records, lines, yielded_at = [], [], scanner.chars_read
     yield lines, records
@@ -121,10 +121,10 @@ def _lists_of_records(value: dict[str, Any]) -> list[list[Any]]:
 
 
 class _Scanner:
-    """Parses one JSON value at a time from chunks of text, and counts lines."""
+    """Parses one JSON value at a time from buffers of text, and counts lines."""
 
-    def __init__(self, chunks: Iterator[str], decoder: json.JSONDecoder) -> None:
-        self._chunks, self._decoder, self._text, self._at = chunks, decoder, "", 0
+    def __init__(self, buffers: Iterator[str], decoder: json.JSONDecoder) -> None:
+        self._buffers, self._decoder, self._text, self._at = buffers, decoder, "", 0
         self.line, self.chars_read = 1, 0
 
     def items(self) -> Iterator[tuple[int, Any]]:
@@ -180,10 +180,10 @@ class _Scanner:
         """Double the text that is held, so that a long value is parsed only a few times. Return whether it grew."""
         held = [self._text[self._at :]]
         size = len(held[0])
-        for chunk in self._chunks:
-            held.append(chunk)
-            self.chars_read += len(chunk)
-            if (size := size + len(chunk)) > 2 * len(held[0]):
+        for buffer in self._buffers:
+            held.append(buffer)
+            self.chars_read += len(buffer)
+            if (size := size + len(buffer)) > 2 * len(held[0]):
                 break
         self._text, self._at = "".join(held), 0
         return size > len(held[0])

@@ -78,10 +78,10 @@ def pick_row(row: dict[str, Any], columns: Columns) -> list[Any]:
     return [column[0] for column in Picker(columns, RowRules(), Tally()).table(Objects([row]), [0], True).values]
 
 
-def jsonl_tables(chunks: Iterator[bytes], picker: Picker, is_named_json: bool) -> Iterator[Table]:
-    """`chunks` are UTF-8. The rows of a .json file get the ids that `json_tables` would give them."""
+def jsonl_tables(buffers: Iterator[bytes], picker: Picker, is_named_json: bool) -> Iterator[Table]:
+    """`buffers` are UTF-8. The rows of a .json file get the ids that `json_tables` would give them."""
     done = 0
-    for first, lines in text.line_batches(chunks, picker.reject):
+    for first, lines in text.line_batches(buffers, picker.reject):
         numbers: Sequence[int] = range(first, first + len(lines))
         try:
             rows, is_clean = list(map(orjson.loads, lines)), True
@@ -93,9 +93,9 @@ def jsonl_tables(chunks: Iterator[bytes], picker: Picker, is_named_json: bool) -
         yield _table(Objects(rows, lines, picker.columns.names, ordinals), numbers, picker, not is_clean)
 
 
-def json_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
+def json_tables(buffers: Iterator[str], picker: Picker) -> Iterator[Table]:
     done = 0
-    for lines, rows in json_rows(chunks, picker):
+    for lines, rows in json_rows(buffers, picker):
         ordinals = range(done + 1, (done := done + len(rows)) + 1)
         yield _table(Objects(rows, ordinals=ordinals), lines, picker, may_hold_surrogates=True)
 

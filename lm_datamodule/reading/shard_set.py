@@ -25,7 +25,7 @@ from lm_datamodule.reading.shard_formats import (
     loss_mask_location,
     read_layout,
 )
-from lm_datamodule.reading.text import byte_chunks
+from lm_datamodule.reading.text import byte_buffers
 
 _SCANNED_MASK_BYTES = 4 << 30
 
@@ -112,11 +112,11 @@ class ShardSet:
 
     @functools.cached_property
     def index(self) -> Arrays | None:
-        def chunks() -> Iterator[Arrays]:
+        def buffers() -> Iterator[Arrays]:
             for index, shard, first in zip(self._indexes, self.corpus.files, self.corpus.edges):
                 yield {"starts": document_starts(index, ShardLayout(shard.dtype, shard.offset, shard.count)) + first}
 
-        return self._cache.derive("index", self.key, chunks) if self._has_index else None
+        return self._cache.derive("index", self.key, buffers) if self._has_index else None
 
     @functools.cached_property
     def _indexes(self) -> list[File]:
@@ -157,4 +157,4 @@ def _companion_finder(files: Sequence[File], locate: Callable[[str], str | None]
 
 
 def _has_a_zero(file: File) -> bool:
-    return any(0 in chunk for chunk in byte_chunks(file, ""))
+    return any(0 in buffer for buffer in byte_buffers(file, ""))

@@ -24,7 +24,7 @@ else:
 
 END_OF_TEXT = "<|endoftext|>"
 """In a plain text file, this ends a document."""
-CHUNK_BYTES = 1 << 20
+READ_BYTES = 1 << 20
 ROW_BYTES = 64 << 20
 """The limit on the size of one record."""
 WORD_CHARS = 8 << 20
@@ -78,7 +78,7 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # ten times as fast on long data
 
 
-def byte_chunks(
+def byte_buffers(
     file: File, compression: str, start: int = 0, stop: int | None = None, request_bytes: int = REQUEST_BYTES
 ) -> Iterator[bytes]:
     """Yield the file's content, decompressed. `start` and `stop` are for files that are not compressed."""
@@ -87,27 +87,27 @@ def byte_chunks(
             if start:
                 raw.seek(start)
             stop = file.size if stop is None else stop
-            for at in range(start, stop, CHUNK_BYTES):
-                yield raw.read(min(CHUNK_BYTES, stop - at))
+            for at in range(start, stop, READ_BYTES):
+                yield raw.read(min(READ_BYTES, stop - at))
             return
         try:
             stream = cleanup.enter_context(DECOMPRESSORS[compression](raw))
-            while chunk := stream.read(CHUNK_BYTES):
-                yield chunk
+            while buffer := stream.read(READ_BYTES):
+                yield buffer
         except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise FileError(f"is not a whole {compression} file ({error}). Fetch or write it again.") from None
 
 
-def decoded(chunks: Iterator[bytes], encoding: str, at_start: bool = True) -> Iterator[str]:
+def decoded(buffers: Iterator[bytes], encoding: str, at_start: bool = True) -> Iterator[str]:
     """Yield text without a leading BOM, and with "\\n" for every kind of line end."""
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     lines = 0
     try:
-        for chunk in chunks:
-            if text := decoder.decode(chunk):
+        for buffer in buffers:
+            if text := decoder.decode(buffer):
                 yield text.removeprefix("\ufeff") if at_start else text
                 at_start = False
-                lines += count_lines(chunk) if is_utf8(encoding) else text.count("\n")
+                lines += count_lines(buffer) if is_utf8(encoding) else text.count("\n")
         yield decoder.decode(b"", final=True)
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
@@ -121,23 +121,23 @@ def undecodable(line: int, error: UnicodeError, encoding: str) -> LineError:
     return LineError(line, f"{what} is not valid {encoding}. {fix}")
 
 
-def with_plain_line_ends(chunks: Iterator[bytes]) -> Iterator[bytes]:
+def with_plain_line_ends(buffers: Iterator[bytes]) -> Iterator[bytes]:
     """Convert line ends as `decoded` does, for UTF-8 that is decoded a line at a time."""
     is_after_return = False
-    for chunk in chunks:
-        ends_in_return = chunk.endswith(b"\r")
-        if is_after_return:  # a "\r\n" may lie across two chunks
-            chunk = chunk.removeprefix(b"\n")
+    for buffer in buffers:
+        ends_in_return = buffer.endswith(b"\r")
+        if is_after_return:  # a "\r\n" may lie across two buffers
+            buffer = buffer.removeprefix(b"\n")
         is_after_return = ends_in_return
-        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+        yield buffer.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in buffer else buffer
 
 
-def line_batches(chunks: Iterator[bytes], reject: Callable[[LineError], None]) -> Iterator[tuple[int, list[bytes]]]:
+def line_batches(buffers: Iterator[bytes], reject: Callable[[LineError], None]) -> Iterator[tuple[int, list[bytes]]]:
     """Yield some lines at a time, with the number of the first. A line that is too long is rejected and left blank."""
     line, size = 1, 0
     held: list[bytes] = []  # the start of a line that has not ended yet, which has `size` bytes
-    for chunk in filter(None, chunks):
-        lines = io.BytesIO(chunk).readlines()  # several times as fast as bytes.split
+    for buffer in filter(None, buffers):
+        lines = io.BytesIO(buffer).readlines()  # several times as fast as bytes.split
         if size <= ROW_BYTES < size + len(lines[0]):
             reject(too_long(line))
         size += len(lines[0])

@@ -21,11 +21,11 @@ def after_marker(data: bytes) -> int | None:
     return data.find(_MARKER) + len(_MARKER) if _MARKER in data else None
 
 
-def file_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
+def file_tables(buffers: Iterator[str], picker: Picker) -> Iterator[Table]:
     """A document is a whole file, or what stands between its end-of-text markers."""
     held, line = "", 1
-    for chunk in itertools.chain(chunks, [text.END_OF_TEXT]):
-        *ended, held = (held + chunk).split(text.END_OF_TEXT)
+    for buffer in itertools.chain(buffers, [text.END_OF_TEXT]):
+        *ended, held = (held + buffer).split(text.END_OF_TEXT)
         if len(held) > text.ROW_BYTES:
             raise text.too_long(line, ' Or set document="paragraph".')
         lines = list(itertools.accumulate((document.count("\n") for document in ended), initial=line))
@@ -33,9 +33,9 @@ def file_tables(chunks: Iterator[str], picker: Picker) -> Iterator[Table]:
         yield picker.table(Objects([{"text": ended[number]} for number in kept]), [lines[number] for number in kept])
 
 
-def text_tables(chunks: Iterator[bytes], picker: Picker, by_paragraph: bool) -> Iterator[Table]:
-    """`chunks` are UTF-8. Blank lines are no documents, and a document's last line end is not part of it."""
-    batches = text.line_batches(chunks, picker.reject)
+def text_tables(buffers: Iterator[bytes], picker: Picker, by_paragraph: bool) -> Iterator[Table]:
+    """`buffers` are UTF-8. Blank lines are no documents, and a document's last line end is not part of it."""
+    batches = text.line_batches(buffers, picker.reject)
     numbered = _paragraphs(batches, picker) if by_paragraph else (enumerate(lines, first) for first, lines in batches)
     for batch in numbered:
         rows, lines = [], []

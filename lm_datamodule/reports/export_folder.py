@@ -69,9 +69,9 @@ class ExportFolder:
         def attempt() -> str:
             digest = xxhash.xxh3_64()
             with self._filesystem.open(f"{self._path}/{self._draft}/{name}", "wb") as file:
-                for chunk in content():
-                    file.write(chunk)
-                    digest.update(chunk)
+                for buffer in content():
+                    file.write(buffer)
+                    digest.update(buffer)
             return digest.hexdigest()
 
         self._written[name] = ""  # so that it is cleared away even if it is never finished
@@ -114,8 +114,8 @@ class ExportFolder:
         return retried(lambda: function(*arguments), self._location, self._options, verb="written to")
 
 
-def _hash(chunks: Iterable[bytes]) -> str:
+def _hash(buffers: Iterable[bytes]) -> str:
     digest = xxhash.xxh3_64()
-    for chunk in chunks:
-        digest.update(chunk)
+    for buffer in buffers:
+        digest.update(buffer)
     return digest.hexdigest()

@@ -13,13 +13,13 @@ from lm_datamodule.rows.example_plan import PlacedExamples, RowTotals
 from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws
 from lm_datamodule.rows.packing import pack
 
-_CHUNK = 1 << 17  # even, so that no pair is divided
+_AT_ONCE = 1 << 17  # even, so that no pair is divided
 
 
 def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitting) -> Iterator[Arrays]:
     """Yield the arrays of an `ExamplePlan` for the chosen documents of `index`.
 
-    It goes a chunk at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
+    It goes a part at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
     """
     fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting)
     documents, widths, findings = _kept_documents(fit, index, is_chosen, fitting)
@@ -36,7 +36,7 @@ def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitt
 
     before, none = np.zeros(len(RowTotals._fields), np.int64), np.empty(0, np.int64)
     yield {"rows": before, "examples": none, "target_ranges": none}
-    for low, high in runs_of_about(row_edges, _CHUNK):
+    for low, high in runs_of_about(row_edges, _AT_ONCE):
         fitted = fit(documents[row_edges[low] : row_edges[high]].astype(np.int64))
         opens_group = _opens_group(fitted.documents, record_starts)
         edges = row_edges[low : high + 1] - row_edges[low]
@@ -55,8 +55,8 @@ def _kept_documents(
     widths = np.empty(len(documents), np.min_scalar_type(fitting.seq_len))
     kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
     first_overlong: list[int] = []
-    for low in range(0, len(is_chosen), _CHUNK):
-        fitted = fit(low + np.flatnonzero(is_chosen[low : low + _CHUNK]))
+    for low in range(0, len(is_chosen), _AT_ONCE):
+        fitted = fit(low + np.flatnonzero(is_chosen[low : low + _AT_ONCE]))
         first, kept = kept, kept + len(fitted.kept)
         documents[first:kept], widths[first:kept] = fitted.documents[fitted.kept], fitted.widths
         flaws += fitted.flaws(index, fitting.sides)

@@ -11,7 +11,7 @@ from lm_datamodule.base.hashing import order_key
 from lm_datamodule.order.permutation import permute
 
 _EXACT_ROOM = 4096  # a longer row is filled greedily until about this much is left, which bounds the search
-_CHUNK = 1 << 15  # so many examples are handled at a time, which bounds the memory and stays in the processor's cache
+_AT_ONCE = 1 << 15  # so many examples are handled at a time, which bounds the memory and stays in the processor's cache
 
 
 def pack(lengths: Array, capacity: int) -> tuple[Array, Ints]:
@@ -35,16 +35,16 @@ def pack(lengths: Array, capacity: int) -> tuple[Array, Ints]:
     for examples in _shuffled(len(lengths), "examples"):
         queues[_next_places(tails, lengths[examples])] = examples
     members, heads = np.empty_like(queues), edges_of(histogram)[:-1]
-    for low, high in runs_of_about(row_edges, _CHUNK):
+    for low, high in runs_of_about(row_edges, _AT_ONCE):
         slots = pattern_slots[ragged(pattern_edges[pattern_of_row[low:high]], row_sizes[low:high])]
         members[row_edges[low] : row_edges[high]] = queues[_next_places(heads, slots)]
     return members, row_edges
 
 
 def _shuffled(size: int, name: str) -> Iterator[Ints]:
-    """A fixed permutation, in chunks."""
+    """A fixed permutation, a part at a time."""
     key = order_key("packing", name)
-    return (permute(np.arange(at, min(at + _CHUNK, size)), size, key) for at in range(0, size, _CHUNK))
+    return (permute(np.arange(at, min(at + _AT_ONCE, size)), size, key) for at in range(0, size, _AT_ONCE))
 
 
 def _next_places(cursors: Ints, lengths: Array) -> Ints:

@@ -86,7 +86,7 @@ class Downloads:
             return hash_file(file)
         digest = xxhash.xxh3_128()
         with self._context.cache.writing(), tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as copy:
-            for data in file.chunks():
+            for data in file.buffers():
                 copy.write(data)
                 digest.update(data)
         if file.size < SMALL_BYTES:

@@ -337,7 +337,7 @@ def test_other_processes_render_the_same_and_name_the_same_lines(monkeypatch):
         CALLED if i % 3 else {"messages": [user(f"{i}"), reply("A") if i != 30 else call("Oslo") | {"role": "x"}]}
         for i in range(60)
     ]
-    monkeypatch.setattr("lm_datamodule.reading.text.CHUNK_BYTES", 2000)
+    monkeypatch.setattr("lm_datamodule.reading.text.READ_BYTES", 2000)
     monkeypatch.setattr(forked, "spare_processes", lambda: 0)
     here, before = chats(rows, on_error="skip"), set(multiprocessing.active_children())
     monkeypatch.setattr(forked, "spare_processes", lambda: 2)

@@ -69,7 +69,7 @@ FILES["long.jsonl.zst"] = with_a_long_window(JSONL)
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 @pytest.mark.parametrize("name", FILES)
 def test_every_form_of_a_table_gives_the_same_tokens(name, chunk, monkeypatch):
-    monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(text, "READ_BYTES", chunk)
     assert text_of(QA(write(name, FILES[name])), seq_len=50) == EXPECTED
 
 

@@ -89,7 +89,7 @@ def test_a_server_that_compresses_its_replies(web):
 
 
 def test_a_server_with_no_ranges_sends_a_shard_once(web, monkeypatch):
-    monkeypatch.setattr("lm_datamodule.base.storage._CHUNK_BYTES", 10_000)
+    monkeypatch.setattr("lm_datamodule.base.storage._DOWNLOAD_BYTES", 10_000)
     web.has_ranges = False
     data = module(Shards(f"{web.url}/{llmc('a.bin', range(60_001))}"), seq_len=100, val_fraction=0.1)
     assert sorted(firsts(data.val_dataloader()) + firsts(data.train_dataloader()))[::100] == list(

@@ -96,7 +96,7 @@ def test_a_row_names_its_files_documents_and_lines():
 @pytest.mark.parametrize("source", [Text("long.txt"), Text("long.txt", pack=True), Chars("long.txt")])
 def test_a_row_inside_plain_text_names_the_line_that_it_starts_on(source, part_bytes, monkeypatch):
     monkeypatch.setattr("lm_datamodule.reading.file_input.PART_BYTES", part_bytes)
-    monkeypatch.setattr("lm_datamodule.encoding.line_ends._CHUNK_TOKENS", 5000)
+    monkeypatch.setattr("lm_datamodule.encoding.line_ends._COUNTED_TOKENS", 5000)
     write("long.txt", "".join(f"line {number} is here\r\n" for number in range(1, 9000)))
     data = module(source, seq_len=40, batch_size=50, shuffle=True, tokenizer="gpt2")
     for row in data.trace(0):

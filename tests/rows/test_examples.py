@@ -59,7 +59,7 @@ def test_the_plan_does_not_depend_on_the_size_of_its_chunks(pack, monkeypatch):
 
     rows = [{"question": "q" * (i % 19 + 1), "answer": "a" * (i % 7 + 1)} for i in range(200)]
     whole = batches("one")
-    monkeypatch.setattr("lm_datamodule.rows.example_planner._CHUNK", 6)
+    monkeypatch.setattr("lm_datamodule.rows.example_planner._AT_ONCE", 6)
     assert batches("many") == whole
 
 

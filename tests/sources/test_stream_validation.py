@@ -62,7 +62,7 @@ def small_sample(monkeypatch):
     """64 KiB stands for the 64 MiB."""
     monkeypatch.setattr("lm_datamodule.reading.stream_sample.SAMPLE_BYTES", 64 << 10)
     monkeypatch.setattr("lm_datamodule.reading.stream_sample.LEAST_BYTES", 16)
-    monkeypatch.setattr("lm_datamodule.reading.text.CHUNK_BYTES", 1 << 10)
+    monkeypatch.setattr("lm_datamodule.reading.text.READ_BYTES", 1 << 10)
     monkeypatch.setattr("lm_datamodule.reading.file_input.PIECE_BYTES", 8 << 10)
 
 
