@@ -1,4 +1,4 @@
-"""The part of the cache that holds the encoded pieces of streams, and stays under a size."""
+"""The part of the cache that holds the encoded chunks of streams, and stays under a size."""
 
 import contextlib
 import io
@@ -39,7 +39,7 @@ class BoundedCache(Cache):
     """
 
     def __init__(self, cache: Cache, limit: int) -> None:
-        super().__init__(cache.pieces)
+        super().__init__(cache.chunks)
         self.limit = limit
 
     def find(self, key: str) -> Entry | None:
@@ -86,7 +86,7 @@ class BoundedCache(Cache):
         """Make room for a draft of at least so many bytes, and lengthen it. Return its new size."""
         if needed > self.limit:
             raise TooLarge(
-                f"cache_limit leaves {self.limit:,} bytes for streams, and this piece's tokens take more. Raise it."
+                f"cache_limit leaves {self.limit:,} bytes for streams, and this chunk's tokens take more. Raise it."
             )
         # Each claim lists the whole folder, so it takes some room to spare.
         spare = max(needed // 4, _MANIFEST_BYTES, min(_LARGEST_CLAIM, self.limit // 256))
@@ -127,7 +127,7 @@ class _Draft(io.BufferedWriter):
 
     def write(self, data: Any) -> int:
         if is_exiting.is_set():
-            raise SystemExit  # which ends only the thread that encodes this piece
+            raise SystemExit  # which ends only the thread that encodes this chunk
         if (needed := self.tell() + self.temporary_bytes + memoryview(data).nbytes) > self._claimed:
             self._claimed = self._cache.claim(self, needed)
         return super().write(data)

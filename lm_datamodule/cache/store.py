@@ -52,8 +52,8 @@ class Cache:
         self.root = Path(chosen).expanduser().absolute()
         self.memo = Memo(self.root / "notes")
         self.copies = self.root / "remote-copies"
-        self.pieces = self.root / "lm-datamodule-streams"
-        self.downloads = self.pieces / "downloads"
+        self.chunks = self.root / "lm-datamodule-streams"
+        self.downloads = self.chunks / "downloads"
 
     def key(self, *parts: Any) -> str:
         return content_key(LAYOUT, parts)
@@ -139,8 +139,8 @@ class Cache:
                 found[key] = (self._manifest(key) or {"kind": "unfinished"}) | {"bytes": _total_size(paths)}
         if copies := self.copied_bytes():
             found["shards"] = {"kind": "remote shards", "bytes": copies}
-        if pieces := _total_size(self._piece_files()):
-            found["streams"] = {"kind": "streamed text", "bytes": pieces}
+        if chunks := _total_size(self._stream_files()):
+            found["streams"] = {"kind": "streamed text", "bytes": chunks}
         return found
 
     def copy_files(self) -> list[Path]:
@@ -152,7 +152,7 @@ class Cache:
 
     def remove(self, key: str) -> None:
         with self.writing(), self.lock(key):
-            folders = {"shards": list(self.copies.glob(f"*{COPY}*")), "streams": self._piece_files()}
+            folders = {"shards": list(self.copies.glob(f"*{COPY}*")), "streams": self._stream_files()}
             for path in folders[key] if key in folders else self._entry_files(key):
                 path.unlink(missing_ok=True)
 
@@ -165,9 +165,9 @@ class Cache:
     def _publish(self, draft: Path, path: Path) -> None:
         os.replace(draft, path)
 
-    def _piece_files(self) -> list[Path]:
+    def _stream_files(self) -> list[Path]:
         """Return the files of streams, and the downloads that a killed run left behind."""
-        return [*self.pieces.glob("entries/*"), *self.downloads.glob("*/*")]
+        return [*self.chunks.glob("entries/*"), *self.downloads.glob("*/*")]
 
     def _entry_files(self, key: str) -> list[Path]:
         """Return the key's files that a seal or a draft's name shows to be ours. The folder may hold a user's too."""

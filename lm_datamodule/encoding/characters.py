@@ -13,7 +13,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.file_input import FileInput, after_line_end
-from lm_datamodule.reading.inputs import Part, StartAgain
+from lm_datamodule.reading.inputs import InputPart, StartAgain
 from lm_datamodule.reading.text import LineError
 
 ASCII = "".join(map(chr, range(128)))
@@ -86,7 +86,7 @@ def code_points(text: str) -> Array:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _texts(part: Part) -> Iterator[str]:
+def _texts(part: InputPart) -> Iterator[str]:
     if not isinstance(part.input, FileInput) or part.input.format != "text":
         raise DataError(
             f'{part.input.name} is a table, and Chars reads plain text. To read it as it is, set format="text".'
@@ -97,7 +97,7 @@ def _texts(part: Part) -> Iterator[str]:
 def characters_in(inputs: Sequence[FileInput]) -> str:
     seen = np.zeros(0x110000, bool)
     known = b""
-    for part in map(Part, inputs):
+    for part in map(InputPart, inputs):
         with contextlib.suppress(StartAgain):
             for text in part.guarded(_texts(part)):
                 # Dropping the known ASCII characters is far quicker than looking each one up.
@@ -120,15 +120,15 @@ class CharacterEncoder:
     def options(self) -> dict[str, Any]:
         return self.alphabet.options
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        for origin, part in enumerate(job):
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        for origin, part in enumerate(chunk):
             for number, ids in enumerate(part.guarded(self._ids(part))):
                 out.add_text(ids, origin, opens_file=number == 0 and part.index == 0)
 
     def decode(self, ids: list[int]) -> str:
         return self.alphabet.decode(ids)
 
-    def _ids(self, part: Part) -> Iterator[Array]:
+    def _ids(self, part: InputPart) -> Iterator[Array]:
         done = 0
         for text in filter(None, _texts(part)):
             try:
@@ -138,7 +138,7 @@ class CharacterEncoder:
             done += len(text)
 
 
-def _error_at(part: Part, index: int, problem: str) -> LineError:
+def _error_at(part: InputPart, index: int, problem: str) -> LineError:
     """Return an error with the line and column of the part's character at `index`."""
     line, column = 1, 1
     for text in _texts(part):

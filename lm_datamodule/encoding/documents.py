@@ -17,7 +17,7 @@ from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
 from lm_datamodule.reading.file_input import FileInput, after_line_end
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import END_OF_TEXT
 from lm_datamodule.reading.text_rows import after_marker
@@ -43,7 +43,7 @@ class _Read(NamedTuple):
 
 @dataclass
 class _Texts:
-    """Texts for one call of the tokenizer, each with its line, its part of the job, and whether EOS follows it."""
+    """Texts for one call of the tokenizer, each with its line, its part of the chunk, and whether EOS follows it."""
 
     texts: list[str] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
@@ -103,9 +103,9 @@ class DocumentEncoder(TextEncoder):
     def columns(self) -> Columns:
         return Columns([self.column]) if self.template is None else Columns(fields=Template.parse(self.template).fields)
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         # Three stages on three threads, so that the tokenizer never waits for parsing or for writing.
-        with prefetch(self._batches(job), lambda batch: batch.size) as batches:
+        with prefetch(self._batches(chunk), lambda batch: batch.size) as batches:
             bos, dtype = self.tokenizer.bos, self.tokenizer.dtype
             _ = self.tokenizer.eos_id  # this refuses a bad eos_token before anything is encoded
             encode = partial(self.tokenizer.encode_all, allowed=self.allowed)
@@ -135,11 +135,11 @@ class DocumentEncoder(TextEncoder):
         lines, origins = np.array(batch.lines)[opens], np.array(batch.origins)[opens]
         out.add(tokens, starts[opens], lines, origins, **taken(batch.keys(), opens))
 
-    def _batches(self, job: Sequence[Part]) -> Iterator[_Texts]:
+    def _batches(self, chunk: Sequence[InputPart]) -> Iterator[_Texts]:
         """Small files share a batch, so that every core has work."""
         field_count = len(self.columns.fields)
         batch = _Texts(fields=[[] for _ in range(field_count)])
-        for origin, part in enumerate(job):
+        for origin, part in enumerate(chunk):
             for read in self._read(part):
                 if batch.texts and (read.continued or batch.size >= _BATCH_CHARS):
                     yield batch
@@ -148,14 +148,14 @@ class DocumentEncoder(TextEncoder):
         if batch.texts:
             yield batch
 
-    def _read(self, part: Part) -> Iterator[_Read]:
+    def _read(self, part: InputPart) -> Iterator[_Read]:
         input = part.input
         needs_columns = input.rules.filters is not None or input.rules.split_by is not None
         if isinstance(input, FileInput) and not input.has_rows and not needs_columns:
             return part.guarded(self._read_plain(part, input))
         return self._read_rows(part)
 
-    def _read_rows(self, part: Part) -> Iterator[_Read]:
+    def _read_rows(self, part: InputPart) -> Iterator[_Read]:
         is_plain = isinstance(part.input, FileInput) and part.input.format == "text" and part.input.path is None
         template = None if self.template is None or is_plain else Template.parse(self.template)
         marked = template and template.with_literals(self.tokenizer.mark)
@@ -175,9 +175,9 @@ class DocumentEncoder(TextEncoder):
                 unmarked = None if marked == template else template.fill(values)
                 yield _Read(marked.fill(values), lines, self.append_eos, table=table, unmarked=unmarked)
 
-    def _read_plain(self, part: Part, input: FileInput) -> Iterator[_Read]:
+    def _read_plain(self, part: InputPart, input: FileInput) -> Iterator[_Read]:
         spellings, is_counted, is_kept = self.tokenizer.spellings(self.allowed), False, True
-        for text, line, eos, continued in self._pieces(part, input):
+        for text, line, eos, continued in self._texts_of(part, input):
             if self.hashes_below is not None and not continued:
                 is_kept = int(text_hashes([text])[0]) < self.hashes_below
                 part.tally.counts["not sampled"] += not is_kept
@@ -185,10 +185,10 @@ class DocumentEncoder(TextEncoder):
                 is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
                 yield _Read([text], [line], eos, continued)
 
-    def _pieces(self, part: Part, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
+    def _texts_of(self, part: InputPart, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:
         """Yield plain texts, each with its line, whether EOS follows it, and whether it goes on with a document."""
         held, line = "", 1
-        continued = False if input.is_streamed else None  # a stream's piece is a text of its own
+        continued = False if input.is_streamed else None  # a stream's chunk is a text of its own
         for buffer in input.text(part, _after_marker_or_line if input.is_streamed else self._boundary):
             if continued is None:
                 continued = part.start > 0 and input.file.read(part.start - len(_MARKER), part.start) != _MARKER

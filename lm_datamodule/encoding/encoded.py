@@ -16,28 +16,30 @@ from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
+from lm_datamodule.encoding.chunks import Runner, get_or_build_entries
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
 from lm_datamodule.encoding.findings import Findings, lines_before
-from lm_datamodule.encoding.jobs import Runner, get_or_build_entries
 from lm_datamodule.encoding.keys import CARRIED_ARRAYS, KEY_ARRAYS
 from lm_datamodule.encoding.line_ends import LineEnds
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.file_input import FileInput
-from lm_datamodule.reading.inputs import Input, Part, jobs_of
+from lm_datamodule.reading.inputs import Input, InputPart, chunks_of
 
 _NOT_IN_THE_INDEX = ("tokens", "lines", "origins", *KEY_ARRAYS, *CARRIED_ARRAYS)
 _WORTH_KEEPING = 100_000  # below this many documents, what follows from an index is quicker computed than stored
 
 
 class Encoded:
-    """The `Collection` of some jobs, from their entries in the cache."""
+    """The `Collection` of some chunks, from their entries in the cache."""
 
-    def __init__(self, jobs: Sequence[list[Part]], entries: Sequence[Entry], encoder: Encoder, cache: Cache) -> None:
-        self.findings = Findings(jobs, entries)
+    def __init__(
+        self, chunks: Sequence[list[InputPart]], entries: Sequence[Entry], encoder: Encoder, cache: Cache
+    ) -> None:
+        self.findings = Findings(chunks, entries)
         bad = self.findings.bad_files
-        kept = [number for number, job in enumerate(jobs) if job[0].count == 1 or job[0].input.name not in bad]
-        self._jobs, self._entries = [jobs[number] for number in kept], [entries[number] for number in kept]
-        inputs = [part.input for job in self._jobs for part in job if not part.index or part.is_streamed]
+        kept = [number for number, chunk in enumerate(chunks) if chunk[0].count == 1 or chunk[0].input.name not in bad]
+        self._chunks, self._entries = [chunks[number] for number in kept], [entries[number] for number in kept]
+        inputs = [part.input for chunk in self._chunks for part in chunk if not part.index or part.is_streamed]
         self._cache = cache
         self.contents = [(input.name, input.digest) for input in inputs if input.size and input.name not in bad]
         self._token_edges = edges_of([entry.count("tokens") for entry in self._entries])
@@ -45,15 +47,17 @@ class Encoded:
         self.documents = int(self._document_edges[-1])
         self.is_large = self.documents >= _WORTH_KEEPING
         self.key = cache.key([entry.path.stem for entry in self._entries])
-        filled = ((job[0].input.name, entry) for entry, job in zip(self._entries, self._jobs) if entry.count("tokens"))
+        filled = (
+            (chunk[0].input.name, entry) for entry, chunk in zip(self._entries, self._chunks) if entry.count("tokens")
+        )
         self.corpus = Corpus([TokenFile.cached(name, entry) for name, entry in filled], encoder.id_limit)
         self._line_ends = LineEnds(self.corpus, encoder) if isinstance(encoder, PlainTextEncoder) else None
 
     @classmethod
     def of(cls, inputs: Sequence[Input], encoder: Encoder, cache: Cache, runner: Runner) -> Self:
         """Return the corpus of whole inputs, after encoding what the cache lacks."""
-        jobs = jobs_of(inputs)
-        encoded = cls(jobs, get_or_build_entries(jobs, encoder, cache, runner), encoder, cache)
+        chunks = chunks_of(inputs)
+        encoded = cls(chunks, get_or_build_entries(chunks, encoder, cache, runner), encoder, cache)
         encoded.findings.refuse_mostly_bad(len(encoded.contents) + len(encoded.findings.bad_files), encoded.documents)
         return encoded
 
@@ -70,7 +74,7 @@ class Encoded:
 
     @cached_property
     def keys(self) -> Arrays:
-        """The arrays that `encoding.keys` describes, apart from "hashes". And each document's "origins" in its job."""
+        """The arrays that `encoding.keys` describes, apart from "hashes". And the documents' "origins"."""
         return self._joined("keys", lambda name: name in ("origins", *KEY_ARRAYS))
 
     def carried(self, documents: Ints) -> list[bytes]:
@@ -95,13 +99,13 @@ class Encoded:
         return self._cache.derive(kind, self.key, arrays_by_entry, keep=self.is_large)
 
     @property
-    def parts(self) -> list[Part]:
-        return [part for job in self._jobs for part in job]
+    def parts(self) -> list[InputPart]:
+        return [part for chunk in self._chunks for part in chunk]
 
     def parts_of(self, documents: Ints) -> Ints:
         """For each of these documents, the place in `parts` of the part that it was read from."""
-        jobs = self._document_edges.searchsorted(documents, "right") - 1
-        return edges_of(list(map(len, self._jobs)))[jobs] + self.keys["origins"][documents]
+        chunks = self._document_edges.searchsorted(documents, "right") - 1
+        return edges_of(list(map(len, self._chunks)))[chunks] + self.keys["origins"][documents]
 
     def extents(self, documents: Ints) -> tuple[Ints, Ints]:
         """Where in the corpus each of these documents starts and stops."""
@@ -132,7 +136,7 @@ class Encoded:
         numbers, firsts = np.unique(self.parts_of(documents), return_index=True)
         for number, ids in zip(numbers.tolist(), np.split(record_ids, firsts[1:])):
             part, wanted = parts[number], Counter(ids.tolist())  # equal lines have one id, and the first of them count
-            for table in Part(part.input, part.index, part.count).tables(columns):
+            for table in InputPart(part.input, part.index, part.count).tables(columns):
                 kept = []
                 for row, record_id in enumerate(table.record_ids):
                     if wanted[record_id]:
@@ -148,20 +152,20 @@ class Encoded:
         return [self._place_within(first, start), *map(self.place, range(first + 1, starts.searchsorted(stop)))]
 
     def place(self, document: int) -> Place:
-        job, local, part = self._origin(document)
-        entry = self._entries[job]
+        chunk, local, part = self._origin(document)
+        entry = self._entries[chunk]
         number, line = local - int(entry["origins"].searchsorted(entry["origins"][local])), int(entry["lines"][local])
         if isinstance(part.input, FileInput) and part.is_streamed and part.index:
             before = part.input.lines_before(start := entry.manifest["start"])
             return Place(part.input.name, line=line + (before or 0), after_byte=start if before is None else None)
-        number += sum(earlier.count("starts") for earlier in self._entries[job - part.index : job])
-        return Place(part.input.name, number + 1, line + lines_before(part, self._entries, job))
+        number += sum(earlier.count("starts") for earlier in self._entries[chunk - part.index : chunk])
+        return Place(part.input.name, number + 1, line + lines_before(part, self._entries, chunk))
 
-    def _origin(self, document: int) -> tuple[int, int, Part]:
-        """Return a document's job, its number in that job's entry, and its part."""
-        job = int(self._document_edges.searchsorted(document, "right")) - 1
-        local = document - int(self._document_edges[job])
-        return job, local, self._jobs[job][int(self._entries[job]["origins"][local])]
+    def _origin(self, document: int) -> tuple[int, int, InputPart]:
+        """Return a document's chunk, its number in that chunk's entry, and its part."""
+        chunk = int(self._document_edges.searchsorted(document, "right")) - 1
+        local = document - int(self._document_edges[chunk])
+        return chunk, local, self._chunks[chunk][int(self._entries[chunk]["origins"][local])]
 
     def _place_within(self, document: int, token: int) -> Place:
         """Return a document's place. In plain text, its line is the one that this token of the corpus is on."""
@@ -171,7 +175,7 @@ class Encoded:
         if input.path is not None:  # a template or a transform may have changed its line ends
             return place
         start, line = int(self.index["starts"][document]), place.line
-        job = int(self._token_edges.searchsorted(token, "right")) - 1
-        if self._token_edges[job] > start:  # count from the start of the file's part, whose line is known
-            start, line = int(self._token_edges[job]), 1 + lines_before(self._jobs[job][0], self._entries, job)
+        chunk = int(self._token_edges.searchsorted(token, "right")) - 1
+        if self._token_edges[chunk] > start:  # count from the start of the file's part, whose line is known
+            start, line = int(self._token_edges[chunk]), 1 + lines_before(self._chunks[chunk][0], self._entries, chunk)
         return dataclasses.replace(place, line=line + self._line_ends.between(start, token))

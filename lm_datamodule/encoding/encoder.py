@@ -9,13 +9,13 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import Checksum
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 
 CHECKED_ARRAYS = ("tokens", "span_counts", "span_starts", "span_stops")  # the ids and the masks
 
 
 class Encoder(Protocol):
-    """Turns a job into documents of tokens. A job is the inputs, or the part of one, that make one cache entry."""
+    """Turns a chunk into documents of tokens. A chunk is the inputs, or the part of one, that make one cache entry."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -25,7 +25,7 @@ class Encoder(Protocol):
     def id_limit(self) -> int:
         """Every id that it gives is below this."""
 
-    def encode(self, job: Sequence[Part], out: "DocumentWriter") -> None: ...
+    def encode(self, chunk: Sequence[InputPart], out: "DocumentWriter") -> None: ...
 
 
 @runtime_checkable
@@ -78,7 +78,7 @@ class DocumentWriter:
         self.checksums = dict.fromkeys(CHECKED_ARRAYS if checks else (), Checksum())
 
     def add(self, tokens: Array, starts: Ints, lines: Any, origins: Any, **more: Array) -> None:
-        """`starts` count from the first of `tokens`. `origins` are the places of the documents' parts in the job."""
+        """`starts` count from the first of `tokens`. `origins` are the places of the documents' parts in the chunk."""
         if "carried" in more:
             sizes = np.fromiter(map(len, more["carried"]), np.uint32)
             more |= {"carried": np.frombuffer(b"".join(more["carried"]), np.uint8), "carried_sizes": sizes}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.reading.carried import merged_kinds
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
 
 _COUNTED: dict[Count, tuple[str, str]] = {
@@ -24,7 +24,7 @@ _COUNTED: dict[Count, tuple[str, str]] = {
 }
 
 
-def lines_before(part: Part, entries: Sequence[Entry], number: int) -> int:
+def lines_before(part: InputPart, entries: Sequence[Entry], number: int) -> int:
     """Count the lines of the file's earlier parts, whose entries come just before `number`. A stream has none."""
     return 0 if part.is_streamed else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
 
@@ -32,9 +32,9 @@ def lines_before(part: Part, entries: Sequence[Entry], number: int) -> int:
 class Findings:
     """What encoding some inputs left out or changed."""
 
-    def __init__(self, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
+    def __init__(self, chunks: Sequence[list[InputPart]], entries: Sequence[Entry]) -> None:
         tallies = [
-            (number, jobs[number][int(origin)], Tally.from_stored(stored))
+            (number, chunks[number][int(origin)], Tally.from_stored(stored))
             for number, entry in enumerate(entries)
             for origin, stored in entry.manifest["tallies"].items()
         ]

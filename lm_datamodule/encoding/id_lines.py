@@ -12,7 +12,7 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.corpus.corpus import MAX_IDS
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.file_input import FileInput, after_line_end
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError, line_batches
 
 
@@ -30,8 +30,8 @@ class IdLineEncoder:
     def options(self) -> dict[str, Any]:
         return {"kind": "ids", "vocab_size": self.vocab_size}
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        for origin, part in enumerate(job):
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        for origin, part in enumerate(chunk):
             assert isinstance(part.input, FileInput)
             opens_file = part.index == 0
             with part.blamed():

@@ -30,7 +30,7 @@ SHORT_CHARS, SHORT_IDS = 50, 13
 SHORT_KEY, SHORT_TEXT, SHORT_SPLIT_BY = 1, 2, 4
 """The flags. A short document of Text has the first two: it may be a heading, so even an equal one is no overlap."""
 
-_CONTENT_CHARS = 8 * HASHED_CHARS  # a long plain text is encoded in pieces, and the first has at least so many
+_CONTENT_CHARS = 8 * HASHED_CHARS  # a long plain text is encoded in parts, and the first has at least so many
 
 
 def key_arrays(

@@ -20,7 +20,7 @@ from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
 _PROMPT_WORDS = 3  # two replies may well start with fewer in common
@@ -66,20 +66,20 @@ class PairEncoder(TextEncoder):
         chats = self._chats
         return list(map(split_key, self.chat_columns.rows(table)))
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         chats = self._chats
-        for rule, run in itertools.groupby(self._runs(job), lambda item: item[0]):
+        for rule, run in itertools.groupby(self._runs(chunk), lambda item: item[0]):
             tables = (item[1] for item in run)
             if rule == "chat" and chats:
-                chats.encode_tables(job, tables, out)
+                chats.encode_tables(chunk, tables, out)
                 continue
             for origin, table in tables:
-                self._encode_texts(table, job[origin], origin, out)
+                self._encode_texts(table, chunk[origin], origin, out)
 
-    def _runs(self, job: Sequence[Part]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
+    def _runs(self, chunk: Sequence[InputPart]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
         """Tables whose rows all follow one rule."""
         usual: _Rule = "chat" if self.templates else "qa"
-        for origin, part in enumerate(job):
+        for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
                 if not any(map(is_text, table.values[0])):  # the chosen sides
                     yield usual, (origin, table)
@@ -88,7 +88,7 @@ class PairEncoder(TextEncoder):
                 for is_so, numbers in itertools.groupby(range(len(table.lines)), are_two_texts.__getitem__):
                     yield "two texts" if is_so else usual, (origin, table.take(list(numbers)))
 
-    def _encode_texts(self, table: Table, part: Part, origin: int, out: DocumentWriter) -> None:
+    def _encode_texts(self, table: Table, part: InputPart, origin: int, out: DocumentWriter) -> None:
         pairs, kept = list[TextPair](), []
         for number, row in enumerate(self.chat_columns.rows(table)):
             try:

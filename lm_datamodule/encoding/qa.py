@@ -16,7 +16,7 @@ from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples, Prom
 from lm_datamodule.encoding.keys import key_arrays
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.template import Template
 
 
@@ -77,16 +77,16 @@ class QAEncoder(TextEncoder):
         tokens, edges, _, loss_starts, _ = self.examples(fields, ["A"] * len(fields[0]))
         return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        with prefetch(self._read(job), lambda item: item[1].size) as tables:
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        with prefetch(self._read(chunk), lambda item: item[1].size) as tables:
             for origin, table, keys in tables:
                 *fields, answers = table.values
                 are_empty = list(map(operator.not_, answers))
                 out.add_examples(self.examples(fields, answers), table.lines, origin, keys, are_empty)
 
-    def _read(self, job: Sequence[Part]) -> Iterator[tuple[int, Table, dict[str, Array]]]:
+    def _read(self, chunk: Sequence[InputPart]) -> Iterator[tuple[int, Table, dict[str, Array]]]:
         spellings = self.tokenizer.spellings(self.allowed)
-        for origin, part in enumerate(job):
+        for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
                 spellings.tally(table.values, part.tally)
                 if not all(table.values[-1]):

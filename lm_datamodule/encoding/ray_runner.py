@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lm_datamodule.base.errors import ConfigError, DataError, import_extra
-from lm_datamodule.encoding.jobs import Runner
+from lm_datamodule.encoding.chunks import Runner
 
 _CPUS_PER_TASK = 1
 _TASKS_AT_ONCE = 4096

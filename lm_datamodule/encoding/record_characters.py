@@ -9,7 +9,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.encoding.characters import CharacterEncoder
 from lm_datamodule.encoding.encoder import DocumentWriter
 from lm_datamodule.reading.columns import Columns
-from lm_datamodule.reading.inputs import Input, Part, jobs_of
+from lm_datamodule.reading.inputs import Input, InputPart, chunks_of
 from lm_datamodule.reading.text import LineError
 
 _COLUMNS = Columns(["text"])
@@ -23,8 +23,8 @@ class RecordCharacterEncoder(CharacterEncoder):
     def columns(self) -> Columns:
         return _COLUMNS
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        for origin, part in enumerate(job):
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        for origin, part in enumerate(chunk):
             for table in part.tables(_COLUMNS):
                 for line, text in (pair for pair in zip(table.lines, *table.values) if pair[1]):
                     try:
@@ -37,7 +37,7 @@ class RecordCharacterEncoder(CharacterEncoder):
 
 def characters_in_records(inputs: Sequence[Input]) -> str:
     found: set[str] = set()
-    for part in (part for job in jobs_of(inputs) for part in job):
+    for part in (part for chunk in chunks_of(inputs) for part in chunk):
         for table in part.tables(_COLUMNS):
             found.update(*table.values[0])
     return "".join(sorted(found))

@@ -14,7 +14,7 @@ from lm_datamodule.base.hashing import HASHED_CHARS, byte_hashes
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import SHORT_IDS, SHORT_KEY, with_record_keys
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
 _NO_LOSS = -100
@@ -63,8 +63,8 @@ class TokenizedEncoder:
                 )
         return None
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        for origin, part in enumerate(job):
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
                 rows, numbers = [], []
                 for number, (line, *values) in enumerate(zip(table.lines, *table.values)):

@@ -15,7 +15,7 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Table, path_to, reach
 from lm_datamodule.reading.features import decoder_for, features_in
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.values import ABSENT
@@ -125,7 +125,7 @@ def _decoded_bytes(array: Any) -> int:
     return int(array.nbytes)
 
 
-def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> Iterator[Table]:
+def parquet_tables(file: File, picker: Picker, part: InputPart, by_bytes: bool) -> Iterator[Table]:
     """The rows of a part's run of row groups: its share of them, or those that start in its share of the bytes."""
     import pyarrow.parquet
 
@@ -152,7 +152,7 @@ def parquet_tables(file: File, picker: Picker, part: Part, by_bytes: bool) -> It
             line += group.num_rows
 
 
-def _counted(batches: Iterable[Any], part: Part, shares: float = 1) -> Iterator[Any]:
+def _counted(batches: Iterable[Any], part: InputPart, shares: float = 1) -> Iterator[Any]:
     for batch in batches:
         if part.limit is not None:
             part.bytes_read += sum(map(_decoded_bytes, batch.columns)) / shares
@@ -164,7 +164,7 @@ def _first_byte(group: Any) -> int:
     return int(first.dictionary_page_offset or first.data_page_offset)
 
 
-def arrow_file_tables(file: File, picker: Picker, part: Part) -> Iterator[Table]:
+def arrow_file_tables(file: File, picker: Picker, part: InputPart) -> Iterator[Table]:
     """The rows of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
     with file.open(part.request_bytes) as stream, _refusing_damage("Arrow"):
         if file.read(0, 6) == b"ARROW1":

@@ -21,7 +21,7 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.dataset_folders import is_saved
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
@@ -52,7 +52,7 @@ class DatasetInput:
     def parts(self) -> int:
         return max(1, -(-len(self.dataset) // _PART_ROWS))
 
-    def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
+    def tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
         start, stop = (len(self.dataset) * index // part.count for index in (part.index, part.index + 1))
         batches = dataset_batches(self.dataset, needed_keys(self.dataset.column_names, picker), start, stop)
         return arrow_tables(batches, self.dataset.features.to_dict(), picker, start + 1)
@@ -107,7 +107,7 @@ class DatasetSplits:
         if rules.transform is not None:  # it is given every column
             columns = Columns(dataset.column_names, as_text=False)
         picker = Picker(columns, rules if rules.transform is None else RowRules(rules.filters), Tally())
-        with Part(DatasetInput(dataset, name, rules)).blamed():
+        with InputPart(DatasetInput(dataset, name, rules)).blamed():
             keys = needed_keys(dataset.column_names, picker)
         main = [*columns.fields, *columns.required]
         names = main + [name for name in picker.all_names if name not in main and path_to(name, keys)]

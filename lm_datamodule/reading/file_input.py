@@ -19,15 +19,15 @@ from lm_datamodule.reading.first_bytes import (
     refuse_lfs_pointer,
     refuse_what_is_no_text,
 )
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
 from lm_datamodule.reading.picker import Picker, RowRules
 from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.text_rows import after_blank_line, after_marker, file_tables, text_tables
 
 PART_BYTES = 128 << 20
-# These decide a stream's pieces, and so its order: checkpoints imply them.
-PIECE_BYTES, _PARQUET_PIECES, _PROBES = 8 << 20, 128, (1 << 16, 1 << 20)
+# These decide a stream's chunks, and so its order: checkpoints imply them.
+CHUNK_BYTES, _PARQUET_CHUNKS, _PROBES = 8 << 20, 128, (1 << 16, 1 << 20)
 _COUNTED_BYTES = 1 << 30
 _PARTITION = re.compile(r"([^/\\=]+)=([^/\\]*)[/\\]")
 _POINTER_BYTES = 1024  # Git LFS's limit
@@ -60,7 +60,7 @@ class FileInput:
 
     @property
     def is_streamed(self) -> bool:
-        """Its parts are a stream's pieces, each of which is read without those before it."""
+        """Its parts are a stream's chunks, each of which is read without those before it."""
         return self.rules.is_streamed
 
     @property
@@ -83,8 +83,8 @@ class FileInput:
             return 1
         if not self.is_streamed:
             return max(1, -(-self.size // PART_BYTES))
-        pieces = max(1, -(-self.size // PIECE_BYTES))
-        return pieces if by_bytes else min(pieces, _PARQUET_PIECES)  # each piece reads the whole footer
+        chunks = max(1, -(-self.size // CHUNK_BYTES))
+        return chunks if by_bytes else min(chunks, _PARQUET_CHUNKS)  # each chunk reads the whole footer
 
     def place(self, line: int, start: int = 0) -> str:
         if (before := self.lines_before(start)) is None:
@@ -98,7 +98,7 @@ class FileInput:
     def check_unchanged(self) -> None:
         self.file.checked(self.digest)
 
-    def text(self, part: Part, boundary: Boundary) -> Iterator[str]:
+    def text(self, part: InputPart, boundary: Boundary) -> Iterator[str]:
         buffers = self._bytes(part, boundary)
         return text.decoded(buffers, self.encoding, at_start=not part.index)
 
@@ -110,7 +110,7 @@ class FileInput:
     def has_rows(self) -> bool:
         return self.format != "text" or self.document != "file" or self.path is not None
 
-    def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
+    def tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
         if not self.size:
             return iter(())
         if not self.has_rows:
@@ -139,7 +139,7 @@ class FileInput:
             return jsonl_tables(buffers, picker, is_named_json=self.format == "json")
         return csv_tables(buffers, picker, self.format)
 
-    def utf8(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+    def utf8(self, part: InputPart, boundary: Boundary) -> Iterator[bytes]:
         """For readers that decode a line at a time, so that a bad byte spoils only its own row."""
         if text.is_utf8(self.encoding):
             return text.with_plain_line_ends(self._bytes(part, boundary))
@@ -149,7 +149,7 @@ class FileInput:
         if self.size < _POINTER_BYTES:
             refuse_lfs_pointer(self.file.read(0, self.size))
 
-    def _bytes(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+    def _bytes(self, part: InputPart, boundary: Boundary) -> Iterator[bytes]:
         if self.compression:
             self._refuse_pointer()
         for number, buffer in enumerate(self._buffers(part, boundary)):
@@ -158,7 +158,7 @@ class FileInput:
             part.bytes_read += len(buffer)
             yield buffer
 
-    def _buffers(self, part: Part, boundary: Boundary) -> Iterator[bytes]:
+    def _buffers(self, part: InputPart, boundary: Boundary) -> Iterator[bytes]:
         part.start, part.stop, part.lines = 0, self.size if part.count == 1 else 0, 0
         if part.count == 1:
             yield from text.byte_buffers(self.file, self.compression, request_bytes=part.request_bytes)
@@ -183,7 +183,7 @@ class FileInput:
                 yield buffer
 
 
-@functools.lru_cache(maxsize=256)  # the rows of a traced step are in a few pieces
+@functools.lru_cache(maxsize=256)  # the rows of a traced step are in a few chunks
 def _count_lines(file: File, stop: int) -> int:
     return sum(map(text.count_lines, text.byte_buffers(file, "", 0, stop))) if stop else 0
 

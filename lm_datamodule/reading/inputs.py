@@ -1,4 +1,4 @@
-"""Files and data sets behind one interface, and their division into jobs that are encoded and cached one by one."""
+"""Files and data sets behind one interface, and their division into chunks that are encoded and cached one by one."""
 
 import contextlib
 import dataclasses
@@ -14,13 +14,13 @@ from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import READ_BYTES, FileError, LineError
 
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
-BUNDLE_ABOVE, SMALL_BYTES, _BUNDLE_FILES = 1000, 1 << 20, 128
+SHARE_ABOVE, SMALL_BYTES, _FILES_PER_CHUNK = 1000, 1 << 20, 128
 
 T = TypeVar("T")
 
 
 class StartAgain(Exception):
-    """A file has turned out to be bad after some of it was encoded. Its tally says so, and the job starts again."""
+    """A file has turned out to be bad after some of it was encoded. Its tally says so, and the chunk starts again."""
 
 
 class Input(Protocol):
@@ -49,7 +49,7 @@ class Input(Protocol):
 
     def parts(self) -> int: ...
 
-    def tables(self, picker: Picker, part: "Part") -> Iterator[Table]: ...
+    def tables(self, picker: Picker, part: "InputPart") -> Iterator[Table]: ...
 
     def place(self, line: int, start: int = 0) -> str:
         """The name and the line, for a line that is counted from byte `start`."""
@@ -58,7 +58,7 @@ class Input(Protocol):
 
 
 @dataclass(slots=True)
-class Part:
+class InputPart:
     """One of the `count` parts of an input. Readers count lines from its start."""
 
     input: Input
@@ -165,25 +165,25 @@ class Part:
             picker = Picker(
                 columns, dataclasses.replace(self.input.rules, on_error="skip"), Tally(), self.input.partition
             )
-            for _ in self.input.tables(picker, Part(self.input)):
+            for _ in self.input.tables(picker, InputPart(self.input)):
                 if not picker.unseen:
                     break
             self.start = 0  # the picker's lines are now those of the whole file
         picker.check_all_were_seen()
 
 
-def jobs_of(inputs: Sequence[Input]) -> list[list[Part]]:
-    jobs: list[list[Part]] = []
-    # A transform shares out the records of one job, so for it small files always share one.
-    are_many, is_open = len(inputs) > BUNDLE_ABOVE or any(input.rules.transform for input in inputs[:1]), False
+def chunks_of(inputs: Sequence[Input]) -> list[list[InputPart]]:
+    chunks: list[list[InputPart]] = []
+    # A transform shares out the records of one chunk, so for it small files always share one.
+    are_many, is_open = len(inputs) > SHARE_ABOVE or any(input.rules.transform for input in inputs[:1]), False
     for input in inputs:
         if are_many and input.size < SMALL_BYTES:
             if not is_open:
-                jobs.append([])
-            jobs[-1].append(Part(input))
-            # Content decides where a bundle ends, so a change leaves the other bundles as they are.
-            is_open = int(input.digest[:8], 16) % _BUNDLE_FILES != 0 and len(jobs[-1]) < 8 * _BUNDLE_FILES
+                chunks.append([])
+            chunks[-1].append(InputPart(input))
+            # Content decides where a chunk ends, so a change leaves the other chunks as they are.
+            is_open = int(input.digest[:8], 16) % _FILES_PER_CHUNK != 0 and len(chunks[-1]) < 8 * _FILES_PER_CHUNK
         else:
             count, is_open = input.parts(), False
-            jobs += [[Part(input, index, count)] for index in range(count)]
-    return jobs
+            chunks += [[InputPart(input, index, count)] for index in range(count)]
+    return chunks

@@ -54,7 +54,7 @@ class Objects:
         return Objects([self.rows[i] for i in numbers], sources, self.spelt_columns, ordinals, self.are_cells)
 
     def ids(self, lines: Sequence[int]) -> Sequence[int]:
-        """A row of JSONL is known by the hash of its line, since a piece of a stream cannot count the lines before."""
+        """A row of JSONL is known by the hash of its line, since a chunk of a stream cannot count the lines before."""
         return self.ordinals or list(byte_hashes(self.sources)) or [0] * len(lines)
 
     @cached_property

@@ -10,7 +10,7 @@ import xxhash
 
 from lm_datamodule.base.errors import ConfigError, quoted_option
 from lm_datamodule.reading.columns import Table
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.json_rows import Objects
 from lm_datamodule.reading.picker import Picker, RowRules
 
@@ -66,7 +66,7 @@ class ListInput:
     def parts(self) -> int:
         return 1
 
-    def tables(self, picker: Picker, part: Part) -> Iterator[Table]:
+    def tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
         for number, batch in enumerate(self.records.batches):
             records, first = pickle.loads(batch), 1 + number * _BATCH_RECORDS
             lines = range(first, first + len(records))

@@ -20,7 +20,7 @@ from lm_datamodule.base.forked import forked_map
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
 from lm_datamodule.reading.file_input import FileInput
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.json_rows import Objects
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.record_keys import split_by_values, split_keys
@@ -32,7 +32,7 @@ Record = dict[str, Any]
 _BATCH_RECORDS = 256
 _TRIAL_SECONDS, _WORTH_FORKING = 0.05, 2
 """After so long in the function, it moves to other processes if it has taken so many times as long as the reading."""
-_SPOOLED_BYTES = 256 << 20  # of one job's output that stay in memory
+_SPOOLED_BYTES = 256 << 20  # of one chunk's output that stay in memory
 
 
 class _Outputs(NamedTuple):
@@ -61,30 +61,30 @@ class Transform:
         """For the cache. Without a version, an entry is also keyed on all that the function returned."""
         return content_key(self.version, None if self.version is None else source_code(self.function))
 
-    def tables(self, job: Sequence[Part], columns: Columns) -> Iterator[tuple[int, Table]]:
-        """Yield the wanted columns of the outputs. Each table comes with its part's place in the job."""
-        rules = job[0].input.rules
+    def tables(self, chunk: Sequence[InputPart], columns: Columns) -> Iterator[tuple[int, Table]]:
+        """Yield the wanted columns of the outputs. Each table comes with its part's place in the chunk."""
+        rules = chunk[0].input.rules
         output_rules = dataclasses.replace(rules, filters=None, split_by=None, transform=None)
-        picker = Picker(columns, output_rules, job[0].tally)
-        for (origin, batch), outputs in self._results(job, columns):
-            part = job[origin]
+        picker = Picker(columns, output_rules, chunk[0].tally)
+        for (origin, batch), outputs in self._results(chunk, columns):
+            part = chunk[origin]
             picker.tally, are_cells = part.tally, isinstance(part.input, FileInput) and part.input.has_cells
             with part.blamed():
                 if (table := _table_of(outputs, batch, picker, rules.split_by, are_cells)).lines:
                     yield origin, table
-        if job[0].count == 1:  # otherwise another part may have those columns
-            with job[0].blamed():
+        if chunk[0].count == 1:  # otherwise another part may have those columns
+            with chunk[0].blamed():
                 picker.check_all_were_seen()
 
-    def _results(self, job: Sequence[Part], columns: Columns) -> Iterator[tuple[tuple[int, Table], _Outputs]]:
+    def _results(self, chunk: Sequence[InputPart], columns: Columns) -> Iterator[tuple[tuple[int, Table], _Outputs]]:
         """Sending records to another process takes longer than a cheap function does, so this times the function."""
-        run = functools.partial(self._run, columns, job[0].input.rules.split_by)
+        run = functools.partial(self._run, columns, chunk[0].input.rules.split_by)
 
         def run_here(origin: int, batch: Table) -> _Outputs:
             try:
                 return run(batch)
             except _Failed as failure:
-                part, (number, problem) = job[origin], failure.args
+                part, (number, problem) = chunk[origin], failure.args
                 place = part.input.place(batch.lines[number], part.start)
                 raise DataError(f"{place}: transform {problem}") from failure.__cause__
 
@@ -93,7 +93,7 @@ class Transform:
                 return run(item[1])
             return None  # it then fails again in the parent, with its traceback
 
-        batches, start, spent = _batches(job, columns), time.perf_counter(), 0.0
+        batches, start, spent = _batches(chunk, columns), time.perf_counter(), 0.0
         may_fork = threading.current_thread() is threading.main_thread()
         for item in batches:
             before = time.perf_counter()
@@ -153,22 +153,22 @@ def _compiled(code: Any) -> str:
 
 
 @contextlib.contextmanager
-def transformed_ahead(job: Sequence[Part], columns: Columns) -> Iterator[str]:
-    """Run the job's transform, and give a hash of what it returned. Inside the block, the parts give those tables."""
-    transform, digest = job[0].input.rules.transform, xxhash.xxh3_128()
+def transformed_ahead(chunk: Sequence[InputPart], columns: Columns) -> Iterator[str]:
+    """Run the chunk's transform, and give a hash of what it returned. Inside the block, the parts give those tables."""
+    transform, digest = chunk[0].input.rules.transform, xxhash.xxh3_128()
     assert transform is not None
-    offsets: list[list[int]] = [[] for _ in job]
+    offsets: list[list[int]] = [[] for _ in chunk]
     with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as spool:
-        for origin, table in transform.tables(job, columns):
+        for origin, table in transform.tables(chunk, columns):
             offsets[origin].append(spool.tell())
             digest.update(data := pickled((origin, table)))
             spool.write(data)
         try:
-            for part, starts in zip(job, offsets):
+            for part, starts in zip(chunk, offsets):
                 part.replay = functools.partial(_replay, spool, starts)
-            yield content_key(digest.hexdigest(), [part.tally.stored() for part in job])
+            yield content_key(digest.hexdigest(), [part.tally.stored() for part in chunk])
         finally:
-            for part in job:
+            for part in chunk:
                 part.replay = None
 
 
@@ -178,9 +178,9 @@ def _replay(spool: IO[bytes], offsets: list[int]) -> Iterator[Table]:
         yield pickle.load(spool)[1]
 
 
-def _batches(job: Sequence[Part], columns: Columns) -> Iterator[tuple[int, Table]]:
+def _batches(chunk: Sequence[InputPart], columns: Columns) -> Iterator[tuple[int, Table]]:
     """Yield whole records, few enough at a time that even a small file gives every core some."""
-    for origin, part in enumerate(job):
+    for origin, part in enumerate(chunk):
         for table in part.untransformed(dataclasses.replace(columns, reads_all=True)):
             for start in range(0, count := len(table.lines), _BATCH_RECORDS):
                 yield origin, table.take(range(start, min(count, start + _BATCH_RECORDS)))

@@ -167,7 +167,7 @@ def _notes_by_source(data: OpenData) -> dict[str, list[Note]]:
         notes.setdefault(name, []).extend(member.notes)
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
-            read = Note(groups.pieces_read, "piece", "of the stream read so far: its sizes are estimates")
+            read = Note(groups.chunks_read, "chunk", "of the stream read so far: its sizes are estimates")
             notes[name] += [read, *groups.findings.notes(), *filter(None, [groups.masked])]
     return notes
 

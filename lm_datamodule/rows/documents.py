@@ -25,7 +25,7 @@ _FULL_ROWS_AT_ONCE = 1 << 18
 
 
 def plan_rows(tokens: SplitTokens, starts: Ints, seq_len: int, shard_edges: Ints) -> Iterator[Arrays]:
-    """The plan of a split, a part at a time. `starts` are the corpus's documents. No row reaches across one of `shard_edges`.
+    """Yield the plan of a split in parts. `starts` are the corpus's documents. No row crosses one of `shard_edges`.
 
     "starts" and "widths" are of each piece, in row order. "pieces_before" and "targets_before" are of each row, and
     end with the totals. "rows_before" is of each of `shard_edges`. "lone_tokens" counts documents that have no target.

@@ -10,8 +10,8 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.encoding.chunks import Runner
 from lm_datamodule.encoding.definition import define
-from lm_datamodule.encoding.jobs import Runner
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
 from lm_datamodule.sources.conventions import Conventions

@@ -15,11 +15,11 @@ class Conventions:
     split_keys: Literal["bare", "rendered"] = "bare"
     """Whether a record's split follows from its split key, or from all of the text that release 0.2.0 hashed."""
     stream_validation: Literal["sample", "pieces"] = "sample"
-    """Whether a stream validates on a sample of its hash share, or on a few whole pieces."""
+    """Whether a stream validates on a sample of its hash share, or on a few whole chunks."""
     today: str | None = None
     """The date that a chat template prints. None where it prints none, or where the user has set it."""
-    hold_out_pieces: Callable[..., "HeldShare"] | None = field(default=None, compare=False)
-    """What chooses those pieces. Only the code for earlier states has it."""
+    hold_out_chunks: Callable[..., "HeldShare"] | None = field(default=None, compare=False)
+    """What chooses those chunks. Only the code for earlier states has it."""
 
     def stored(self) -> dict[str, Any]:
         return {"split_keys": self.split_keys, "stream_validation": self.stream_validation, "today": self.today}

@@ -18,11 +18,11 @@ from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File, hash_file
 from lm_datamodule.base.urls import StorageOptions
 from lm_datamodule.cache.memo import Memo
+from lm_datamodule.encoding.chunks import get_or_build_entry, progress_bar
 from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.encoding.jobs import encode_job, progress_bar
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.hub_files import hub_bytes
-from lm_datamodule.reading.inputs import SMALL_BYTES, jobs_of
+from lm_datamodule.reading.inputs import SMALL_BYTES, chunks_of
 from lm_datamodule.sources.context import OpenContext, run_here
 
 LARGE_BYTES = 10**9
@@ -92,8 +92,8 @@ class Downloads:
         if file.size < SMALL_BYTES:
             self._copies[file.key] = copy.name
         elif self._encoder is not None:
-            for job in jobs_of([self._as_input(dataclasses.replace(file, download=copy.name), digest.hexdigest())]):
-                encode_job(job, self._encoder, self._context.cache)
+            for chunk in chunks_of([self._as_input(dataclasses.replace(file, download=copy.name), digest.hexdigest())]):
+                get_or_build_entry(chunk, self._encoder, self._context.cache)
             os.unlink(copy.name)
             self._take_room(-file.size)
         return digest.hexdigest()

@@ -13,11 +13,11 @@ from lm_datamodule.base.after_fork import after_fork
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.cache.entry import Entry
+from lm_datamodule.encoding.chunk_encoder import ChunkEncoder
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.findings import Findings
-from lm_datamodule.encoding.piece_encoder import PieceEncoder
-from lm_datamodule.order.groups import PieceOrder
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.order.groups import ChunkOrder
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.opened import OpenSplit
@@ -40,8 +40,8 @@ class StreamGroups:
 
     def __init__(
         self,
-        order: PieceOrder,
-        encoder: PieceEncoder,
+        order: ChunkOrder,
+        encoder: ChunkEncoder,
         total_bytes: int,
         rows_of: Callable[[Encoded], OpenSplit],
         check: Callable[..., None],
@@ -55,9 +55,9 @@ class StreamGroups:
         self._pass_rows: int | None = None
         self.findings = Findings([], [])
         """What was left out or changed in the groups that this process has read."""
-        self._first_pieces_are_bad: list[bool] = []
-        """Whether each of the run's first pieces is mostly bad."""
-        self.pieces_read = 0
+        self._first_chunks_are_bad: list[bool] = []
+        """Whether each of the run's first chunks is mostly bad."""
+        self.chunks_read = 0
         self._overlap: Overlap | None = None
         self.masked: Note | None = None
         """What the groups that this process has read have in common with held-out data, if anything."""
@@ -76,7 +76,7 @@ class StreamGroups:
 
     def mask(self, overlap: Overlap) -> None:
         """Have each group masked. Call this before any is read."""
-        overlap.refuse_copies(self._encoder.pieces.inputs)
+        overlap.refuse_copies(self._encoder.chunks.inputs)
         self._overlap = overlap
 
     def locate(self, rows: Ints) -> Iterator[tuple[int, Ints, int, int]]:
@@ -161,21 +161,21 @@ class StreamGroups:
 
     def _count_up_to(self, row: int) -> None:
         """Open one group after the other, until it is known which of them holds this row."""
-        pieces_without_rows = 0
+        chunks_without_rows = 0
         while self._edges[-1] <= row:
             with self._lock:
                 if self._edges[-1] <= row:
                     number = len(self._edges) - 1
                     count = self._group(number).split.rows.count
                     self._edges.append(self._edges[-1] + count)
-                    pieces_without_rows = 0 if count else pieces_without_rows + len(self._order.group(number))
-            # Counted from the middle of a pass, it takes two passes' pieces to be sure of a whole one.
+                    chunks_without_rows = 0 if count else chunks_without_rows + len(self._order.group(number))
+            # Counted from the middle of a pass, it takes two passes' chunks to be sure of a whole one.
             passes = 2 if self._edges[-1] else 1
-            if pieces_without_rows >= passes * len(self._order.pieces):
+            if chunks_without_rows >= passes * len(self._order.chunks):
                 raise self._no_rows_error()
 
     def _no_rows_error(self) -> DataError:
-        name, filtered = self._encoder.pieces.job(0)[0].input.name, self.findings.counts["filtered"]
+        name, filtered = self._encoder.chunks[0][0].input.name, self.findings.counts["filtered"]
         fix = f"filters left out {filtered:,} rows: loosen them." if filtered else "Lower seq_len, or leave out stream."
         return DataError(
             f"A whole pass over the stream ({name}) gives no row, apart from held-out text and its duplicates. {fix}"
@@ -196,26 +196,26 @@ class StreamGroups:
             return self._open[number]
 
     def _open_group(self, number: int) -> _Group:
-        pieces = self._order.group(number)
-        jobs, entries = [self._encoder.pieces.job(piece) for piece in pieces], self._encoder.entries(pieces)
-        encoded = Encoded(jobs, entries, self._encoder.encoder, self._encoder.cache)
+        places = self._order.group(number)
+        chunks, entries = [self._encoder.chunks[place] for place in places], self._encoder.entries(places)
+        encoded = Encoded(chunks, entries, self._encoder.encoder, self._encoder.cache)
         self._check(number, encoded, entries)
         split = self._cut_into_rows(encoded)
         was_counted = number + 1 < len(self._edges)
         if was_counted and split.rows.count != self._edges[number + 1] - self._edges[number]:
-            name = jobs[0][0].input.name
+            name = chunks[0][0].input.name
             raise DataError(f"{name}, or a file that was read with it, has changed since the run passed it.")
         covered_bytes = sum(entry.manifest["covered"] for entry in entries)
-        is_new = number not in self._checksums and self.pieces_read < len(self._order.pieces)
+        is_new = number not in self._checksums and self.chunks_read < len(self._order.chunks)
         if self._overlap is not None:
             masked = self._overlap.masked(split)
             if is_new and masked.documents:
                 self._count_masks(self._overlap, split, masked, covered_bytes)
             split = masked.split
         if is_new:  # later passes would count the same rows again
-            self._add_findings(encoded.findings, len(jobs))
+            self._add_findings(encoded.findings, len(chunks))
             if number < _SAMPLE_GROUPS and number == len(self._checksums):
-                self._refuse_a_bad_start(number, jobs, entries)
+                self._refuse_a_bad_start(number, chunks, entries)
         self._checksums[number] = encoded.checksum
         return _Group(split, covered_bytes)
 
@@ -229,22 +229,22 @@ class StreamGroups:
         self.masked = dataclasses.replace(earlier, count=earlier.count + masked.documents)
         self._masked_bytes = masked_bytes
 
-    def _add_findings(self, findings: Findings, pieces: int) -> None:
+    def _add_findings(self, findings: Findings, chunk_count: int) -> None:
         for note in findings.notes():
             if note.what == "left out as bad":
                 _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))
         self.findings.add(findings)
-        self.pieces_read += pieces
+        self.chunks_read += chunk_count
 
-    def _refuse_a_bad_start(self, number: int, jobs: Sequence[list[Part]], entries: Sequence[Entry]) -> None:
-        """Raise if most pieces of the first groups are mostly bad.
+    def _refuse_a_bad_start(self, number: int, chunks: Sequence[list[InputPart]], entries: Sequence[Entry]) -> None:
+        """Raise if most chunks of the first groups are mostly bad.
 
-        Only the start of a run is judged, and by pieces: one bad file must not stop a run, and least of all a resume.
+        Only the start of a run is judged, and by chunks: one bad file must not stop a run, and least of all a resume.
         """
-        are_bad = self._first_pieces_are_bad
-        for job, entry in zip(jobs, entries):
-            findings = Findings([job], [entry])
+        are_bad = self._first_chunks_are_bad
+        for chunk, entry in zip(chunks, entries):
+            findings = Findings([chunk], [entry])
             are_bad.append(bool(findings.bad_files) or 2 * findings.counts["bad"] > findings.counts["rows"])
-        is_last = number == _SAMPLE_GROUPS - 1 or self.pieces_read >= len(self._order.pieces)
+        is_last = number == _SAMPLE_GROUPS - 1 or self.chunks_read >= len(self._order.chunks)
         if is_last and 2 * sum(are_bad) > len(are_bad):
             self.findings.refuse_mostly_bad(len(are_bad), documents=0)

@@ -12,12 +12,12 @@ from lm_datamodule.base.background import Threads
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.cache.entry import Entry
+from lm_datamodule.encoding.chunk_encoder import ChunkEncoder
+from lm_datamodule.encoding.chunks import get_or_build_entry
 from lm_datamodule.encoding.documents import DocumentEncoder
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.encoding.jobs import encode_job
-from lm_datamodule.encoding.piece_encoder import PieceEncoder
-from lm_datamodule.reading.inputs import Part
-from lm_datamodule.reading.stream_sample import sample_jobs
+from lm_datamodule.reading.inputs import InputPart
+from lm_datamodule.reading.stream_sample import sample_chunks
 from lm_datamodule.sources.held_out import is_among
 from lm_datamodule.sources.split_rule import MANY_RECORDS, SplitRule, common_keys
 
@@ -35,14 +35,14 @@ class HeldShare:
     below: int = 0
     """Training leaves out every hash below this, and those in `dropped_hashes`."""
     dropped_hashes: Array = field(default_factory=lambda: np.empty(0, np.uint64))
-    pieces: Sequence[int] = ()
+    chunks: Sequence[int] = ()
     """Training leaves these out whole."""
 
     def leaves_out(self, hashes: Array) -> Array:
         return (hashes < np.uint64(self.below)) | is_among(hashes, self.dropped_hashes)
 
 
-def held_share(source: PieceEncoder, rule: SplitRule, fraction: float) -> HeldShare:
+def held_share(source: ChunkEncoder, rule: SplitRule, fraction: float) -> HeldShare:
     """Where the share has no target in the sample, the document that is nearest to it is held out too."""
     if not fraction:
         return HeldShare()
@@ -60,13 +60,13 @@ def held_share(source: PieceEncoder, rule: SplitRule, fraction: float) -> HeldSh
     if filtered := sample.findings.counts["filtered"]:
         reason += f" (filters left out {filtered:,} rows)"
     raise ConfigError(
-        f"The stream ({source.pieces.inputs[0].name}) has too few {reason} to hold one out for validation. "
+        f"The stream ({source.chunks.inputs[0].name}) has too few {reason} to hold one out for validation. "
         "Give it a val_path, set val_fraction=0, or leave out stream."
     )
 
 
-def sample_of(jobs: Sequence[list[Part]], entries: Sequence[Entry], source: PieceEncoder) -> Encoded:
-    encoded = Encoded(jobs, entries, source.encoder, source.cache)
+def sample_of(chunks: Sequence[list[InputPart]], entries: Sequence[Entry], source: ChunkEncoder) -> Encoded:
+    encoded = Encoded(chunks, entries, source.encoder, source.cache)
     # Ranks compare these, and a local file has another stamp on each node.
     checksum, names = encoded.checksum, dict(encoded.contents)
     encoded.contents = [(name, content_key(checksum, number)) for number, name in enumerate(names)]
@@ -92,8 +92,13 @@ def _refuse_common_keys(sample: Encoded, rule: SplitRule) -> None:
         )
 
 
-def _read_sample(source: PieceEncoder, hashes_below: int | None) -> Encoded:
+def _read_sample(source: ChunkEncoder, hashes_below: int | None) -> Encoded:
     assert isinstance(source.encoder, DocumentEncoder)
-    jobs, encoder = sample_jobs(source.pieces.inputs), dataclasses.replace(source.encoder, hashes_below=hashes_below)
-    with Threads(_REMOTE_THREADS if source.pieces.inputs[0].file.remote else _LOCAL_THREADS) as pool:
-        return sample_of(jobs, list(pool.map(lambda job: encode_job(job, encoder, source.cache), jobs)), source)
+    chunks, encoder = (
+        sample_chunks(source.chunks.inputs),
+        dataclasses.replace(source.encoder, hashes_below=hashes_below),
+    )
+    with Threads(_REMOTE_THREADS if source.chunks.inputs[0].file.remote else _LOCAL_THREADS) as pool:
+        return sample_of(
+            chunks, list(pool.map(lambda chunk: get_or_build_entry(chunk, encoder, source.cache), chunks)), source
+        )

@@ -18,12 +18,12 @@ from lm_datamodule.corpus.collection import Evidence, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import Split, spans_of_chosen
+from lm_datamodule.encoding.chunk_encoder import ChunkEncoder
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.encoding.piece_encoder import PieceEncoder
-from lm_datamodule.order.groups import PieceOrder
+from lm_datamodule.order.groups import ChunkOrder
 from lm_datamodule.reading.file_input import FileInput
-from lm_datamodule.reading.stream_pieces import StreamPieces
+from lm_datamodule.reading.stream_chunks import StreamChunks
 from lm_datamodule.rows.grouped import GroupedRows
 from lm_datamodule.rows.windows import COUNTED_ROWS
 from lm_datamodule.sources.context import OpenContext
@@ -66,7 +66,7 @@ class _Training:
     def check(self, number: int, encoded: Encoded, entries: Sequence[Entry]) -> None:
         if self.room is not None and (size := sum(entry.manifest["bytes"] for entry in entries)) > self.room:
             raise ConfigError(
-                f"cache_limit leaves {self.room:,} bytes for this stream, and a group of {len(entries)} of its pieces "
+                f"cache_limit leaves {self.room:,} bytes for this stream, and a group of {len(entries)} of its chunks "
                 f"takes {size:,}. Raise it to three times that."
             )
         if self.check_first is not None and not number:
@@ -91,26 +91,26 @@ def open_stream(
     check_first: Callable[[Encoded], None] | None,
 ) -> OpenSource:
     """`held_out` has the splits with files of their own. `check_first` is given the first group."""
-    options, pieces, limit = context.options, StreamPieces(inputs), context.options.cache_bytes
+    options, chunks, limit = context.options, StreamChunks(inputs), context.options.cache_bytes
     val_fraction = 0.0 if "val" in held_out else float(options.val_fraction)
-    source, conventions = PieceEncoder(pieces, encoder, context.cache), context.conventions
-    if conventions.stream_validation == "pieces" and conventions.hold_out_pieces is not None:
-        share = conventions.hold_out_pieces(source, rule, val_fraction, list(held_out.values()))
+    source, conventions = ChunkEncoder(chunks, encoder, context.cache), context.conventions
+    if conventions.stream_validation == "pieces" and conventions.hold_out_chunks is not None:
+        share = conventions.hold_out_chunks(source, rule, val_fraction, list(held_out.values()))
     else:
         share = held_share(source, rule, val_fraction)
-    training, total_bytes = np.delete(np.arange(len(pieces.sizes)), list(share.pieces)), int(pieces.sizes.sum())
+    training, total_bytes = np.delete(np.arange(len(chunks.sizes)), list(share.chunks)), int(chunks.sizes.sum())
     evaluated = {split: (encoded, spans_of([0], [encoded.corpus.size])) for split, encoded in held_out.items()}
     if (sample := share.sample) is not None:
         is_held_out = share.leaves_out(rule.plain_hashes(sample))
         evaluated["val"] = sample, spans_of_chosen(sample.index["starts"], sample.corpus.size, is_held_out)
-        total_bytes -= sample.total("covered") if share.pieces else 0
+        total_bytes -= sample.total("covered") if share.chunks else 0
         limit = None if limit is None else limit - sample.total("bytes")
-    group_bytes = _checked_group_bytes(pieces, group_size, limit)
+    group_bytes = _checked_group_bytes(chunks, group_size, limit)
     cache = BoundedCache(context.cache, limit or max(_DEFAULT_LIMIT, 8 * group_bytes))
     each_group = _Training(cutter, cache, rule, share, limit, check_first)
     key = order_key(options.seed, "stream") if options.shuffle else None
-    order = PieceOrder(training, pieces.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
-    groups = StreamGroups(order, PieceEncoder(pieces, encoder, cache), total_bytes, each_group.rows, each_group.check)
+    order = ChunkOrder(training, chunks.sizes[training], key, group_size, _GROUP_BYTES_PER_COLUMN * options.seq_len)
+    groups = StreamGroups(order, ChunkEncoder(chunks, encoder, cache), total_bytes, each_group.rows, each_group.check)
 
     files = [input.file for input in inputs if input.size]
     listed = _Listed([(file.name, content_key(file.size)) for file in files], Corpus([], encoder.id_limit))
@@ -139,15 +139,15 @@ def _samples(files: Sequence[File], cache: Cache) -> Evidence:
     return Evidence(numbers, [(files[number].name, found) for number, found in zip(numbers, hashes)])
 
 
-def _checked_group_bytes(pieces: StreamPieces, group_size: int, limit: int | None) -> int:
+def _checked_group_bytes(chunks: StreamChunks, group_size: int, limit: int | None) -> int:
     """The stored bytes of the largest group. Two groups' tokens take about as much, so they must fit `limit`."""
-    sizes = np.sort(pieces.sizes)[-group_size:]
+    sizes = np.sort(chunks.sizes)[-group_size:]
     largest, total = int(sizes[-1]), int(sizes.sum())
     if limit is not None and largest > limit:
-        name = pieces.job(int(pieces.sizes.argmax()))[0].input.name
+        name = chunks[int(chunks.sizes.argmax())][0].input.name
         raise ConfigError(
-            f"A piece of {name} has {largest:,} bytes, and cache_limit leaves {max(0, limit):,}. Raise it by "
-            f"{3 * total - limit:,} or more. A compressed file is one piece: smaller files need less."
+            f"A chunk of {name} has {largest:,} bytes, and cache_limit leaves {max(0, limit):,}. Raise it by "
+            f"{3 * total - limit:,} or more. A compressed file is one chunk: smaller files need less."
         )
     if limit is not None and total > limit:
         raise ConfigError(

@@ -14,7 +14,7 @@ from lm_datamodule.reading.file_input import Document
 from lm_datamodule.reading.file_names import TABLE_FORMATS, extensions
 from lm_datamodule.reading.hub_files import commit_in, hub_files, is_a_hub_name
 from lm_datamodule.reading.selection import Selection
-from lm_datamodule.reading.stream_pieces import listed_key
+from lm_datamodule.reading.stream_chunks import listed_key
 from lm_datamodule.reading.template import Template
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import announce_data_set
@@ -24,7 +24,7 @@ from lm_datamodule.sources.streamed import open_stream
 from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
-_FEW_DOCUMENTS, _GROUP_PIECES = 100, 8
+_FEW_DOCUMENTS, _GROUP_CHUNKS = 100, 8
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -47,7 +47,7 @@ class Text(TableSource):
     stream: bool = False
     """Encode just ahead of training, in place of all before it."""
     shuffle_shards: int | None = None
-    """For a stream: how many pieces are shuffled together. None means 8."""
+    """For a stream: how many chunks are shuffled together. None means 8."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,7 +115,7 @@ class Text(TableSource):
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
         cutter, identity = self._cutter(context), self._encoding_identity(context)
-        rule, group_size = self._split_rule(context), self.shuffle_shards or _GROUP_PIECES
+        rule, group_size = self._split_rule(context), self.shuffle_shards or _GROUP_CHUNKS
         opened = open_stream(inputs, held_out, encoder, cutter, rule, context, group_size, check)
         commit = {"commit": commit_in(inputs[0].name)} if is_a_hub_name(self.dataset) else {}
         return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity | commit), selection)

@@ -151,7 +151,7 @@ def test_a_skipped_row_keeps_its_line_in_a_file_of_parts(monkeypatch):
 @pytest.mark.parametrize("kind", [Text, Chars])
 def test_a_bad_file_is_left_out_whole_however_late_it_fails(kind, part_bytes, bundle_above, monkeypatch):
     monkeypatch.setattr(file_input, "PART_BYTES", part_bytes)
-    monkeypatch.setattr(inputs, "BUNDLE_ABOVE", bundle_above)
+    monkeypatch.setattr(inputs, "SHARE_ABOVE", bundle_above)
     for name in "adef":
         write(f"data/{name}.txt", name * 2)
     write("data/b.txt", b"bad words\n" * 300_000 + b"\xe9.")

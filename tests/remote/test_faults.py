@@ -121,7 +121,7 @@ def test_a_rendering_process_that_is_killed_gives_an_error_with_the_likely_cause
 
 
 def test_a_server_with_no_ranges_leaves_no_temporary_file(web, monkeypatch):
-    monkeypatch.setattr("lm_datamodule.reading.file_input.PIECE_BYTES", 1000)
+    monkeypatch.setattr("lm_datamodule.reading.file_input.CHUNK_BYTES", 1000)
     monkeypatch.setattr("tempfile.TemporaryFile", lambda *_, **__: pytest.fail("a temporary file"))
     web.has_ranges, expected = False, plain(take(streamed(corpus()), 300))
     assert plain(take(streamed(f"{web.url}/data/", cache_limit=60_000), 300)) == expected

@@ -79,7 +79,7 @@ def test_a_busy_server_is_waited_out_with_a_line_in_the_log(web, caplog):
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl"])
 def test_each_byte_of_the_columns_used_is_downloaded_about_once(kind, web, monkeypatch):
-    monkeypatch.setattr("lm_datamodule.reading.file_input.PIECE_BYTES", 3 << 20)
+    monkeypatch.setattr("lm_datamodule.reading.file_input.CHUNK_BYTES", 3 << 20)
     rng = random.Random(0)
     table = pa.table({name: [rng.randbytes(500).hex() for _ in range(12_000)] for name in ("text", "other")})
     if kind == "parquet":

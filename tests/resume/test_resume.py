@@ -359,7 +359,7 @@ def test_a_tokenizer_that_was_edited_is_noticed_and_named(source, merges):
 def test_the_checksum_does_not_depend_on_how_the_cache_divides_the_data(monkeypatch):
     paths = [jsonl(f"{i}.jsonl", ({"question": f"{i} {n}", "answer": "a" * 99} for n in range(300))) for i in range(3)]
     state = module(QA(paths), seq_len=128).state_dict()
-    for name, value in [("file_input.PART_BYTES", 5000), ("inputs.BUNDLE_ABOVE", 1)]:
+    for name, value in [("file_input.PART_BYTES", 5000), ("inputs.SHARE_ABOVE", 1)]:
         monkeypatch.setattr(f"lm_datamodule.reading.{name}", value)
         assert module(QA(paths), seq_len=128).state_dict() == state
 

@@ -57,7 +57,7 @@ def numbers(batches):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    monkeypatch.setattr("lm_datamodule.reading.file_input.PIECE_BYTES", 3000)
+    monkeypatch.setattr("lm_datamodule.reading.file_input.CHUNK_BYTES", 3000)
 
 
 def one_file(kind, documents):
@@ -255,7 +255,7 @@ def test_a_resume_notices_other_files_and_an_edit_of_the_group_that_it_was_in(mo
             lambda: streamed(write("a.txt", "One text"), val_fraction=0.01),
             "too few documents.*val_path, set val_fraction=0",
         ),
-        (lambda: streamed(cache_limit=2000), "A piece of .*jsonl has 3,.* bytes, and cache_limit leaves 2,000"),
+        (lambda: streamed(cache_limit=2000), "A chunk of .*jsonl has 3,.* bytes, and cache_limit leaves 2,000"),
         (lambda: streamed(cache_limit=8000), "Set shuffle_shards=1, or raise"),
         (lambda: streamed().export("out"), "no end to export"),
     ],

@@ -63,7 +63,7 @@ def small_sample(monkeypatch):
     monkeypatch.setattr("lm_datamodule.reading.stream_sample.SAMPLE_BYTES", 64 << 10)
     monkeypatch.setattr("lm_datamodule.reading.stream_sample.LEAST_BYTES", 16)
     monkeypatch.setattr("lm_datamodule.reading.text.READ_BYTES", 1 << 10)
-    monkeypatch.setattr("lm_datamodule.reading.file_input.PIECE_BYTES", 8 << 10)
+    monkeypatch.setattr("lm_datamodule.reading.file_input.CHUNK_BYTES", 8 << 10)
 
 
 @pytest.mark.parametrize(

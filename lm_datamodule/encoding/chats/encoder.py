@@ -21,7 +21,7 @@ from lm_datamodule.encoding.encoder import DocumentWriter, Prompt
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.inputs import Part
+from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.text import LineError
 
@@ -86,12 +86,14 @@ class ChatEncoder(TextEncoder):
     def _split_keys(self, table: Table) -> list[str | None]:
         return list(map(self.split_key, self.chat_columns.rows(table)))
 
-    def encode(self, job: Sequence[Part], out: DocumentWriter) -> None:
-        tables = ((origin, table) for origin, part in enumerate(job) for table in part.tables(self.columns))
-        self.encode_tables(job, tables, out)
+    def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
+        tables = ((origin, table) for origin, part in enumerate(chunk) for table in part.tables(self.columns))
+        self.encode_tables(chunk, tables, out)
 
-    def encode_tables(self, job: Sequence[Part], tables: Iterable[tuple[int, Table]], out: DocumentWriter) -> None:
-        """Each table comes with its part's place in the job."""
+    def encode_tables(
+        self, chunk: Sequence[InputPart], tables: Iterable[tuple[int, Table]], out: DocumentWriter
+    ) -> None:
+        """Each table comes with its part's place in the chunk."""
         renderer = self.renderer()
         render = functools.partial(self._render, renderer)
         with forked_map(lambda item: render(item[1]), tables) as results:
@@ -104,8 +106,8 @@ class ChatEncoder(TextEncoder):
                     rendered.bad_rows += [(line, _UNKNOWN) for line in bad]
                     tokens = rendered.texts.encode(renderer.tokenizer)
                 for line, problem in sorted(rendered.bad_rows):
-                    job[origin].reject(LineError(line, problem))
-                job[origin].tally.add(rendered.tally)
+                    chunk[origin].reject(LineError(line, problem))
+                chunk[origin].tally.add(rendered.tally)
                 out.add_examples(tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_row)
 
     def renderer(self) -> Renderer:

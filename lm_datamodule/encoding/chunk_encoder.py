@@ -1,4 +1,4 @@
-"""Encoding a stream's pieces on threads, ahead of training. A node's processes share the work through the cache."""
+"""Encoding a stream's chunks on threads, ahead of training. A node's processes share the work through the cache."""
 
 import os
 import threading
@@ -14,30 +14,30 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.bounded import TooLarge
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
+from lm_datamodule.encoding.chunks import chunk_key, get_or_build_entry
 from lm_datamodule.encoding.encoder import Encoder
-from lm_datamodule.encoding.jobs import encode_job, job_key
-from lm_datamodule.reading.stream_pieces import StreamPieces
+from lm_datamodule.reading.stream_chunks import StreamChunks
 
 # Some wait for the network while one has the tokenizer. With few cores, more than one would only get in the way.
 _THREADS = min(4, max(1, (os.cpu_count() or 1) // 2))
 
 
-class PieceEncoder:
-    """Encodes a stream's pieces on threads.
+class ChunkEncoder:
+    """Encodes a stream's chunks on threads.
 
-    A thread skips a piece that another process is encoding. If that process dies, its lock goes with it.
+    A thread skips a chunk that another process is encoding. If that process dies, its lock goes with it.
     """
 
-    def __init__(self, pieces: StreamPieces, encoder: Encoder, cache: Cache) -> None:
-        self.pieces, self.encoder, self.cache = pieces, encoder, cache
+    def __init__(self, chunks: StreamChunks, encoder: Encoder, cache: Cache) -> None:
+        self.chunks, self.encoder, self.cache = chunks, encoder, cache
         self._reset_threads()
-        after_fork(self, PieceEncoder._reset_threads)
+        after_fork(self, ChunkEncoder._reset_threads)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PieceEncoder, (self.pieces, self.encoder, self.cache)
+        return ChunkEncoder, (self.chunks, self.encoder, self.cache)
 
     def start(self, numbers: Sequence[int]) -> list[Future[None]]:
-        """Have these pieces encoded, after those that were asked for before."""
+        """Have these chunks encoded, after those that were asked for before."""
         with self._lock:
             for number in numbers:
                 if number not in self._futures:
@@ -45,7 +45,7 @@ class PieceEncoder:
             return [self._futures[number] for number in numbers]
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        """Wait for the pieces' entries. A thread's fault is raised here, and the next call tries that piece again."""
+        """Wait for the chunks' entries. A thread's fault is raised here, and the next call tries that chunk again."""
         try:
             for future in self.start(numbers):
                 future.result()
@@ -65,14 +65,14 @@ class PieceEncoder:
     def _is_taken(self, number: int) -> bool:
         with self.cache.writing():
             try:
-                with self.cache.lock(job_key(self.pieces.job(number), self.encoder, self.cache)).acquire(timeout=0):
+                with self.cache.lock(chunk_key(self.chunks[number], self.encoder, self.cache)).acquire(timeout=0):
                     return False
             except Timeout:
                 return True
 
     def _find_or_encode(self, number: int) -> Entry:
-        job = self.pieces.job(number)
+        chunk = self.chunks[number]
         try:
-            return encode_job(job, self.encoder, self.cache)
+            return get_or_build_entry(chunk, self.encoder, self.cache)
         except TooLarge as error:
-            raise ConfigError(f"{job[0].input.name}: {error}") from None
+            raise ConfigError(f"{chunk[0].input.name}: {error}") from None

@@ -11,7 +11,7 @@ from lm_datamodule.base.retries import Unreachable
 from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import DocumentWriter, Encoder, RecordEncoder
-from lm_datamodule.reading.inputs import Part, StartAgain
+from lm_datamodule.reading.inputs import InputPart, StartAgain
 from lm_datamodule.reading.tally import Tally
 from lm_datamodule.reading.transform import transformed_ahead
 
@@ -25,11 +25,13 @@ class Runner(Protocol):
     def __call__(self, function: Callable[[T], R], items: Sequence[T], /) -> Iterator[R]: ...
 
 
-def get_or_build_entries(jobs: Sequence[list[Part]], encoder: Encoder, cache: Cache, runner: Runner) -> list[Entry]:
-    keys = [job_key(job, encoder, cache) for job in jobs]
+def get_or_build_entries(
+    chunks: Sequence[list[InputPart]], encoder: Encoder, cache: Cache, runner: Runner
+) -> list[Entry]:
+    keys = [chunk_key(chunk, encoder, cache) for chunk in chunks]
     entries = {key: cache.find(key) for key in keys}
-    if missing := {key: job for key, job in zip(keys, jobs) if entries[key] is None}:
-        sizes = [sum(part.input.size // part.count for part in job) for job in missing.values()]
+    if missing := {key: chunk for key, chunk in zip(keys, chunks) if entries[key] is None}:
+        sizes = [sum(part.input.size // part.count for part in chunk) for chunk in missing.values()]
         built = runner(functools.partial(_build_on_worker, encoder, cache), list(missing.values()))
         with progress_bar(sum(sizes)) as bar:
             for key, size, built_key in zip(missing, sizes, built):
@@ -49,31 +51,31 @@ def progress_bar(size: int) -> Any:
     return tqdm(desc="Encoding", total=size, unit="B", unit_scale=True, disable=not is_first or None)
 
 
-def _part_key(part: Part) -> str:
+def _part_key(part: InputPart) -> str:
     return f"{part.input.digest} {part.input.reading} {part.index + 1}/{part.count} {part.limit or ''}"
 
 
-def job_key(job: Sequence[Part], encoder: Encoder, cache: Cache) -> str:
-    return cache.key(encoder.options, list(map(_part_key, job)))
+def chunk_key(chunk: Sequence[InputPart], encoder: Encoder, cache: Cache) -> str:
+    return cache.key(encoder.options, list(map(_part_key, chunk)))
 
 
-def encode_job(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
-    """Return the entry of one job, which is built unless the cache has it."""
+def get_or_build_entry(chunk: list[InputPart], encoder: Encoder, cache: Cache) -> Entry:
+    """Return the entry of one chunk, which is built unless the cache has it."""
     while True:
         try:
-            return _get_or_build(job, encoder, cache)
+            return _get_or_build(chunk, encoder, cache)
         except StartAgain:
-            job = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in job]
+            chunk = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in chunk]
 
 
-def _get_or_build(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
-    key, transform = job_key(job, encoder, cache), job[0].input.rules.transform
-    write = functools.partial(_write_entry, job, encoder)
+def _get_or_build(chunk: list[InputPart], encoder: Encoder, cache: Cache) -> Entry:
+    key, transform = chunk_key(chunk, encoder, cache), chunk[0].input.rules.transform
+    write = functools.partial(_write_entry, chunk, encoder)
     if transform is None:
         return cache.build(key, write)
     assert isinstance(encoder, RecordEncoder)
     # The transform ends before the encoder begins, so that it forks while no thread of the encoder's is at work.
-    transformed = functools.partial(transformed_ahead, job, encoder.columns)
+    transformed = functools.partial(transformed_ahead, chunk, encoder.columns)
     if transform.version is None:
         with transformed() as outputs:
             return cache.build(cache.key(key, outputs), write)
@@ -85,28 +87,28 @@ def _get_or_build(job: list[Part], encoder: Encoder, cache: Cache) -> Entry:
     return cache.build(key, transform_and_write)
 
 
-def _build_on_worker(encoder: Encoder, cache: Cache, job: list[Part]) -> str:
+def _build_on_worker(encoder: Encoder, cache: Cache, chunk: list[InputPart]) -> str:
     """Return the entry's key, since an entry cannot travel between nodes."""
-    return encode_job(job, encoder, cache).path.stem
+    return get_or_build_entry(chunk, encoder, cache).path.stem
 
 
-def _write_entry(job: list[Part], encoder: Encoder, writer: Writer) -> dict[str, Any]:
+def _write_entry(chunk: list[InputPart], encoder: Encoder, writer: Writer) -> dict[str, Any]:
     """Return what the entry's manifest says of it."""
     # Without a tokenizer or a transform, the files' hashes already say what the tokens are.
-    out = DocumentWriter(writer, checks="tokenizer" in encoder.options or job[0].input.rules.transform is not None)
-    _run_encoder(encoder, job, out)
+    out = DocumentWriter(writer, checks="tokenizer" in encoder.options or chunk[0].input.rules.transform is not None)
+    _run_encoder(encoder, chunk, out)
     return encoder.options | {
-        "inputs": [part.input.name for part in job],
-        "tallies": {str(origin): stored for origin, part in enumerate(job) if (stored := part.tally.stored())},
+        "inputs": [part.input.name for part in chunk],
+        "tallies": {str(origin): stored for origin, part in enumerate(chunk) if (stored := part.tally.stored())},
         "checksums": {name: list(checksum) for name, checksum in out.checksums.items()},
-        "start": job[0].start,
-        "covered": sum(part.covered_bytes for part in job),
-        "part": [job[0].index + 1, job[0].count],
-        "lines": job[0].lines,
+        "start": chunk[0].start,
+        "covered": sum(part.covered_bytes for part in chunk),
+        "part": [chunk[0].index + 1, chunk[0].count],
+        "lines": chunk[0].lines,
     }
 
 
-def _run_encoder(encoder: Encoder, parts: Sequence[Part], out: DocumentWriter) -> None:
+def _run_encoder(encoder: Encoder, parts: Sequence[InputPart], out: DocumentWriter) -> None:
     def check() -> None:
         for part in parts:
             part.input.check_unchanged()
