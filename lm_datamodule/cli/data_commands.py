@@ -10,7 +10,7 @@ from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.cli.compose import compose
 from lm_datamodule.feed import Feed
 from lm_datamodule.loading.placement import Placement
-from lm_datamodule.reading.tally import LISTED
+from lm_datamodule.reading.read_stats import LISTED
 from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise

@@ -12,7 +12,7 @@ from lm_datamodule.cache.entry import Entry, Writer
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoder import DocumentWriter, Encoder, RecordEncoder
 from lm_datamodule.reading.inputs import InputPart, StartAgain
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.transform import transformed_ahead
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ def get_or_build_entry(chunk: list[InputPart], encoder: Encoder, cache: Cache) -
         try:
             return _get_or_build(chunk, encoder, cache)
         except StartAgain:
-            chunk = [dataclasses.replace(part, _tally=Tally(bad_file=part.tally.bad_file)) for part in chunk]
+            chunk = [dataclasses.replace(part, _stats=ReadStats(bad_file=part.stats.bad_file)) for part in chunk]
 
 
 def _get_or_build(chunk: list[InputPart], encoder: Encoder, cache: Cache) -> Entry:
@@ -99,7 +99,7 @@ def _write_entry(chunk: list[InputPart], encoder: Encoder, writer: Writer) -> di
     _run_encoder(encoder, chunk, out)
     return encoder.options | {
         "inputs": [part.input.name for part in chunk],
-        "tallies": {str(origin): stored for origin, part in enumerate(chunk) if (stored := part.tally.stored())},
+        "tallies": {str(origin): stored for origin, part in enumerate(chunk) if (stored := part.stats.stored())},
         "checksums": {name: list(checksum) for name, checksum in out.checksums.items()},
         "start": chunk[0].start,
         "covered": sum(part.covered_bytes for part in chunk),

@@ -164,12 +164,12 @@ class DocumentEncoder(TextEncoder):
             if self.hashes_below is not None:
                 keys = key_arrays(table.values, [], table)
                 is_kept = keys.get("split_by", keys["hashes"]) < np.uint64(self.hashes_below)
-                part.tally.counts["not sampled"] += int((~is_kept).sum())
+                part.stats.counts["not sampled"] += int((~is_kept).sum())
                 table = table.take(np.flatnonzero(is_kept).tolist())
             lines, values = table.lines, table.values
-            spellings.tally(values, part.tally)
+            spellings.count_in(values, part.stats)
             if template is None or marked is None:
-                part.tally.counts["empty"] += values[0].count("")
+                part.stats.counts["empty"] += values[0].count("")
                 yield _Read(values[0], lines, self.append_eos, table=table)
             else:
                 unmarked = None if marked == template else template.fill(values)
@@ -180,9 +180,9 @@ class DocumentEncoder(TextEncoder):
         for text, line, eos, continued in self._texts_of(part, input):
             if self.hashes_below is not None and not continued:
                 is_kept = int(text_hashes([text])[0]) < self.hashes_below
-                part.tally.counts["not sampled"] += not is_kept
+                part.stats.counts["not sampled"] += not is_kept
             if is_kept:
-                is_counted = (continued and is_counted) or spellings.tally([[text]], part.tally)
+                is_counted = (continued and is_counted) or spellings.count_in([[text]], part.stats)
                 yield _Read([text], [line], eos, continued)
 
     def _texts_of(self, part: InputPart, input: FileInput) -> Iterator[tuple[str, int, bool, bool]]:

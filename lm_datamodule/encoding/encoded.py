@@ -18,9 +18,9 @@ from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.chunks import Runner, get_or_build_entries
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
-from lm_datamodule.encoding.findings import Findings, lines_before
 from lm_datamodule.encoding.keys import CARRIED_ARRAYS, KEY_ARRAYS
 from lm_datamodule.encoding.line_ends import LineEnds
+from lm_datamodule.encoding.total_read_stats import TotalReadStats, lines_before
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import Input, InputPart, chunks_of
@@ -35,8 +35,8 @@ class Encoded:
     def __init__(
         self, chunks: Sequence[list[InputPart]], entries: Sequence[Entry], encoder: Encoder, cache: Cache
     ) -> None:
-        self.findings = Findings(chunks, entries)
-        bad = self.findings.bad_files
+        self.stats = TotalReadStats(chunks, entries)
+        bad = self.stats.bad_files
         kept = [number for number, chunk in enumerate(chunks) if chunk[0].count == 1 or chunk[0].input.name not in bad]
         self._chunks, self._entries = [chunks[number] for number in kept], [entries[number] for number in kept]
         inputs = [part.input for chunk in self._chunks for part in chunk if not part.index or part.is_streamed]
@@ -58,7 +58,7 @@ class Encoded:
         """Return the corpus of whole inputs, after encoding what the cache lacks."""
         chunks = chunks_of(inputs)
         encoded = cls(chunks, get_or_build_entries(chunks, encoder, cache, runner), encoder, cache)
-        encoded.findings.refuse_mostly_bad(len(encoded.contents) + len(encoded.findings.bad_files), encoded.documents)
+        encoded.stats.refuse_mostly_bad(len(encoded.contents) + len(encoded.stats.bad_files), encoded.documents)
         return encoded
 
     def __getstate__(self) -> dict[str, Any]:

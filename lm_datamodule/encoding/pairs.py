@@ -100,10 +100,10 @@ class PairEncoder(TextEncoder):
             return
         sides = [side for pair in pairs for side in pair[1:]]
         prompts = [os.path.commonprefix(pair[1:]) if pair.prompt is None else pair.prompt for pair in pairs]
-        self.tokenizer.spellings(self.allowed).tally([prompts, sides[::2], sides[1::2]], part.tally)
+        self.tokenizer.spellings(self.allowed).count_in([prompts, sides[::2], sides[1::2]], part.stats)
         if pairs[0].prompt is None:
             examples = self._two_texts(sides)
-            part.tally.counts["unshared"] += sum(
+            part.stats.counts["unshared"] += sum(
                 len(prompt.split(maxsplit=_PROMPT_WORDS)) < _PROMPT_WORDS for prompt in prompts
             )
         else:
@@ -111,7 +111,7 @@ class PairEncoder(TextEncoder):
                 self.tokenizer, self.allowed, "prompt", "answer", template=None, sep_token=None, end_token=None
             )
             examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
-            part.tally.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
+            part.stats.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         table, of_pair = table.take(kept), np.arange(len(pairs)).repeat(2)
         by_pair = key_arrays([list(map(_split_key, pairs))], [sides[::2], sides[1::2]], table)

@@ -88,10 +88,10 @@ class QAEncoder(TextEncoder):
         spellings = self.tokenizer.spellings(self.allowed)
         for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
-                spellings.tally(table.values, part.tally)
+                spellings.count_in(table.values, part.stats)
                 if not all(table.values[-1]):
                     filled = [i for i, row in enumerate(zip(*table.values)) if any(row)]
-                    part.tally.counts["empty"] += len(table.lines) - len(filled)
+                    part.stats.counts["empty"] += len(table.lines) - len(filled)
                     table = table.take(filled)
                 yield origin, table, _keys(table)
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 
 
 class Spellings(NamedTuple):
@@ -18,7 +18,7 @@ class Spellings(NamedTuple):
     def is_in(self, text: str) -> bool:
         return any(map(text.__contains__, self.openers)) and self.pattern.search(text) is not None
 
-    def tally(self, columns: Sequence[Sequence[str]], tally: Tally) -> bool:
+    def count_in(self, columns: Sequence[Sequence[str]], stats: ReadStats) -> bool:
         """Count the records in which some column spells a token, and return whether any does."""
         search = self.pattern.search
         found = {
@@ -29,7 +29,7 @@ class Spellings(NamedTuple):
             if opener in text and (match := search(text, text.index(opener)))
         }
         if found:
-            tally.count_spelt(found[min(found)], len(found))
+            stats.count_spelt(found[min(found)], len(found))
         return bool(found)
 
 

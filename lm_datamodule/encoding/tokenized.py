@@ -73,7 +73,7 @@ class TokenizedEncoder:
                     except LineError as error:
                         part.reject(error)
                         continue
-                    part.tally.counts["empty"] += not row.lengths
+                    part.stats.counts["empty"] += not row.lengths
                     rows.append(row)
                     numbers += [number] * len(row.lengths)
                 if numbers:

@@ -20,7 +20,7 @@ class CarriedColumns:
     def __init__(self, data: OpenData) -> None:
         self.names = data.source.carried_columns or []
         collections = (opened.collection for member in data.members.values() for opened in member.splits.values())
-        self._kinds = merged_kinds(found.findings.carried_kinds for found in collections if isinstance(found, Encoded))
+        self._kinds = merged_kinds(found.stats.carried_kinds for found in collections if isinstance(found, Encoded))
 
     def of(self, stored: Sequence[Any]) -> dict[str, Any]:
         """`stored` has the bytes of each record."""

@@ -52,7 +52,7 @@ class _Batch:
         values = stored_values(self.batch, key)
         if decode := decoder_for(self.batch.schema.field(key).type, self.features.get(key), columns.as_text):
             values = list(map(decode, values))
-            self.picker.tally.counts["decoded"] += len(values)
+            self.picker.stats.counts["decoded"] += len(values)
         return reach(values, steps)
 
     def keys(self, number: int) -> list[str]:

@@ -23,7 +23,7 @@ from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.picker import Picker, RowRules
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.reading.values import ABSENT, as_text
 
@@ -106,7 +106,7 @@ class DatasetSplits:
 
         if rules.transform is not None:  # it is given every column
             columns = Columns(dataset.column_names, as_text=False)
-        picker = Picker(columns, rules if rules.transform is None else RowRules(rules.filters), Tally())
+        picker = Picker(columns, rules if rules.transform is None else RowRules(rules.filters), ReadStats())
         with InputPart(DatasetInput(dataset, name, rules)).blamed():
             keys = needed_keys(dataset.column_names, picker)
         main = [*columns.fields, *columns.required]

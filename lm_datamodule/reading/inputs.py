@@ -10,7 +10,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import REQUEST_BYTES
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.picker import Picker, RowRules
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import READ_BYTES, FileError, LineError
 
 # Past this many files, small ones share entries: an entry costs a lock, two files and a map.
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class StartAgain(Exception):
-    """A file has turned out to be bad after some of it was encoded. Its tally says so, and the chunk starts again."""
+    """A file has turned out to be bad after some of it was encoded. Its stats say so, and the chunk starts again."""
 
 
 class Input(Protocol):
@@ -77,17 +77,17 @@ class InputPart:
     """How much of a Parquet file its row groups take."""
     replay: Callable[[], Iterator[Table]] | None = None
     """Gives the tables that its transform has made already."""
-    _tally: Tally | None = None
+    _stats: ReadStats | None = None
 
     @property
-    def tally(self) -> Tally:
+    def stats(self) -> ReadStats:
         """Made on first use, since the parts that the cache already has need none."""
-        self._tally = self._tally or Tally()
-        return self._tally
+        self._stats = self._stats or ReadStats()
+        return self._stats
 
-    @tally.setter
-    def tally(self, tally: Tally) -> None:
-        self._tally = tally
+    @stats.setter
+    def stats(self, stats: ReadStats) -> None:
+        self._stats = stats
 
     @property
     def is_streamed(self) -> bool:
@@ -119,7 +119,7 @@ class InputPart:
 
     def guarded(self, items: Iterator[T]) -> Iterator[T]:
         """Yield what a reader makes of this part. If it fails, that is an error, or else the whole file is left out."""
-        if self.tally.bad_file is not None:
+        if self.stats.bad_file is not None:
             return
         has_begun = False
         with self.blamed():
@@ -130,14 +130,14 @@ class InputPart:
             except LineError as error:
                 if not self.input.rules.skips:
                     raise
-                self.tally = Tally(bad_file=self._message(error).removeprefix(self.input.name))
+                self.stats = ReadStats(bad_file=self._message(error).removeprefix(self.input.name))
                 if has_begun:
                     raise StartAgain from None
 
     def reject(self, error: LineError) -> None:
         """Raise for, or count, a record that an encoder finds to be bad."""
         with self.blamed():
-            self.input.rules.reject(error, self.tally)
+            self.input.rules.reject(error, self.stats)
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -155,7 +155,7 @@ class InputPart:
         return f"{self.input.place(error.line, self.start)}{column}: {error.problem}"
 
     def _tables(self, columns: Columns) -> Iterator[Table]:
-        picker = Picker(columns, self.input.rules, self.tally, self.input.partition)
+        picker = Picker(columns, self.input.rules, self.stats, self.input.partition)
         for table in self.input.tables(picker, self):
             if table.lines:
                 yield table
@@ -163,7 +163,7 @@ class InputPart:
                 return
         if picker.unseen and self.count > 1:  # another part may have those columns
             picker = Picker(
-                columns, dataclasses.replace(self.input.rules, on_error="skip"), Tally(), self.input.partition
+                columns, dataclasses.replace(self.input.rules, on_error="skip"), ReadStats(), self.input.partition
             )
             for _ in self.input.tables(picker, InputPart(self.input)):
                 if not picker.unseen:

@@ -14,7 +14,7 @@ from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.json_document import json_rows, not_json
 from lm_datamodule.reading.picker import Picker, RowRules
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.reading.values import ABSENT, JSON, JSON_AS_SPELT
 
@@ -75,7 +75,7 @@ class Objects:
 
 def pick_row(row: dict[str, Any], columns: Columns) -> list[Any]:
     """The values of one row that is in no file. Raises a `LineError` if it is bad."""
-    return [column[0] for column in Picker(columns, RowRules(), Tally()).table(Objects([row]), [0], True).values]
+    return [column[0] for column in Picker(columns, RowRules(), ReadStats()).table(Objects([row]), [0], True).values]
 
 
 def jsonl_tables(buffers: Iterator[bytes], picker: Picker, is_named_json: bool) -> Iterator[Table]:

@@ -14,7 +14,7 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading import carried
 from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
 from lm_datamodule.reading.filters import Filters
-from lm_datamodule.reading.tally import LISTED, Tally
+from lm_datamodule.reading.read_stats import LISTED, ReadStats
 from lm_datamodule.reading.text import WORD_CHARS, LineError, has_no_gap, no_gap
 from lm_datamodule.reading.values import ABSENT, Blank, as_text, is_null, without_surrogates
 
@@ -55,13 +55,13 @@ class RowRules:
         filters, transform = self.filters.plain() if self.filters else None, self.transform and self.transform.key
         return content_key(filters, self.skips, self.split_by, self.carry, transform, self.subclass)
 
-    def reject(self, error: LineError, tally: Tally) -> None:
+    def reject(self, error: LineError, stats: ReadStats) -> None:
         """Raise the error of a bad row, or count the row."""
         if not self.skips:
             raise error from None
-        tally.counts["bad"] += 1
-        if len(tally.bad_rows) < LISTED:
-            tally.bad_rows.append((error.line, error.problem))
+        stats.counts["bad"] += 1
+        if len(stats.bad_rows) < LISTED:
+            stats.bad_rows.append((error.line, error.problem))
 
 
 @dataclass
@@ -100,10 +100,10 @@ class Picker:
     """Makes tables of the wanted columns from the records of one part."""
 
     def __init__(
-        self, columns: Columns, rules: RowRules, tally: Tally, partition: Mapping[str, Any] | None = None
+        self, columns: Columns, rules: RowRules, stats: ReadStats, partition: Mapping[str, Any] | None = None
     ) -> None:
         """`partition` has the columns that a file's path gives, as "lang=en/" does."""
-        self.columns, self._rules, self.tally, self._partition = columns, rules, tally, partition or {}
+        self.columns, self._rules, self.stats, self._partition = columns, rules, stats, partition or {}
         filtered = rules.filters.columns if rules.filters else []
         self._required = [] if columns.reads_all else [*columns.required, *filter(None, [rules.split_by]), *rules.carry]
         wanted = [] if columns.reads_all else [*columns.fields, *self._required, *columns.named]
@@ -136,13 +136,13 @@ class Picker:
 
     def reject(self, error: LineError) -> None:
         """Raise for, or count, a record that cannot be parsed."""
-        self.tally.counts["rows"] += 1
-        self._rules.reject(error, self.tally)
+        self.stats.counts["rows"] += 1
+        self._rules.reject(error, self.stats)
 
     def table(self, records: Records, lines: Sequence[int], may_hold_surrogates: bool = False) -> Table:
         if not lines:
             return Table([], [[] for _ in self.columns.names], [])
-        self.tally.counts["rows"] += len(lines)
+        self.stats.counts["rows"] += len(lines)
         records = _WithPartition(records, self._partition) if self._partition else records
         self._first = self._first or (lines[0], records.keys(0))
         self.unseen = [name for name in self.unseen if all(value is ABSENT for value in records.values(name))]
@@ -163,17 +163,17 @@ class Picker:
         if self.columns.as_text:
             problems |= _texts_with_no_gap(table)
         for number in sorted(problems):
-            self._rules.reject(problems[number], self.tally)
+            self._rules.reject(problems[number], self.stats)
         table = table.take([i for i in range(len(lines)) if i not in problems]) if problems else table
         return self._mended(table) if may_hold_surrogates else table
 
     def _passing(self, filters: Filters, records: Records, lines: Sequence[int]) -> list[int]:
         verdicts = filters.verdicts({name: records.values(name) for name in filters.columns})
-        self.tally.counts["filtered"] += verdicts.count(False)
+        self.stats.counts["filtered"] += verdicts.count(False)
         kept = []
         for number in itertools.compress(range(len(lines)), verdicts):
             if isinstance(problem := verdicts[number], str):
-                self._rules.reject(LineError(lines[number], problem), self.tally)
+                self._rules.reject(LineError(lines[number], problem), self.stats)
             else:
                 kept.append(number)
         return kept
@@ -184,7 +184,7 @@ class Picker:
         if len(problems) < len(lines):
             kept = ([value for number, value in enumerate(values) if number not in problems] for values in columns)
             kinds = {name: carried.kind_of(values, records.are_cells) for name, values in zip(names, kept)}
-            self.tally.kinds = carried.merged_kinds([self.tally.kinds, kinds])
+            self.stats.kinds = carried.merged_kinds([self.stats.kinds, kinds])
         return carried.stored(columns)
 
     def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
@@ -197,7 +197,7 @@ class Picker:
                 problem = f"the template's fields ({names}) are all empty or absent. Check the names, or fix the row."
                 problems.setdefault(number, LineError(table.lines[number], problem))
             elif not all(row) and number not in problems:
-                self.tally.counts["empty fields"] += 1
+                self.stats.counts["empty fields"] += 1
 
     def _mended(self, table: Table) -> Table:
         try:
@@ -205,7 +205,7 @@ class Picker:
             orjson.dumps([table.values, table.split_by], option=orjson.OPT_SERIALIZE_NUMPY)
         except TypeError:
             mended = without_surrogates(table.values)
-            self.tally.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))
+            self.stats.counts["surrogates"] += sum(map(tuple.__ne__, zip(*mended), zip(*table.values)))
             return table._replace(values=mended, split_by=without_surrogates(table.split_by))
         return table
 

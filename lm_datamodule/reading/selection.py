@@ -15,8 +15,8 @@ from lm_datamodule.reading.folder_errors import card_may_be_passed_over, several
 from lm_datamodule.reading.folder_splits import FolderSplits, folder_splits
 from lm_datamodule.reading.folders import Folder
 from lm_datamodule.reading.paths import Listing
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reading.split_names import PATH_OPTIONS, SPLIT_NAMES, named_split
-from lm_datamodule.reading.tally import Note
 
 _PURPOSES = {"val": "validation", "test": "testing"}
 

@@ -65,10 +65,10 @@ class Transform:
         """Yield the wanted columns of the outputs. Each table comes with its part's place in the chunk."""
         rules = chunk[0].input.rules
         output_rules = dataclasses.replace(rules, filters=None, split_by=None, transform=None)
-        picker = Picker(columns, output_rules, chunk[0].tally)
+        picker = Picker(columns, output_rules, chunk[0].stats)
         for (origin, batch), outputs in self._results(chunk, columns):
             part = chunk[origin]
-            picker.tally, are_cells = part.tally, isinstance(part.input, FileInput) and part.input.has_cells
+            picker.stats, are_cells = part.stats, isinstance(part.input, FileInput) and part.input.has_cells
             with part.blamed():
                 if (table := _table_of(outputs, batch, picker, rules.split_by, are_cells)).lines:
                     yield origin, table
@@ -166,7 +166,7 @@ def transformed_ahead(chunk: Sequence[InputPart], columns: Columns) -> Iterator[
         try:
             for part, starts in zip(chunk, offsets):
                 part.replay = functools.partial(_replay, spool, starts)
-            yield content_key(digest.hexdigest(), [part.tally.stored() for part in chunk])
+            yield content_key(digest.hexdigest(), [part.stats.stored() for part in chunk])
         finally:
             for part in chunk:
                 part.replay = None
@@ -192,7 +192,7 @@ def _first_known(values: list[Any], fallbacks: list[Any]) -> list[Any]:
 
 def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | None, are_cells: bool) -> Table:
     """Each output keeps the line, the id and the split of the record that it was made from."""
-    counts = picker.tally.counts
+    counts = picker.stats.counts
     counts["dropped by transform"] += (dropped := outputs.counts.count(0))
     counts["added by transform"] += len(outputs.records) - (len(outputs.counts) - dropped)
     counts["rows"] -= len(outputs.counts) - dropped  # the picker counts the outputs in their place

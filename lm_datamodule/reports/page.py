@@ -8,7 +8,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
-from lm_datamodule.reading.tally import LISTED
+from lm_datamodule.reading.read_stats import LISTED
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary
 from lm_datamodule.reports.summary import HEADINGS, Summary, document_lengths
 from lm_datamodule.reports.terminal import shown

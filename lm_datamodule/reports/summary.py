@@ -12,7 +12,7 @@ from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import counted, printable
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.plan import Layout
-from lm_datamodule.reading.tally import Note
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
 from lm_datamodule.resume.course import NoBatch
 from lm_datamodule.resume.restore import new_run
@@ -168,7 +168,7 @@ def _notes_by_source(data: OpenData) -> dict[str, list[Note]]:
     for name, member in data.members.items():
         if (groups := member.train.groups) is not None:
             read = Note(groups.chunks_read, "chunk", "of the stream read so far: its sizes are estimates")
-            notes[name] += [read, *groups.findings.notes(), *filter(None, [groups.masked])]
+            notes[name] += [read, *groups.stats.notes(), *filter(None, [groups.masked])]
     return notes
 
 

@@ -22,14 +22,14 @@ def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitt
     It goes a part at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
     """
     fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting)
-    documents, widths, findings = _kept_documents(fit, index, is_chosen, fitting)
+    documents, widths, reported = _kept_documents(fit, index, is_chosen, fitting)
     has_groups = fitting.keeps_groups and "opens_row" in index
     record_starts = np.flatnonzero(index["opens_row"]) if has_groups else None
     group_edges = None
     if record_starts is not None:
         group_edges = np.append(np.flatnonzero(_opens_group(documents, record_starts)), len(documents))
     scattered = [] if group_edges is None else _widest_scattered(documents, widths, group_edges, fitting)
-    yield findings | {"widest_scattered": np.array(scattered, np.int64)}
+    yield reported | {"widest_scattered": np.array(scattered, np.int64)}
     if scattered:
         return
     documents, row_edges = _in_rows(documents, widths, group_edges, fitting)

@@ -24,9 +24,9 @@ from lm_datamodule.reading.folders import Wanted, read_folder
 from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.paths import Listing, list_files
 from lm_datamodule.reading.patterns import excluding
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reading.selection import Selection, SplitChoice, select_files
 from lm_datamodule.reading.split_names import PATH_OPTIONS
-from lm_datamodule.reading.tally import Note
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.source import Source
@@ -149,10 +149,10 @@ class FileSource(Source):
         for split, found in opened.splits.items():
             is_own = split == "train" or found.collection is not opened.train.collection
             if is_own and isinstance(found.collection, Encoded):
-                read = found.collection.findings.notes()
+                read = found.collection.stats.notes()
                 notes += read if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in read)
         train = opened.train.collection
-        if isinstance(train, Encoded) and (train.findings.bad_files or train.findings.bad_rows):
+        if isinstance(train, Encoded) and (train.stats.bad_files or train.stats.bad_rows):
             identity = identity | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
         cardless = selection.cardless_path and urls.redact(selection.cardless_path)
@@ -179,7 +179,7 @@ def encode_splits(
     encoded = {split: Encoded.of(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
     for split, collection in encoded.items():
         if not collection.corpus.size:
-            filtered = collection.findings.counts["filtered"]
+            filtered = collection.stats.counts["filtered"]
             fix = f"filters left out {filtered:,} rows: loosen them." if filtered else f"Check {PATH_OPTIONS[split]}."
             raise DataError(f"The {split} data ({inputs[split][0].name}) is empty. {fix}")
     return encoded

@@ -15,10 +15,10 @@ from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.encoding.chunk_encoder import ChunkEncoder
 from lm_datamodule.encoding.encoded import Encoded
-from lm_datamodule.encoding.findings import Findings
+from lm_datamodule.encoding.total_read_stats import TotalReadStats
 from lm_datamodule.order.groups import ChunkOrder
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.tally import Note
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.rows.block import SourceRows
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.overlap import MOST_MASKED, Masked, Overlap, masks_in_words, warn_of_masks
@@ -53,7 +53,7 @@ class StreamGroups:
         """The rows before each group, as far as they are known."""
         self._checksums: dict[int, str] = {}
         self._pass_rows: int | None = None
-        self.findings = Findings([], [])
+        self.stats = TotalReadStats([], [])
         """What was left out or changed in the groups that this process has read."""
         self._first_chunks_are_bad: list[bool] = []
         """Whether each of the run's first chunks is mostly bad."""
@@ -123,7 +123,7 @@ class StreamGroups:
         count = max(2, bisect_right(self._edges, 0))  # up to the first group that has a row
         sample = [rows_and_bytes(number) for number in range(count)]
         rates = [rows / max(1, size) for rows, size in sample]
-        may_be_unusual = self.findings.counts["filtered"] or max(rates) > 2 * min(rates)
+        may_be_unusual = self.stats.counts["filtered"] or max(rates) > 2 * min(rates)
         if count < _SAMPLE_GROUPS and may_be_unusual:
             sample.append(rows_and_bytes(count))
         sample_rows, sample_bytes = sum(rows for rows, _ in sample), sum(size for _, size in sample)
@@ -175,7 +175,7 @@ class StreamGroups:
                 raise self._no_rows_error()
 
     def _no_rows_error(self) -> DataError:
-        name, filtered = self._encoder.chunks[0][0].input.name, self.findings.counts["filtered"]
+        name, filtered = self._encoder.chunks[0][0].input.name, self.stats.counts["filtered"]
         fix = f"filters left out {filtered:,} rows: loosen them." if filtered else "Lower seq_len, or leave out stream."
         return DataError(
             f"A whole pass over the stream ({name}) gives no row, apart from held-out text and its duplicates. {fix}"
@@ -213,7 +213,7 @@ class StreamGroups:
                 self._count_masks(self._overlap, split, masked, covered_bytes)
             split = masked.split
         if is_new:  # later passes would count the same rows again
-            self._add_findings(encoded.findings, len(chunks))
+            self._add_stats(encoded.stats, len(chunks))
             if number < _SAMPLE_GROUPS and number == len(self._checksums):
                 self._refuse_a_bad_start(number, chunks, entries)
         self._checksums[number] = encoded.checksum
@@ -229,11 +229,11 @@ class StreamGroups:
         self.masked = dataclasses.replace(earlier, count=earlier.count + masked.documents)
         self._masked_bytes = masked_bytes
 
-    def _add_findings(self, findings: Findings, chunk_count: int) -> None:
-        for note in findings.notes():
+    def _add_stats(self, stats: TotalReadStats, chunk_count: int) -> None:
+        for note in stats.notes():
             if note.what == "left out as bad":
                 _log.warning("%s", printable(f"{note.count:,} {note.unit}(s) {note.what}. First: {note.examples[0]}"))
-        self.findings.add(findings)
+        self.stats.add(stats)
         self.chunks_read += chunk_count
 
     def _refuse_a_bad_start(self, number: int, chunks: Sequence[list[InputPart]], entries: Sequence[Entry]) -> None:
@@ -243,8 +243,8 @@ class StreamGroups:
         """
         are_bad = self._first_chunks_are_bad
         for chunk, entry in zip(chunks, entries):
-            findings = Findings([chunk], [entry])
-            are_bad.append(bool(findings.bad_files) or 2 * findings.counts["bad"] > findings.counts["rows"])
+            stats = TotalReadStats([chunk], [entry])
+            are_bad.append(bool(stats.bad_files) or 2 * stats.counts["bad"] > stats.counts["rows"])
         is_last = number == _SAMPLE_GROUPS - 1 or self.chunks_read >= len(self._order.chunks)
         if is_last and 2 * sum(are_bad) > len(are_bad):
-            self.findings.refuse_mostly_bad(len(are_bad), documents=0)
+            self.stats.refuse_mostly_bad(len(are_bad), documents=0)

@@ -12,7 +12,7 @@ from lm_datamodule.corpus.collection import Collection, Evidence
 from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.shuffle import Locality
-from lm_datamodule.reading.tally import Note
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.rows.block import SourceRows
 
 if TYPE_CHECKING:

@@ -14,8 +14,8 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.reading.inputs import Input
+from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reading.same_files import fingerprint, same_files
-from lm_datamodule.reading.tally import Note
 from lm_datamodule.rows.masked import MaskableRows, MaskedRows
 from lm_datamodule.sources.held_out import HeldOut, Mark, is_among, marks_of, same_dataset_rows, same_records
 from lm_datamodule.sources.opened import OpenSplit

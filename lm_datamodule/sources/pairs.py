@@ -34,7 +34,7 @@ class Pairs(ChatOptions):
         opened = super().open(context)
         train = opened.train.collection
         assert isinstance(train, Encoded)
-        if 4 * train.findings.counts["unshared"] > train.documents:
+        if 4 * train.stats.counts["unshared"] > train.documents:
             warnings.warn(
                 f"{train.contents[0][0]}: the sides of most pairs start differently, so they have no "
                 "prompt. If it is in a column of its own, name that with prompt.",

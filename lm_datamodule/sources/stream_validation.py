@@ -55,9 +55,9 @@ def held_share(source: ChunkEncoder, rule: SplitRule, fraction: float) -> HeldSh
         if sample.documents and len(spare := _hashes_to_spare(sample)):
             return HeldShare(sample, below, spare[:1])
     _refuse_common_keys(sample, rule)
-    sample.findings.refuse_mostly_bad(len(sample.parts), sample.documents)
+    sample.stats.refuse_mostly_bad(len(sample.parts), sample.documents)
     reason = f'values of "{rule.split_by}"' if rule.split_by else "documents"
-    if filtered := sample.findings.counts["filtered"]:
+    if filtered := sample.stats.counts["filtered"]:
         reason += f" (filters left out {filtered:,} rows)"
     raise ConfigError(
         f"The stream ({source.chunks.inputs[0].name}) has too few {reason} to hold one out for validation. "
@@ -82,7 +82,7 @@ def _hashes_to_spare(sample: Encoded) -> Array:
 
 def _refuse_common_keys(sample: Encoded, rule: SplitRule) -> None:
     """All the documents of such a key would validate, and none would train."""
-    records = sample.documents + sample.findings.counts["not sampled"]
+    records = sample.documents + sample.stats.counts["not sampled"]
     if rule.split_by is None and sample.documents and len(common := common_keys(sample, records)):
         place = sample.place(int(np.argmax(sample.index["hashes"] == common[0])))
         raise ConfigError(

@@ -93,7 +93,7 @@ class TableSource(TextFileSource):
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         train = opened.train.collection
-        if opened.correction is None and isinstance(train, Encoded) and train.findings.counts["decoded"]:
+        if opened.correction is None and isinstance(train, Encoded) and train.stats.counts["decoded"]:
             opened = dataclasses.replace(opened, correction="Json and ClassLabel columns have come to be decoded")
         return super()._with_notes(opened, selection)
 
@@ -132,9 +132,9 @@ class TableSource(TextFileSource):
 
 def refuse_many_spellings(encoded: Encoded) -> None:
     """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
-    count = encoded.findings.counts["spelt"]
+    count = encoded.stats.counts["spelt"]
     if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.rows_read):
         raise DataError(
-            f"{count:,} of {total:,} documents spell a special token, such as {encoded.findings.spelt}. Set "
+            f"{count:,} of {total:,} documents spell a special token, such as {encoded.stats.spelt}. Set "
             'allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'
         )

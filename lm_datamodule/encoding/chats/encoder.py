@@ -22,7 +22,7 @@ from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.tally import Tally
+from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import LineError
 
 _UNKNOWN = "a message encodes to a special token (the unknown token?), so its replies cannot be found. Fix the row."
@@ -39,7 +39,7 @@ class Rendered:
     """Whether it is the first of its row's examples."""
     are_empty: list[bool] = field(default_factory=list)
     """Whether each reply is empty."""
-    tally: Tally = field(default_factory=Tally)
+    stats: ReadStats = field(default_factory=ReadStats)
     bad_rows: list[tuple[int, str]] = field(default_factory=list)
 
     def add(self, example: Example, messages: Sequence[Message], line: int, opens_row: bool) -> None:
@@ -50,9 +50,9 @@ class Rendered:
             reply = messages[span.message]
             self.are_empty.append(not (reply.content or reply.calls or reply.reasoning))
             if span.lacks_prompt:
-                self.tally.counts["cut prompts"] += 1
+                self.stats.counts["cut prompts"] += 1
             if reply.weight != 1:
-                self.tally.counts["weights"] += 1
+                self.stats.counts["weights"] += 1
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class ChatEncoder(TextEncoder):
                     tokens = rendered.texts.encode(renderer.tokenizer)
                 for line, problem in sorted(rendered.bad_rows):
                     chunk[origin].reject(LineError(line, problem))
-                chunk[origin].tally.add(rendered.tally)
+                chunk[origin].stats.add(rendered.stats)
                 out.add_examples(tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_row)
 
     def renderer(self) -> Renderer:
@@ -149,7 +149,7 @@ class ChatEncoder(TextEncoder):
 
     def _render_row(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
-        first, counts, spelt = len(rendered.lines), rendered.tally.counts, None
+        first, counts, spelt = len(rendered.lines), rendered.stats.counts, None
         for messages, examples, spelt_in_chat in made:
             for example in examples:
                 rendered.add(example, messages, line, opens_row=len(rendered.lines) == first)
@@ -157,7 +157,7 @@ class ChatEncoder(TextEncoder):
             if messages[0].has_loss:
                 counts["opening replies"] += 1
         if spelt:
-            rendered.tally.count_spelt(spelt)
+            rendered.stats.count_spelt(spelt)
         if len(chats) == 2 and chats[0].messages[-1] == chats[1].messages[-1]:
             counts["same sides"] += 1
         if not chats:

@@ -1,4 +1,4 @@
-"""The tallies of all parts of a split, added up."""
+"""The read stats of all parts of a split, added up."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from lm_datamodule.base.errors import DataError
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.reading.carried import merged_kinds
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.tally import LISTED, Count, Note, Tally
+from lm_datamodule.reading.read_stats import LISTED, Count, Note, ReadStats
 
 _COUNTED: dict[Count, tuple[str, str]] = {
     "filtered": ("row", "left out by filters"),
@@ -29,36 +29,36 @@ def lines_before(part: InputPart, entries: Sequence[Entry], number: int) -> int:
     return 0 if part.is_streamed else sum(entry.manifest["lines"] for entry in entries[number - part.index : number])
 
 
-class Findings:
+class TotalReadStats:
     """What encoding some inputs left out or changed."""
 
     def __init__(self, chunks: Sequence[list[InputPart]], entries: Sequence[Entry]) -> None:
-        tallies = [
-            (number, chunks[number][int(origin)], Tally.from_stored(stored))
+        of_parts = [
+            (number, chunks[number][int(origin)], ReadStats.from_stored(stored))
             for number, entry in enumerate(entries)
             for origin, stored in entry.manifest["tallies"].items()
         ]
         self.bad_files: dict[str, str] = {}
         """The message about each, by its name."""
-        for _, part, tally in tallies:
-            if tally.bad_file is not None:
-                self.bad_files.setdefault(part.input.name, part.input.name + tally.bad_file)
+        for _, part, stats in of_parts:
+            if stats.bad_file is not None:
+                self.bad_files.setdefault(part.input.name, part.input.name + stats.bad_file)
         self.counts: Counter[Count] = Counter()
-        self.carried_kinds = merged_kinds(tally.kinds for _, _, tally in tallies)
+        self.carried_kinds = merged_kinds(stats.kinds for _, _, stats in of_parts)
         self.bad_rows: list[str] = []
         self.spelt: str | None = None
         """A special token that the data spells, and where."""
-        for number, part, tally in (found for found in tallies if found[1].input.name not in self.bad_files):
-            self.counts.update(tally.counts)
-            for line, problem in sorted(tally.bad_rows):
+        for number, part, stats in (found for found in of_parts if found[1].input.name not in self.bad_files):
+            self.counts.update(stats.counts)
+            for line, problem in sorted(stats.bad_rows):
                 if part.is_streamed and (start := entries[number].manifest["start"]):  # counting would read the file
                     self.bad_rows.append(f"{part.input.name}, line {line} after byte {start}: {problem}")
                 else:
                     self.bad_rows.append(f"{part.input.place(lines_before(part, entries, number) + line)}: {problem}")
-            if tally.spelt and not self.spelt:
-                self.spelt = f"{tally.spelt} in {part.input.name}"
+            if stats.spelt and not self.spelt:
+                self.spelt = f"{stats.spelt} in {part.input.name}"
 
-    def add(self, other: "Findings") -> None:
+    def add(self, other: "TotalReadStats") -> None:
         self.bad_files |= other.bad_files
         self.counts.update(other.counts)
         self.bad_rows += other.bad_rows[: LISTED - len(self.bad_rows)]

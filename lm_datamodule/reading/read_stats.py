@@ -29,7 +29,7 @@ Count = Literal[
 
 
 @dataclass
-class Tally:
+class ReadStats:
     """What reading found in one part of one input. Its cache entry stores it."""
 
     counts: Counter[Count] = field(default_factory=Counter)
@@ -46,7 +46,7 @@ class Tally:
         self.counts["spelt"] += documents
         self.spelt = self.spelt or token
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "ReadStats") -> None:
         self.counts.update(other.counts)
         self.spelt = self.spelt or other.spelt
 
@@ -55,9 +55,9 @@ class Tally:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> Self:
-        tally = cls(**stored)
-        tally.counts = Counter(tally.counts)
-        return tally
+        stats = cls(**stored)
+        stats.counts = Counter(stats.counts)
+        return stats
 
 
 @dataclass(frozen=True)
