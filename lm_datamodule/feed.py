@@ -12,7 +12,7 @@ from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.options import Options
 from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.counter import BatchCounter
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 from lm_datamodule.resume.conventions import conventions_for
 from lm_datamodule.resume.course import Course, plan_of
 from lm_datamodule.resume.identity import vocabulary_change
@@ -190,24 +190,24 @@ class Feed:
         """Whether epochs can differ in length, or the run can come to an end of its own."""
         return bool(self.options.max_tokens or self.options.phases or self.options.skip or self.source.has_caps)
 
-    def epoch_batches(self, layout: Layout, cursor: Cursor | None = None) -> int:
+    def epoch_batches(self, topology: Topology, cursor: Cursor | None = None) -> int:
         """Count the batches of the whole epoch that is under way, or that `cursor` is in."""
         if self.has_plan:
-            return self.run.course(layout, cursor).epoch_batches
-        return plan_of(self.data, layout, 0).usual_epoch_batches
+            return self.run.course(topology, cursor).epoch_batches
+        return plan_of(self.data, topology, 0).usual_epoch_batches
 
     def start_over(self, start: Cursor = START) -> None:
         """A new run from the first row, whatever state was held. `start` may carry a step and an epoch."""
         self._replace_run(new_run(self._data_to_train_on(None), start))
 
-    def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> Loop:
+    def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> Loop:
         """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.course`."""
-        course, counter = self.run.begin_loop(layout, cursor)
+        course, counter = self.run.begin_loop(topology, cursor)
         return self._loop(course, counter, max(0, course.start.consumed - self.run.step_start.consumed))
 
-    def look_ahead(self, layout: Layout) -> Loop:
+    def look_ahead(self, topology: Topology) -> Loop:
         """A loop that shows the coming batches and moves nothing."""
-        return self._loop(self.run.course(layout, self.run.cursor), BatchCounter(), 0)
+        return self._loop(self.run.course(topology, self.run.cursor), BatchCounter(), 0)
 
     # The state
 

@@ -9,7 +9,7 @@ from lm_datamodule.base.errors import ConfigError, printable
 from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.cli.compose import compose
 from lm_datamodule.feed import Feed
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.reading.read_stats import LISTED
 from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.page import page
@@ -20,15 +20,15 @@ from lm_datamodule.reports.trace import sample_rows, trace_step
 
 
 def run_prepare(arguments: argparse.Namespace) -> None:
-    feed, placement = _feed_and_placement(arguments)
-    print(summarise(feed.prepare(arguments.ray), placement.layout(feed.batch_size)))
+    feed, rank_topology = _feed_and_rank_topology(arguments)
+    print(summarise(feed.prepare(arguments.ray), rank_topology.topology(feed.batch_size)))
     print(f"Ready in {feed.context.cache.root}")
 
 
 def run_inspect(arguments: argparse.Namespace) -> None:
-    feed, placement = _feed_and_placement(arguments)
+    feed, rank_topology = _feed_and_rank_topology(arguments)
     data, colour = feed.data, _wants_colour(arguments)
-    summary = summarise(data, placement.layout(feed.batch_size))
+    summary = summarise(data, rank_topology.topology(feed.batch_size))
     rows = [(origin(row), row.runs) for row in sample_rows(data, arguments.rows)]
     rows += divided_chats(data) if rows else []
     if arguments.html:
@@ -44,26 +44,26 @@ def run_inspect(arguments: argparse.Namespace) -> None:
 
 
 def run_trace(arguments: argparse.Namespace) -> None:
-    feed, placement = _feed_and_placement(arguments)
-    rows, colour = trace_step(feed, arguments.checkpoint, arguments.step, placement), _wants_colour(arguments)
+    feed, rank_topology = _feed_and_rank_topology(arguments)
+    rows, colour = trace_step(feed, arguments.checkpoint, arguments.step, rank_topology), _wants_colour(arguments)
     print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
     for row in rows:
         print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row.runs, colour)}")
 
 
 def run_export(arguments: argparse.Namespace) -> None:
-    feed, _ = _feed_and_placement(arguments)
+    feed, _ = _feed_and_rank_topology(arguments)
     given = {name: getattr(arguments, name) for name in ("format", "shard_tokens", "overwrite") if name in arguments}
     print(printable("\n".join(export_shards(feed.data, arguments.out, **given))))
 
 
-def _feed_and_placement(arguments: argparse.Namespace) -> tuple[Feed, Placement]:
-    """The placement has the ranks of --ranks, and the accumulation of the config's trainer."""
+def _feed_and_rank_topology(arguments: argparse.Namespace) -> tuple[Feed, RankTopology]:
+    """The topology has the ranks of --ranks, and the accumulation of the config's trainer."""
     with rare_collections():  # most of this is imports
         sections = compose(arguments)
         feed = Feed(**sections["data"])
     accumulate = sections["trainer"].get("accumulate_grad_batches", 1)
-    return feed, Placement(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
+    return feed, RankTopology(ranks=getattr(arguments, "ranks", 1), accumulate=accumulate)
 
 
 def _wants_colour(arguments: argparse.Namespace) -> bool:

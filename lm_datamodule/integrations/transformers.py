@@ -15,9 +15,9 @@ from lm_datamodule.base.errors import ConfigError, import_extra
 from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_model
 from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 from lm_datamodule.resume.agreement import check_agreement
 from lm_datamodule.resume.restore import refuse_or_warn
 from lm_datamodule.resume.state import STATE_FILE, state_in
@@ -83,14 +83,14 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self._is_model_checked = False
 
     @property
-    def placement(self) -> Placement:
+    def rank_topology(self) -> RankTopology:
         args, replica_size = self.args, self.get_tp_size()
         rank, ranks = args.process_index // replica_size, args.world_size // replica_size
-        return Placement(rank, ranks, args.gradient_accumulation_steps, args.device.type == "cuda")
+        return RankTopology(rank, ranks, args.gradient_accumulation_steps, args.device.type == "cuda")
 
     @property
-    def layout(self) -> Layout:
-        return self.placement.layout(self.feed.batch_size)
+    def topology(self) -> Topology:
+        return self.rank_topology.topology(self.feed.batch_size)
 
     # Training and resume
 
@@ -99,7 +99,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         if checkpoint is True:  # with no checkpoint to find, the Trainer says so itself
             checkpoint = transformers.trainer_utils.get_last_checkpoint(self.args.output_dir)
         if self.args.world_size > 1:
-            check_agreement(self.feed.data, self.feed.batch_size, self.placement.accumulate, _gather)
+            check_agreement(self.feed.data, self.feed.batch_size, self.rank_topology.accumulate, _gather)
         if self.args.eval_strategy != "no" or self.args.eval_on_start:
             self.get_eval_dataloader()  # or a missing split would show only after training
         self._start_run(checkpoint)
@@ -117,7 +117,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         """The Trainer would take all epochs to be equally long, and the run to have no end of its own."""
         self._called.add("set_initial_training_values")
         _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
-        start, timeline, _ = self.feed.run.course(self.layout)
+        start, timeline, _ = self.feed.run.course(self.topology)
         if args.max_steps > 0:
             max_steps = min(args.max_steps, timeline.end.step) if timeline.end else args.max_steps
         elif self.feed.options.max_tokens:
@@ -136,7 +136,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self._latest_step = (self.state.global_step, self.feed.run.cursor)
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         for batch in batches:  # unlike Lightning, the Trainer divides a short step's loss by the batches that it has
-            batch["num_items_in_batch"] *= self.placement.accumulate / len(batches)
+            batch["num_items_in_batch"] *= self.rank_topology.accumulate / len(batches)
         return batches, None
 
     def _get_num_items_in_batch(self, *_: Any) -> None:
@@ -150,7 +150,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def _run_epoch(self, **options: Any) -> None:
         self._called.add("_run_epoch")
-        course = self.feed.run.course(self.layout)
+        course = self.feed.run.course(self.topology)
         batches, steps = course.epoch_end.batches - course.start.batches, course.epoch_end.step - course.start.step
         self._epoch_batches = course.epoch_batches
         lengths = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
@@ -177,16 +177,16 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             self.feed.start_over(Cursor(step=saved.global_step, epoch=int(saved.epoch)))
         else:
             self.feed.load_state_dict(state_in(checkpoint))
-        self.feed.begin_loop(self.layout)  # this moves on to the next epoch if not one batch is left of the last
+        self.feed.begin_loop(self.topology)  # this moves on to the next epoch if not one batch is left of the last
 
-    def _training_batches(self, begin_loop: Callable[[Layout], Loop]) -> _Batches:
-        loader, placement, layout = self._loader, self.placement, self.layout
+    def _training_batches(self, begin_loop: Callable[[Topology], Loop]) -> _Batches:
+        loader, rank_topology, topology = self._loader, self.rank_topology, self.topology
 
         def begin() -> Iterator[Any]:
-            _, stretches, counter = begin_loop(layout)
-            return loader.batches(stretches, placement, counter)
+            _, stretches, counter = begin_loop(topology)
+            return loader.batches(stretches, rank_topology, counter)
 
-        return _Batches(self.feed.epoch_batches(layout), range(self.feed.data.epoch_rows), begin)
+        return _Batches(self.feed.epoch_batches(topology), range(self.feed.data.epoch_rows), begin)
 
     # Evaluation
 
@@ -205,8 +205,10 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return replace(first, others=others)
 
     def _eval_batches(self, name: str) -> _Batches:
-        loader, placement = self.feed.eval_loader(name), self.placement
-        return _Batches(loader.plan(placement.ranks).length, range(loader.count), lambda: loader.batches(placement))
+        loader, rank_topology = self.feed.eval_loader(name), self.rank_topology
+        return _Batches(
+            loader.plan(rank_topology.ranks).length, range(loader.count), lambda: loader.batches(rank_topology)
+        )
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, str):

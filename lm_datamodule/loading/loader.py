@@ -16,7 +16,7 @@ from lm_datamodule.loading.blocks import BlockRequest, Gatherer
 from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import EvalPlan
 from lm_datamodule.loading.example_table import ExampleTable
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.loading.training import block_requests
 from lm_datamodule.loading.workers import BLOCKS_AHEAD, Workers
@@ -75,20 +75,22 @@ class Loader:
         return max(1, tokens * parts // (batch_size * self._row_tokens))
 
     def _hand_out(
-        self, requests: Iterator[BlockRequest], size: int, placement: Placement, counter: BatchCounter
+        self, requests: Iterator[BlockRequest], size: int, rank_topology: RankTopology, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
         """The requested batches. Returns False if it stopped early, because the counter went stale."""
         after_fork(counter, _mark_stale)
-        for batch in itertools.chain.from_iterable(self._batches_by_block(requests, size, self._spec(placement))):
+        for batch in itertools.chain.from_iterable(self._batches_by_block(requests, size, self._spec(rank_topology))):
             counter.batches += 1
             yield batch
             if counter.is_stale:
                 return False
         return True
 
-    def _spec(self, placement: Placement) -> BatchSpec:
+    def _spec(self, rank_topology: RankTopology) -> BatchSpec:
         options = self.data.options
-        pin = placement.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
+        pin = (
+            rank_topology.is_on_cuda if options.pin_memory is None else options.pin_memory and torch.cuda.is_available()
+        )
         source = self.data.source
         return BatchSpec(
             options.batch_format,
@@ -129,15 +131,15 @@ class TrainLoader(Loader):
         super().__init__(data, "train", rows, batch_size)
 
     def batches(
-        self, stretches: Sequence[Stretch], placement: Placement, counter: BatchCounter
+        self, stretches: Sequence[Stretch], rank_topology: RankTopology, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
         """Yield the batches of these stretches until `counter` goes stale. Return whether they were all given."""
         blocks_ahead = 3 + BLOCKS_AHEAD * self._worker_count
         for stretch in stretches:
             size, parts = stretch.batching.batch_size, stretch.batching.parts
             block_batches = self._block_batches(size, parts)
-            requests = block_requests(stretch, self._rows[parts], placement.rank, block_batches, blocks_ahead)
-            if not (yield from self._hand_out(requests, size, placement, counter)):
+            requests = block_requests(stretch, self._rows[parts], rank_topology.rank, block_batches, blocks_ahead)
+            if not (yield from self._hand_out(requests, size, rank_topology, counter)):
                 return False
         return True
 
@@ -163,12 +165,12 @@ class EvalLoader(Loader):
         divides_rows = not (self._predicting or self.data.source.finds_examples(self.data.options))
         return EvalPlan(self._name, self.order, self._rows[1], self.batch_size, ranks, self._predicting, divides_rows)
 
-    def batches(self, placement: Placement) -> Iterator[Any]:
-        plan, done = self.plan(placement.ranks), 0
+    def batches(self, rank_topology: RankTopology) -> Iterator[Any]:
+        plan, done = self.plan(rank_topology.ranks), 0
         while done < plan.length:  # more than once only after a fork
             counter = BatchCounter(done)
-            requests = plan.requests(placement.rank, self._block_batches(self.batch_size), done)
-            yield from self._hand_out(requests, self.batch_size, placement, counter)
+            requests = plan.requests(rank_topology.rank, self._block_batches(self.batch_size), done)
+            yield from self._hand_out(requests, self.batch_size, rank_topology, counter)
             done = counter.batches
 
 

@@ -10,7 +10,7 @@ import torch
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.loading.example_table import CarriedColumns
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.sources.open_data import OpenData
 
 
@@ -34,16 +34,16 @@ class PromptLoader:
     def count(self) -> int:
         return len(self._examples)
 
-    def ranges(self, placement: Placement) -> list[tuple[int, int]]:
+    def ranges(self, rank_topology: RankTopology) -> list[tuple[int, int]]:
         """This rank's batches. The last examples are spread evenly, so that ranks have as many batches if they can."""
-        rest = (self.count - 1) % (self.batch_size * placement.ranks) + 1
+        rest = (self.count - 1) % (self.batch_size * rank_topology.ranks) + 1
         full = range(0, self.count - rest, self.batch_size)
-        last = (self.count - rest * left // placement.ranks for left in range(placement.ranks, -1, -1))
-        ranges = list(itertools.pairwise([*full, *last]))[placement.rank :: placement.ranks]
+        last = (self.count - rest * left // rank_topology.ranks for left in range(rank_topology.ranks, -1, -1))
+        ranges = list(itertools.pairwise([*full, *last]))[rank_topology.rank :: rank_topology.ranks]
         return [(start, stop) for start, stop in ranges if start < stop]
 
-    def batches(self, placement: Placement) -> Iterator[dict[str, Any]]:
-        for start, stop in self.ranges(placement):
+    def batches(self, rank_topology: RankTopology) -> Iterator[dict[str, Any]]:
+        for start, stop in self.ranges(rank_topology):
             prompts, references, carried, sources = zip(*self._examples[start:stop])
             lengths = np.array(list(map(len, prompts)))
             is_real = np.arange(lengths.max(), 0, -1) <= lengths[:, None]

@@ -14,7 +14,7 @@ _ENDLESS = 1 << 62
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     """What the trainer decides about batches. It may be another after each resume."""
 
     batch_size: int
@@ -55,7 +55,7 @@ class Start(NamedTuple):
 class Plan:
     """All that decides when a run takes how many rows. Which rows they are is up to its schedule."""
 
-    layout: Layout
+    topology: Topology
     row_tokens: int
     epoch_rows: int
     is_endless: bool
@@ -82,14 +82,21 @@ class Plan:
 
     def batching(self, tokens: int, step_offset: int = 0) -> Batching:
         """Return the batching of a step that starts after so many tokens, in an epoch of a length not yet known."""
-        shape, layout = self.shapes[self._shapes_begun(tokens) - 1], self.layout
-        size = shape.batch_size or layout.batch_size * shape.parts
+        shape, topology = self.shapes[self._shapes_begun(tokens) - 1], self.topology
+        size = shape.batch_size or topology.batch_size * shape.parts
         return Batching(
-            size, layout.ranks, self.row_tokens, _ENDLESS, layout.accumulate, layout.overfit, step_offset, shape.parts
+            size,
+            topology.ranks,
+            self.row_tokens,
+            _ENDLESS,
+            topology.accumulate,
+            topology.overfit,
+            step_offset,
+            shape.parts,
         )
 
     def numbered(self, cursor: Cursor, saved: Batching | None) -> Cursor:
-        """Return the cursor with the index that its batch has in this layout. `saved` is a checkpoint's batching."""
+        """Return the cursor with the index that its batch has in this topology. `saved` is a checkpoint's batching."""
         now = self.batching(cursor.tokens)
         has_epoch_per_pass = not self.is_endless and self.max_tokens is None
         if has_epoch_per_pass and cursor.position > self.epoch_rows:  # the run had `max_tokens` when it was saved
@@ -130,7 +137,7 @@ class Plan:
         cursor, batching = start.cursor, self.batching(start.step_tokens, start.step_offset)
         if tokens > cursor.tokens:
             if start not in self._one_long_epoch:
-                as_budget = replace(self, layout=replace(self.layout, limit=None), max_tokens=_ENDLESS >> 2)
+                as_budget = replace(self, topology=replace(self.topology, limit=None), max_tokens=_ENDLESS >> 2)
                 self._one_long_epoch[start] = as_budget.timeline(start).segments
             segments = self._one_long_epoch[start]
             cursor, batching = segments[bisect_left(segments, tokens, key=lambda segment: segment.start.tokens) - 1]
@@ -169,11 +176,11 @@ class Plan:
         if self.max_tokens is not None:
             length = _ENDLESS
         elif self.is_endless:  # its epoch can end on a whole optimizer step, and leave no row out
-            multiple = self.layout.epoch_multiple or self.layout.accumulate
+            multiple = self.topology.epoch_multiple or self.topology.accumulate
             length = max(1, length // multiple) * multiple
-        elif self.layout.has_whole_steps:
-            length -= length % self.layout.accumulate
-        return max(0, min(length, self.layout.limit or _ENDLESS) - cursor.index)
+        elif self.topology.has_whole_steps:
+            length -= length % self.topology.accumulate
+        return max(0, min(length, self.topology.limit or _ENDLESS) - cursor.index)
 
     def _batches_left_in_run(self, cursor: Cursor, batching: Batching, step_tokens: int) -> int:
         left = _ENDLESS

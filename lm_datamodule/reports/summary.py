@@ -11,7 +11,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import counted, printable
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
 from lm_datamodule.resume.course import NoBatch
@@ -132,7 +132,7 @@ def near(place: str) -> str:
     return place.removeprefix(os.getcwd() + os.sep)
 
 
-def summarise(data: OpenData, layout: Layout) -> Summary:
+def summarise(data: OpenData, topology: Topology) -> Summary:
     usages = {
         (name, split): opened.rows.usage()
         for name, member in data.members.items()
@@ -140,7 +140,7 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
     }
     run, batches, problem = None, 0, None
     try:
-        course = new_run(data).course(layout)
+        course = new_run(data).course(topology)
     except NoBatch as error:  # the sizes are then just what the user needs to see
         problem = str(error)
     else:
@@ -153,11 +153,11 @@ def summarise(data: OpenData, layout: Layout) -> Summary:
         for (name, split), usage in usages.items()
     ]
     splits += [_eval_set_summary(name, set_data) for name, set_data in data.eval_sets.items()]
-    batch_size, seq_len = layout.batch_size, data.options.seq_len
+    batch_size, seq_len = topology.batch_size, data.options.seq_len
     if run is not None and len(run.phases) == 1:
         batch_size, seq_len = run.phases[0].batch_size, run.phases[0].seq_len
     lines = batch_size * data.source.lines_per_row
-    return Summary(splits, batches, lines, seq_len, layout.ranks, _notes_by_source(data), run, problem)
+    return Summary(splits, batches, lines, seq_len, topology.ranks, _notes_by_source(data), run, problem)
 
 
 def _notes_by_source(data: OpenData) -> dict[str, list[Note]]:

@@ -8,7 +8,7 @@ import numpy as np
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.feed import Feed
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.loading.stretch import Stretch
 from lm_datamodule.order.timeline import Timeline
 from lm_datamodule.reports.text_runs import Kind, runs_of_line
@@ -44,17 +44,17 @@ class TracedRow:
         return "".join(text for kind, text in self.runs if kind in ("loss", "masked"))
 
 
-def trace_step(feed: Feed, checkpoint: Any, step: int, placement: Placement) -> list[TracedRow]:
+def trace_step(feed: Feed, checkpoint: Any, step: int, rank_topology: RankTopology) -> list[TracedRow]:
     """Return the rows of a step of the checkpoint's run, or else of a new run.
 
-    A run that has not begun is taken to have this `placement`.
+    A run that has not begun is taken to have this `rank_topology`.
     """
     state = None if checkpoint is None else state_in(checkpoint)
     data = feed.data_for(state)
     run = new_run(data) if state is None else restored_run(state, data, False, "Trace with the config of that run.")
-    layout = run.history.layout or placement.layout(feed.batch_size)
+    topology = run.history.topology or rank_topology.topology(feed.batch_size)
     past = run.segments_before(run.cursor)
-    course = run.course(layout, None if past and past[-1].batching.step_offset else run.cursor)
+    course = run.course(topology, None if past and past[-1].batching.step_offset else run.cursor)
     timeline = Timeline(past + course.timeline.segments, course.timeline.end)
     first = timeline.segments[0].start if timeline.segments else run.cursor
     if step < first.step:

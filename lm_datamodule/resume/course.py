@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lm_datamodule.base.errors import ConfigError, DataError, counted
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.plan import Layout, Plan, Start
+from lm_datamodule.order.plan import Plan, Start, Topology
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.order.timeline import Timeline
@@ -21,7 +21,7 @@ class NoBatch(ConfigError):
 
 
 class Course(NamedTuple):
-    """A run from some point on, in one layout."""
+    """A run from some point on, in one topology."""
 
     start: Cursor
     timeline: Timeline
@@ -38,11 +38,11 @@ class Course(NamedTuple):
         return self.start.index + self.epoch_end.batches - self.start.batches
 
 
-def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
+def plan_of(data: OpenData, topology: Topology, tokens: int) -> Plan:
     """Return the plan of a run that has trained on `tokens`. Raise if a phase that is not over lacks rows."""
     options, is_endless = data.options, data.source.is_endless
     max_tokens = None if options.max_tokens is None else math.ceil(options.max_tokens)
-    plan = Plan(layout, data.row_tokens, data.epoch_rows, is_endless, options.shapes, options.skips, max_tokens)
+    plan = Plan(topology, data.row_tokens, data.epoch_rows, is_endless, options.shapes, options.skips, max_tokens)
     for start in [tokens, *(shape.after_tokens for shape in plan.shapes if shape.after_tokens > tokens)]:
         batching = plan.batching(start)
         size, ranks, parts = batching.batch_size, batching.ranks, batching.parts
@@ -52,7 +52,7 @@ def plan_of(data: OpenData, layout: Layout, tokens: int) -> Plan:
                 f"{counted(ranks, 'rank')} is no whole number of rows of seq_len={options.seq_len}. "
                 f"Make its batch_size a multiple of {parts // math.gcd(parts, ranks)}."
             )
-        batches = layout.accumulate if layout.has_whole_steps else 1
+        batches = topology.accumulate if topology.has_whole_steps else 1
         needed_rows = 1 if max_tokens else batches * batching.global_batch  # under a budget, a batch may span passes
         if not is_endless and data.epoch_rows < needed_rows:
             (member,) = data.members.values()
@@ -65,7 +65,7 @@ def schedule_at(
 ) -> Schedule:
     """Return a schedule that is valid for the rows before `cursor`.
 
-    Where a Mix's later phases start depends on the layout, so `course_of` settles that.
+    Where a Mix's later phases start depends on the topology, so `course_of` settles that.
     """
     for name, member in data.members.items():
         if data.source.is_mix and not data.sizes[name] and data.source.trains_on(name):
@@ -83,7 +83,7 @@ def course_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> Cou
     position_at = functools.partial(plan.position_at, start)
     schedule = data.source.schedule(before.shuffles, position_at, start.cursor.consumed, before.changes, ())
     timeline = dataclasses.replace(plan, max_rows=schedule.end).timeline(start)
-    if timeline.end is not None and schedule.end is not None and plan.layout.limit is None:
+    if timeline.end is not None and schedule.end is not None and plan.topology.limit is None:
         _refuse_unfilled_budget(plan.max_tokens, timeline.end.tokens)
     return Course(start.cursor, timeline, schedule)
 

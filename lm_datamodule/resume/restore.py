@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.order.batching import START, Batching, Cursor
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 from lm_datamodule.order.timeline import RunSegment
 from lm_datamodule.resume.course import schedule_at
 from lm_datamodule.resume.identity import Identity, compare, identify
@@ -75,8 +75,8 @@ def _run_from(state: Mapping[str, Any], data: OpenData, restarted: list[str]) ->
 def _history_in(state: Mapping[str, Any]) -> History:
     segments = [RunSegment(Cursor(**stored["start"]), Batching(**stored["batching"])) for stored in state["segments"]]
     skips = {skip["step"]: skip["steps"] for skip in state["skips"]}
-    layout = Layout(**state["layouts"][0]) if state["layouts"] else None
-    return History(list(state["sources"]), segments, skips, layout)
+    topology = Topology(**state["layouts"][0]) if state["layouts"] else None
+    return History(list(state["sources"]), segments, skips, topology)
 
 
 def _updated_identities(stored: list[Identity], data: OpenData, order_names: Mapping[str, str]) -> list[Identity]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.counter import BatchCounter
-from lm_datamodule.order.plan import Layout, Start
+from lm_datamodule.order.plan import Start, Topology
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.order.timeline import RunSegment, Timeline, merged
 from lm_datamodule.resume.course import Course, course_of, plan_of
@@ -32,8 +32,8 @@ class History:
     """The identity of each source, also of any that has left a Mix."""
     segments: list[RunSegment]
     skips: dict[int, int]
-    layout: Layout | None
-    """The layout of the latest loop."""
+    topology: Topology | None
+    """The topology of the latest loop."""
 
 
 class Run:
@@ -67,8 +67,8 @@ class Run:
         """Return where a run goes on once a trainer ends its epoch early: in a new pass, unless it is all one epoch."""
         return cursor.next_epoch() if self.data.options.max_tokens is None else cursor
 
-    def course(self, layout: Layout, cursor: Cursor | None = None) -> Course:
-        """Return what lies ahead in this layout, without moving the run.
+    def course(self, topology: Topology, cursor: Cursor | None = None) -> Course:
+        """Return what lies ahead in this topology, without moving the run.
 
         A trainer that has its own say in where steps and epochs start gives the `cursor`. Any other loop goes on from
         where the run stands, and first finishes an optimizer step that is partly accumulated.
@@ -76,22 +76,22 @@ class Run:
         now, segments = self.cursor, self.history.segments
         start = cursor or now
         step_start = self._step_start_at(now) if start == now else start
-        plan = plan_of(self.data, layout, step_start.tokens)
+        plan = plan_of(self.data, topology, step_start.tokens)
         saved_batching = segments[-1].batching if segments and self.status is Status.RESTORED else None
         start = plan.numbered(start, saved_batching)
-        offset = 0 if cursor else (start.batches - step_start.batches - start.index) % layout.accumulate
+        offset = 0 if cursor else (start.batches - step_start.batches - start.index) % topology.accumulate
         return course_of(self.data, plan, Start(start, step_start.tokens, offset), self.schedule)
 
-    def begin_loop(self, layout: Layout, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
+    def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
         """Begin a loop on the `course` for these arguments. Earlier loops go stale."""
-        course = self.course(layout, cursor)
+        course = self.course(topology, cursor)
         now, step_start = self.cursor, self.step_start
         goes_on_from_now = cursor is None or cursor == now
         is_inside_a_step = now != step_start
         if not (goes_on_from_now and is_inside_a_step):
             step_start = course.timeline.after(course.start.batches)
         self._step_start = step_start
-        self.history.segments, self.history.layout = self.segments_before(course.start), layout
+        self.history.segments, self.history.topology = self.segments_before(course.start), topology
         self.end_loop()
         self._loop_start, self._timeline, self.schedule = course
         self._counter, self._is_cut_short, self.status = BatchCounter(), False, Status.UNDER_WAY
@@ -111,7 +111,7 @@ class Run:
         return past[:-1] + merged(past[-1:] + latest)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
-        vocabulary, layout = self.data.vocabulary, self.history.layout
+        vocabulary, topology = self.data.vocabulary, self.history.topology
         skips = {step: steps for step, steps in self.data.options.skips.items() if step <= cursor.last_skip}
         segments = self.segments_before(cursor)
         return copy.deepcopy(
@@ -119,7 +119,7 @@ class Run:
                 "version": VERSION,
                 "cursor": dataclasses.asdict(cursor),
                 "segments": tuple({"start": vars(start), "batching": vars(batching)} for start, batching in segments),
-                "layouts": () if layout is None else (vars(layout),),
+                "layouts": () if topology is None else (vars(topology),),
                 "skips": tuple({"step": step, "steps": steps} for step, steps in (skips | self.history.skips).items()),
                 "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
                 "sources": tuple(self._identities_at(cursor)),

@@ -3,7 +3,7 @@
     version     3
     cursor      where the run stands: the fields of `Cursor`
     segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
-    layouts     the fields of the `Layout` of its latest loop. Empty before the first
+    layouts     the fields of the `Topology` of its latest loop. Empty before the first
     skips       the entries of `skip` that are behind it
     changes     a Mix's weights so far, each a `Change`. A stream has one, and any other single source none
     sources     the identity of each source, as `identity.identify` gives it. A stream's also has its "progress"
@@ -62,7 +62,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
     def batching_of(pace: Mapping[str, int]) -> dict[str, int]:
         return {**{name: value for name, value in pace.items() if name != "epoch_rows"}, "seq_len": seq_len}
 
-    def layout_of(pace: Mapping[str, int]) -> dict[str, int | None]:
+    def topology_of(pace: Mapping[str, int]) -> dict[str, int | None]:
         is_limited = pace["epoch_batches"] < pace["epoch_rows"] // (pace["batch_size"] * pace["ranks"])
         same = {name: pace[name] for name in ("batch_size", "ranks", "accumulate", "overfit")}
         return {**same, "epoch_multiple": 1, "limit": pace["epoch_batches"] if is_limited else None}
@@ -74,7 +74,7 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
             {"start": cursor_of(leg["start"], leg["pace"]), "batching": batching_of(leg["pace"])}
             for leg in state["legs"]
         ),
-        "layouts": tuple(map(layout_of, paces[-1:])),
+        "layouts": tuple(map(topology_of, paces[-1:])),
         "skips": (),
         "changes": tuple(
             {

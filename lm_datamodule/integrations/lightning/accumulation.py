@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.integrations.lightning import internals
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 
 _HOOKS = ("on_train_epoch_start", "on_train_batch_start", "on_train_batch_end")
 
@@ -31,10 +31,10 @@ class Accumulation:
             return self._given
         return self._pending or self.trainer.accumulate_grad_batches
 
-    def layout(self, batch_size: int, ranks: int) -> Layout:
-        """Return the Trainer's layout, in which a Mix's epoch is whole steps of every planned accumulation."""
+    def topology(self, batch_size: int, ranks: int) -> Topology:
+        """Return the Trainer's topology, in which a Mix's epoch is whole steps of every planned accumulation."""
         planned = (batches for scheduler in self._schedulers for batches in scheduler.scheduling.values())
-        return Layout(
+        return Topology(
             batch_size,
             ranks,
             self.batches,
@@ -43,7 +43,7 @@ class Accumulation:
             configured_accumulate=self._configured,
         )
 
-    def resume(self, epoch: int, saved: Layout | None) -> None:
+    def resume(self, epoch: int, saved: Topology | None) -> None:
         """Lightning does not repeat the hooks that ran before a checkpoint, so what they set is set again here."""
         self._pending = self._scheduled(epoch)
         is_as_configured = saved is not None and saved.configured_accumulate == self._configured

@@ -51,7 +51,7 @@ class TrainDataLoader:
             if self._loader.data is not self._feed.data:  # a loaded state has other conventions
                 self._loader.close()
                 self._loader = self._feed.train_loader()
-            batches = self._loader.batches(stretches, self._tracker.placement(), counter)
+            batches = self._loader.batches(stretches, self._tracker.rank_topology(), counter)
             if (check := check or self._tracker.claim_epoch()) is not None:
                 batches = check.handing_out(batches)
             reached_the_end = yield from batches
@@ -96,7 +96,7 @@ class _HeldOutLoader(Generic[L]):
         return range(self._loader.count)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._loader.batches(self._tracker.placement())
+        yield from self._loader.batches(self._tracker.rank_topology())
 
 
 class EvalDataLoader(_HeldOutLoader[EvalLoader]):
@@ -106,7 +106,7 @@ class EvalDataLoader(_HeldOutLoader[EvalLoader]):
         super().__init__(feed, tracker, partial(feed.eval_loader, name, predicting))
 
     def __len__(self) -> int:
-        return self._loader.plan(self._tracker.placement().ranks).length
+        return self._loader.plan(self._tracker.rank_topology().ranks).length
 
     def close(self) -> None:
         self._latest.close()
@@ -119,4 +119,4 @@ class PromptDataLoader(_HeldOutLoader[PromptLoader]):
         super().__init__(feed, tracker, partial(feed.prompt_loader, name))
 
     def __len__(self) -> int:
-        return len(self._loader.ranges(self._tracker.placement()))
+        return len(self._loader.ranges(self._tracker.rank_topology()))

@@ -144,7 +144,7 @@ class LMDataModule(LightningDataModule):
             if value != self.batch_size and any(shape.batch_size for shape in self.feed.options.shapes):
                 raise ConfigError("batch_size cannot be set during fit, since phases set their own. Edit those.")
             # The Tuner doubles it until it is past the data.
-            value = min(value, max(1, self.feed.data.epoch_rows // self._tracker.placement().ranks))
+            value = min(value, max(1, self.feed.data.epoch_rows // self._tracker.rank_topology().ranks))
         self.feed.batch_size = value
 
     @property
@@ -226,8 +226,10 @@ class LMDataModule(LightningDataModule):
 
     def summary(self, ranks: int | None = None) -> Summary:
         """The sizes of each source and split, and what a whole run takes from them. Print it for a table."""
-        placement = self._tracker.placement()
-        return summarise(self.feed.data, placement._replace(ranks=ranks or placement.ranks).layout(self.batch_size))
+        rank_topology = self._tracker.rank_topology()
+        return summarise(
+            self.feed.data, rank_topology._replace(ranks=ranks or rank_topology.ranks).topology(self.batch_size)
+        )
 
     def trace(self, step: int, checkpoint: Any = None, ranks: int | None = None) -> list[TracedRow]:
         """The rows of optimizer step `step` on all ranks, and where they came from. Steps count from 0.
@@ -241,8 +243,8 @@ class LMDataModule(LightningDataModule):
                 raise ConfigError(
                     "The Trainer has taken no batch in this process. Pass checkpoint=, or ranks= for a new run."
                 )
-        placement = self._tracker.placement()
-        return trace_step(self.feed, checkpoint, step, placement._replace(ranks=ranks or placement.ranks))
+        rank_topology = self._tracker.rank_topology()
+        return trace_step(self.feed, checkpoint, step, rank_topology._replace(ranks=ranks or rank_topology.ranks))
 
     def export(self, folder: str | os.PathLike[str], **options: Any) -> list[str]:
         """Write the tokens of each split as shards: see `lm_datamodule.reports.export.export_shards`."""

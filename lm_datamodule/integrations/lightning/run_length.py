@@ -12,31 +12,31 @@ from lightning.pytorch import Trainer
 from lm_datamodule.feed import Feed
 from lm_datamodule.integrations.lightning import internals
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 
 
 class RunLength:
     """The lengths that a Trainer has been told, during one `fit`."""
 
-    def __init__(self, feed: Feed, trainer: Trainer, layout: Layout) -> None:
+    def __init__(self, feed: Feed, trainer: Trainer, topology: Topology) -> None:
         self._feed, self.trainer = feed, trainer
-        self.layout = layout
-        """The layout without the Trainer's limit on batches."""
+        self.topology = topology
+        """The topology without the Trainer's limit on batches."""
         self.epoch_batches: int | None = None
         """The length of an epoch without that limit. It is None until it is first measured."""
         self._given_max_epochs = trainer.max_epochs
 
     @property
-    def limited_layout(self) -> Layout:
-        """The layout with the Trainer's limit, which is known once the Trainer has set up its loader."""
+    def limited_topology(self) -> Topology:
+        """The topology with the Trainer's limit, which is known once the Trainer has set up its loader."""
         batches, overfit = self.trainer.num_training_batches, getattr(self.trainer, "overfit_batches", 0) > 0
         limit = int(batches) if 0 < batches < (self.epoch_batches or 0) else None
-        return dataclasses.replace(self.layout, limit=limit, overfit=overfit)
+        return dataclasses.replace(self.topology, limit=limit, overfit=overfit)
 
     def measure(self, cursor: Cursor, batch_size: int, accumulate: int) -> None:
         """Measure the epoch that `cursor` is in, and what is left of the run."""
-        self.layout = dataclasses.replace(self.layout, batch_size=batch_size, accumulate=accumulate)
-        before, self.epoch_batches = self.epoch_batches, self._feed.epoch_batches(self.layout, cursor)
+        self.topology = dataclasses.replace(self.topology, batch_size=batch_size, accumulate=accumulate)
+        before, self.epoch_batches = self.epoch_batches, self._feed.epoch_batches(self.topology, cursor)
         if before not in (None, self.epoch_batches):
             internals.resize_epoch(self.trainer, self.epoch_batches)
         if self._feed.has_plan:
@@ -44,7 +44,7 @@ class RunLength:
 
     def steps(self, cursor: Cursor) -> float:
         """Return the optimizer steps of the whole run, in place of Lightning's `estimated_stepping_batches`."""
-        timeline = self._feed.run.course(self.limited_layout, cursor).timeline
+        timeline = self._feed.run.course(self.limited_topology, cursor).timeline
         max_epochs, max_steps = self.trainer.max_epochs or 0, self.trainer.max_steps
         steps = math.inf if max_epochs == -1 else timeline.at_epoch(max_epochs).step
         return steps if max_steps == -1 else min(steps, max_steps)
@@ -55,7 +55,7 @@ class RunLength:
 
     def _max_epochs(self, cursor: Cursor) -> int | None:
         """Return the `max_epochs` that ends `fit` with the run. Only `max_tokens` overrides a lower given value."""
-        given, end = self._given_max_epochs, self._feed.run.course(self.limited_layout, cursor).timeline.end
+        given, end = self._given_max_epochs, self._feed.run.course(self.limited_topology, cursor).timeline.end
         if end is None or given == 0:
             return given
         epochs_to_end = end.epoch + 1 if end.index > 0 else end.epoch  # the last may be a part of one

@@ -15,9 +15,9 @@ from lm_datamodule.integrations.lightning.accumulation import Accumulation, Manu
 from lm_datamodule.integrations.lightning.batch_check import BatchCheck, uncounted_batches
 from lm_datamodule.integrations.lightning.run_length import RunLength
 from lm_datamodule.loading.loss_divisor import loss_divisors
-from lm_datamodule.loading.placement import Placement
+from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 from lm_datamodule.resume.restore import refuse_or_warn
 from lm_datamodule.resume.run import Status
 
@@ -75,15 +75,15 @@ class Tracker:
                 raise ConfigError(f"accumulate={accumulate!r} must be a whole number of batches, 1 or more.")
             self._given_accumulate = accumulate
 
-    def placement(self) -> Placement:
+    def rank_topology(self) -> RankTopology:
         if (trainer := self.running) is not None:
             sampler = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
             is_on_cuda = trainer.strategy.root_device.type == "cuda"
-            return Placement(sampler["rank"], sampler["num_replicas"], self._batches_per_step(), is_on_cuda)
+            return RankTopology(sampler["rank"], sampler["num_replicas"], self._batches_per_step(), is_on_cuda)
         ranks = self._given_ranks
         if ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
             ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return Placement(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
+        return RankTopology(*ranks or (0, 1), self._given_accumulate, torch.cuda.is_initialized())
 
     def epoch_batches(self) -> int:
         """Return a training loader's length. A Trainer plans by it, so during `fit` it is what the Trainer was told."""
@@ -91,7 +91,7 @@ class Tracker:
         if length is not None and length.trainer is self.running and length.epoch_batches is not None:
             return length.epoch_batches
         self.update_run()
-        return self._feed.epoch_batches(self._layout(self._feed.batch_size))
+        return self._feed.epoch_batches(self._topology(self._feed.batch_size))
 
     def update_run(self) -> None:
         """Correct the run's count of batches by the Trainer's. Call this before the run is read."""
@@ -147,10 +147,10 @@ class Tracker:
         self._followed, self._restored_by, self._manual = None, self.running, None
         if (trainer := self.running) is not None:
             if self._accumulation is not None:
-                self._accumulation.resume(self._feed.run.cursor.epoch, self._feed.run.history.layout)
+                self._accumulation.resume(self._feed.run.cursor.epoch, self._feed.run.history.topology)
             length = self._length_of(trainer)
             length.measure(self._feed.run.cursor, self._feed.batch_size, self._batches_per_step())
-            cursor = self._feed.run.course(length.layout, self._feed.run.cursor).start
+            cursor = self._feed.run.course(length.topology, self._feed.run.cursor).start
             self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor)
 
     def next_loop(self, batch_size: int) -> Loop:
@@ -159,9 +159,9 @@ class Tracker:
         if (trainer := self.running) is None:
             self._followed = None
             self._refuse_unseen_accumulation()
-            return self._feed.begin_loop(self._layout(batch_size))
+            return self._feed.begin_loop(self._topology(batch_size))
         if not internals.is_in_training_epoch(trainer) or self._is_after_last_batch(trainer):
-            return self._feed.look_ahead(self._layout(batch_size))
+            return self._feed.look_ahead(self._topology(batch_size))
         self._refuse_missing_state(trainer)
         return self._follow(trainer, batch_size)
 
@@ -187,8 +187,8 @@ class Tracker:
         length, cursor = self._length_of(trainer), self._agreed_cursor(trainer)
         length.measure(cursor, batch_size, self._batches_per_step())
         if self._accumulation is not None:
-            self._accumulation.refuse_short_steps(length.limited_layout.limit)
-        loop = self._feed.begin_loop(length.limited_layout, cursor)
+            self._accumulation.refuse_short_steps(length.limited_topology.limit)
+        loop = self._feed.begin_loop(length.limited_topology, cursor)
         internals.continue_at(trainer, loop.start)
         self._followed, self._updated_batch = trainer, None
         return loop
@@ -200,15 +200,15 @@ class Tracker:
             return self._accumulation.batches
         return trainer.accumulate_grad_batches
 
-    def _layout(self, batch_size: int) -> Layout:
-        placement = self.placement()
+    def _topology(self, batch_size: int) -> Topology:
+        rank_topology = self.rank_topology()
         if self._accumulation is not None and self._accumulation.trainer is self.running:
-            return self._accumulation.layout(batch_size, placement.ranks)
-        return placement.layout(batch_size)
+            return self._accumulation.topology(batch_size, rank_topology.ranks)
+        return rank_topology.topology(batch_size)
 
     def _length_of(self, trainer: Trainer) -> RunLength:
         if self._length is None or self._length.trainer is not trainer:
-            self._length = RunLength(self._feed, trainer, self._layout(self._feed.batch_size))
+            self._length = RunLength(self._feed, trainer, self._topology(self._feed.batch_size))
         return self._length
 
     def _measure_next_epoch(self, trainer: Trainer) -> None:
@@ -275,11 +275,11 @@ class Tracker:
             if self._manual is None:
                 self._manual = ManualSteps(needs_count=self._feed.data.has_masks and self._batches_per_step() == 1)
             self._manual.start_batch(trainer, self._feed.run.cursor)
-        layout = self._length_of(trainer).layout
-        if self._feed.batch_size != layout.batch_size:
-            self._refuse_new_batch_size(trainer, layout.batch_size)
-        if self._batches_per_step() != layout.accumulate:
-            self._change_accumulation(trainer, batch, layout.batch_size)
+        topology = self._length_of(trainer).topology
+        if self._feed.batch_size != topology.batch_size:
+            self._refuse_new_batch_size(trainer, topology.batch_size)
+        if self._batches_per_step() != topology.accumulate:
+            self._change_accumulation(trainer, batch, topology.batch_size)
 
     def _change_accumulation(self, trainer: Trainer, batch: Any, batch_size: int) -> None:
         """Plan anew from the batch that is about to train, and correct the divisor that it was fetched with."""

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from lm_datamodule.order.plan import Layout
+from lm_datamodule.order.plan import Topology
 
 
-class Placement(NamedTuple):
+class RankTopology(NamedTuple):
     """Which slice of each global batch this process takes, and what becomes of it."""
 
     rank: int = 0
@@ -15,5 +15,5 @@ class Placement(NamedTuple):
     """The batches in an optimizer step."""
     is_on_cuda: bool = False
 
-    def layout(self, batch_size: int) -> Layout:
-        return Layout(batch_size, self.ranks, self.accumulate)
+    def topology(self, batch_size: int) -> Topology:
+        return Topology(batch_size, self.ranks, self.accumulate)
