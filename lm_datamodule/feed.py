@@ -15,7 +15,7 @@ from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Topology
 from lm_datamodule.resume.conventions import conventions_for
 from lm_datamodule.resume.course import Course, plan_of
-from lm_datamodule.resume.identity import vocabulary_change
+from lm_datamodule.resume.fingerprints import vocabulary_change
 from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
 from lm_datamodule.resume.run import Run

@@ -29,7 +29,7 @@ class Place:
         return place if self.after_byte is None else f"{place} after byte {self.after_byte}"
 
 
-class Evidence(NamedTuple):
+class FileFingerprints(NamedTuple):
     """Hashes of some of a source's files. A resume compares them where both runs have the same scope."""
 
     scope: list[Any]

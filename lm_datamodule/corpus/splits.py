@@ -31,7 +31,7 @@ class SplitFractions:
         return self.fraction == 1 and self.max_documents is None
 
     @property
-    def identity(self) -> dict[str, float | None]:
+    def fingerprint(self) -> dict[str, float | None]:
         held = {"val_fraction": self.val, "test_fraction": self.test}
         return {**held, "fraction": self.fraction, "max_documents": self.max_documents}
 

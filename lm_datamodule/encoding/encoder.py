@@ -41,7 +41,7 @@ class ExampleEncoder(RecordEncoder, Protocol):
     """An encoder that writes with `DocumentWriter.add_examples`."""
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """What checkpoints know its tokens by. Unlike `options`, it names nothing that a resume may change."""
 
 

@@ -40,7 +40,7 @@ class PairEncoder(TextEncoder):
         return self._options("pairs", rows=vars(self.chat_columns), template=template)
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.behaviour, "chat_template": self.templates and self.templates.key}
 
     @property

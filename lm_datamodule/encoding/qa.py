@@ -37,7 +37,7 @@ class QAEncoder(TextEncoder):
         )
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         names = {"question": self.question, "answer": self.answer, "template": self.template}
         return names | {"tokenizer": self.tokenizer.behaviour, "sep_token": self.separator, "end_token": self.end_id}
 

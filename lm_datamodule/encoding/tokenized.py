@@ -43,7 +43,7 @@ class TokenizedEncoder:
         return {"kind": "tokenized", "tokenizer": None, "column": self.column, "id_limit": self.id_limit}
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         return {"column": self.column}
 
     @property

@@ -15,7 +15,7 @@ from lm_datamodule.base.urls import redact
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Evidence, Place
+from lm_datamodule.corpus.collection import FileFingerprints, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.reading.shard_formats import (
@@ -79,7 +79,7 @@ class ShardSet:
             token_files.append(TokenFile(file.name, file, layout.offset, layout.count, layout.dtype))
         self.corpus = Corpus(token_files, id_limit, copies)
 
-    def evidence(self) -> dict[str, Evidence]:
+    def file_fingerprints(self) -> dict[str, FileFingerprints]:
         """Return the hashes and ETags of whole files, where `contents` has only samples.
 
         The hashes of remote or large indexes are among them only once `index` has been read.
@@ -87,13 +87,13 @@ class ShardSet:
         files = [shard.file for shard in self.corpus.files]
         indexes = [redact(location) for file in files if (location := index_location(file.location))]
 
-        def hashes(names: list[str]) -> Evidence:
+        def hashes(names: list[str]) -> FileFingerprints:
             numbers = [number for number, name in enumerate(names) if name in self._digests]
-            return Evidence(numbers, [(names[number], self._digests[names[number]]) for number in numbers])
+            return FileFingerprints(numbers, [(names[number], self._digests[names[number]]) for number in numbers])
 
         found = {"shards": hashes([file.name for file in files]), "indexes": hashes(indexes)}
-        found["etags"] = Evidence.of_etags(files)
-        return {kind: evidence for kind, evidence in found.items() if evidence.contents}
+        found["etags"] = FileFingerprints.of_etags(files)
+        return {kind: file_fingerprints for kind, file_fingerprints in found.items() if file_fingerprints.contents}
 
     def _refuse_masks(self, masks: list[File]) -> None:
         """datatrove can write a byte for each token that says whether it has loss. Often they all say yes."""

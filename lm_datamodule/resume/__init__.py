@@ -1,1 +1,1 @@
-"""Where a run stands, the state that checkpoints keep of it, and the identity of its data."""
+"""Where a run stands, the state that checkpoints keep of it, and the fingerprint of its data."""

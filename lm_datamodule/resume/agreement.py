@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.resume.identity import identify
+from lm_datamodule.resume.fingerprints import fingerprints_of
 from lm_datamodule.sources.open_data import OpenData
 
 _UNKNOWN = 0
@@ -15,10 +15,10 @@ def check_agreement(
     data: OpenData, batch_size: int, accumulate: int, all_gather: Callable[[list[int]], list[list[int]]]
 ) -> None:
     """Raise if the ranks differ in data or options. `all_gather` takes this rank's numbers and gives every rank's."""
-    options, identities = data.options, identify(data)
-    evidence = [identity.pop("evidence").get("shards") for identity in identities.values()]
-    for identity in identities.values():
-        del identity["weights"]  # they are compared below, under their own name
+    options, fingerprints = data.options, fingerprints_of(data)
+    file_fingerprints = [fingerprint.pop("evidence").get("shards") for fingerprint in fingerprints.values()]
+    for fingerprint in fingerprints.values():
+        del fingerprint["weights"]  # they are compared below, under their own name
     held_out = {
         f"{set_name}/{name}": [
             [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]
@@ -29,8 +29,10 @@ def check_agreement(
     }
     evaluation = [held_out, list(data.eval_sets), options.eval_stride, options.eval_tokens, options.eval_seq_len]
     facts: dict[str, Any] = {
-        "the training data or its options": list(identities.values()),
-        "the content of the shards": evidence if any(evidence) else None,  # a rank that streams them has no hashes
+        "the training data or its options": list(fingerprints.values()),
+        "the content of the shards": file_fingerprints
+        if any(file_fingerprints)
+        else None,  # a rank that streams them has no hashes
         "the evaluation data or its options": evaluation,
         "the Mix's weights, caps, phases or epoch_rows": [
             data.source.with_members({name: {} for name in data.members})

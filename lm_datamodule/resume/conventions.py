@@ -24,14 +24,14 @@ _MAX_CHUNK_SHARE = 0.3  # of the stream's bytes. A larger chunk is not held out
 def conventions_for(context: OpenContext, state: Mapping[str, Any] | None) -> dict[str, Conventions]:
     """Return each member's conventions. A member that the state does not know gets those of a new run."""
     source = context.source
-    stored = {identity["name"]: identity for identity in state["sources"]} if state else {}
+    stored = {fingerprint["name"]: fingerprint for fingerprint in state["sources"]} if state else {}
     found = {}
     for name, member in source.members.items():
         found[name] = new = member.conventions(context)
-        identity = stored.get(source.stored_name(name), {})
-        if (identity.get("backend"), identity.get("stream", False)) == (member.backend, member.is_streamed):
-            today = new.today and (identity["conventions"].get("today") or new.today)
-            kept = identity["conventions"] | {"today": today}
+        fingerprint = stored.get(source.stored_name(name), {})
+        if (fingerprint.get("backend"), fingerprint.get("stream", False)) == (member.backend, member.is_streamed):
+            today = new.today and (fingerprint["conventions"].get("today") or new.today)
+            kept = fingerprint["conventions"] | {"today": today}
             found[name] = dataclasses.replace(new, **kept, hold_out_chunks=_hold_out_chunks)
     return found
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from lm_datamodule.order.schedule import Change
-from lm_datamodule.resume.identity import Identity, changed_inputs, identify
+from lm_datamodule.resume.fingerprints import Fingerprint, changed_inputs, fingerprints_of
 from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
 
@@ -13,10 +13,10 @@ def with_todays_names(state: Mapping[str, Any], data: OpenData) -> Mapping[str, 
     """Return the state as it would be had its sources always had the names that they have in this Mix."""
     if not data.source.is_mix:
         return state
-    identities = identify(data)
+    fingerprints = fingerprints_of(data)
 
-    def count_changes(stored: Identity, name: str) -> int:
-        return len(list(changed_inputs({**stored, "name": name}, identities[name], data.members[name])))
+    def count_changes(stored: Fingerprint, name: str) -> int:
+        return len(list(changed_inputs({**stored, "name": name}, fingerprints[name], data.members[name])))
 
     if is_of_a_mix(state):
         new_names = _new_names(state, list(data.members), count_changes)
@@ -25,17 +25,17 @@ def with_todays_names(state: Mapping[str, Any], data: OpenData) -> Mapping[str, 
     (single,) = state["sources"]
 
     def distance(name: str) -> tuple[bool, int, bool]:
-        has_other_backend = identities[name]["backend"] != single["backend"]
+        has_other_backend = fingerprints[name]["backend"] != single["backend"]
         return has_other_backend, count_changes(single, name), not data.source.trains_on(name)
 
     return _as_member_of_mix(state, min(data.members, key=distance))
 
 
 def _new_names(
-    state: Mapping[str, Any], members: list[str], count_changes: Callable[[Identity, str], int]
+    state: Mapping[str, Any], members: list[str], count_changes: Callable[[Fingerprint, str], int]
 ) -> dict[str, str]:
     """Return the new name of each stored source that needs one, by its old name."""
-    stored = {identity["name"]: identity for identity in state["sources"]}
+    stored = {fingerprint["name"]: fingerprint for fingerprint in state["sources"]}
     unchanged = {name for name in members if name in stored and not count_changes(stored[name], name)}
     unmatched = [name for name in stored if name not in unchanged]
     new_names: dict[str, str] = {}
@@ -70,9 +70,9 @@ def _renamed(state: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, An
 
 def _as_member_of_mix(state: Mapping[str, Any], name: str) -> dict[str, Any]:
     """Return a single source's state as if that source had been in a Mix under this name."""
-    (identity,), cursor = state["sources"], state["cursor"]
-    given, position = cursor["lap"] * identity["rows"] + cursor["position"], cursor["consumed"]
+    (fingerprint,), cursor = state["sources"], state["cursor"]
+    given, position = cursor["lap"] * fingerprint["rows"] + cursor["position"], cursor["consumed"]
     if state["changes"]:  # a stream's order has been that of a Mix all along
         given, position = 0, state["changes"][0]["position"]
     joining = Change(position=position, weights={name: 1}, rows_given={name: given}, restarted=[])
-    return {**state, "sources": ({**identity, "name": name},), "changes": (joining,)}
+    return {**state, "sources": ({**fingerprint, "name": name},), "changes": (joining,)}

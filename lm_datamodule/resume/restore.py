@@ -10,7 +10,7 @@ from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.plan import Topology
 from lm_datamodule.order.timeline import RunSegment
 from lm_datamodule.resume.course import schedule_at
-from lm_datamodule.resume.identity import Identity, compare, identify
+from lm_datamodule.resume.fingerprints import Fingerprint, compare, fingerprints_of
 from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.run import History, Run, Status
 from lm_datamodule.resume.state import is_of_a_mix
@@ -25,7 +25,7 @@ _LENGTH_ADVICE = "A run keeps its seq_len: start it at the longest you may want,
 
 
 def new_run(data: OpenData, start: Cursor = START) -> Run:
-    history = History(list(identify(data).values()), [], {}, None)
+    history = History(list(fingerprints_of(data).values()), [], {}, None)
     return Run(data, history, schedule_at(data, data.shuffles(), start, (), ()), start, Status.NEW)
 
 
@@ -51,7 +51,7 @@ def restored_run(state: Mapping[str, Any], data: OpenData, may_restart: bool, ad
 
 
 def _advice_on_change(state: Mapping[str, Any], data: OpenData, has_more_files: bool) -> str:
-    has_other_seq_len = any(identity["seq_len"] != data.options.seq_len for identity in state["sources"])
+    has_other_seq_len = any(fingerprint["seq_len"] != data.options.seq_len for fingerprint in state["sources"])
     return (_ADDING_ADVICE if has_more_files else "") + (_LENGTH_ADVICE if has_other_seq_len else "") + _RESTART_ADVICE
 
 
@@ -61,13 +61,15 @@ def _run_from(state: Mapping[str, Any], data: OpenData, restarted: list[str]) ->
     if restarted and not data.source.is_mix:  # then nothing is left that could go on
         cursor = dataclasses.replace(cursor, index=0, lap=0, position=0)
         history, changes, restarted = History([], [], history.skips, None), (), []
-    continued = {identity["name"]: identity for identity in history.identities if identity["name"] not in restarted}
-    order_names = {name: identity["order_name"] for name, identity in continued.items()}
-    history.identities = _updated_identities(history.identities, data, order_names)
+    continued = {
+        fingerprint["name"]: fingerprint for fingerprint in history.fingerprints if fingerprint["name"] not in restarted
+    }
+    order_names = {name: fingerprint["order_name"] for name, fingerprint in continued.items()}
+    history.fingerprints = _updated_fingerprints(history.fingerprints, data, order_names)
     for name, member in data.members.items():
-        identity = continued.get(data.source.stored_name(name))
-        if identity is not None and member.train.groups is not None:
-            member.train.groups.take_up(identity["progress"])
+        fingerprint = continued.get(data.source.stored_name(name))
+        if fingerprint is not None and member.train.groups is not None:
+            member.train.groups.take_up(fingerprint["progress"])
     schedule = schedule_at(data, data.shuffles(order_names), cursor, changes, restarted)
     return Run(data, history, schedule, cursor, Status.RESTORED)
 
@@ -79,13 +81,15 @@ def _history_in(state: Mapping[str, Any]) -> History:
     return History(list(state["sources"]), segments, skips, topology)
 
 
-def _updated_identities(stored: list[Identity], data: OpenData, order_names: Mapping[str, str]) -> list[Identity]:
-    """Return today's identities, with these `order_names`, and the stored ones of sources that have left a Mix."""
-    current = list(identify(data).values())
-    updated = {identity["name"]: identity | {"held_out": current[0]["held_out"]} for identity in stored}
-    for identity in current:
-        name = identity["name"]
-        updated[name] = identity | {"order_name": order_names.get(name, name)}
+def _updated_fingerprints(
+    stored: list[Fingerprint], data: OpenData, order_names: Mapping[str, str]
+) -> list[Fingerprint]:
+    """Return today's fingerprints, with these `order_names`, and the stored ones of sources that have left a Mix."""
+    current = list(fingerprints_of(data).values())
+    updated = {fingerprint["name"]: fingerprint | {"held_out": current[0]["held_out"]} for fingerprint in stored}
+    for fingerprint in current:
+        name = fingerprint["name"]
+        updated[name] = fingerprint | {"order_name": order_names.get(name, name)}
     return list(updated.values())
 
 
@@ -95,15 +99,15 @@ def _warn_of_new_evaluation(state: Mapping[str, Any], data: OpenData) -> None:
         return
     members = {data.source.stored_name(name): name for name in data.members}
     descriptions = []
-    for identity in state["sources"]:
-        name = members.get(identity["name"])
+    for fingerprint in state["sources"]:
+        name = members.get(fingerprint["name"])
         for held in data.held_out:
-            if held.fingerprint in identity.get("held_out", ()):
+            if held.fingerprint in fingerprint.get("held_out", ()):
                 continue
             if name is None:  # the source has left the Mix, and cannot be searched
                 may_have_trained = not held.is_share
             else:  # before version 3, a stream left out what it evaluated itself
-                is_left_out = identity["version"] < 3 and identity.get("stream") and held.member == name
+                is_left_out = fingerprint["version"] < 3 and fingerprint.get("stream") and held.member == name
                 may_have_trained = not is_left_out and data.may_train_on(name, held)
             if may_have_trained:
                 descriptions.append(held.description.replace("{}", held.encoded.contents[0][0]))
@@ -119,10 +123,10 @@ def _warn_of_new_evaluation(state: Mapping[str, Any], data: OpenData) -> None:
 def _warn_of_idle_weights(state: Mapping[str, Any], data: OpenData) -> None:
     """Warn if the weights of a phase that is over have been edited, and those of the phase under way have not."""
     edited, current = set(), 0.0
-    for identity in state["sources"]:
-        if identity["name"] not in data.source.names_in_batches:
+    for fingerprint in state["sources"]:
+        if fingerprint["name"] not in data.source.names_in_batches:
             continue
-        before, planned = dict(identity.get("weights", ())), data.source.planned_weights(identity["name"])
+        before, planned = dict(fingerprint.get("weights", ())), data.source.planned_weights(fingerprint["name"])
         begun = {tokens: weight for tokens, weight in planned if tokens <= state["cursor"]["tokens"]}
         edited |= {tokens for tokens, weight in begun.items() if before.get(tokens, weight) != weight}
         current = max(begun, default=0)

@@ -11,7 +11,7 @@ from lm_datamodule.order.plan import Start, Topology
 from lm_datamodule.order.schedule import Schedule
 from lm_datamodule.order.timeline import RunSegment, Timeline, merged
 from lm_datamodule.resume.course import Course, course_of, plan_of
-from lm_datamodule.resume.identity import Identity
+from lm_datamodule.resume.fingerprints import Fingerprint
 from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.open_data import OpenData
 
@@ -28,8 +28,8 @@ class Status(enum.Enum):
 class History:
     """What lies behind a run."""
 
-    identities: list[Identity]
-    """The identity of each source, also of any that has left a Mix."""
+    fingerprints: list[Fingerprint]
+    """The fingerprint of each source, also of any that has left a Mix."""
     segments: list[RunSegment]
     skips: dict[int, int]
     topology: Topology | None
@@ -122,7 +122,7 @@ class Run:
                 "layouts": () if topology is None else (vars(topology),),
                 "skips": tuple({"step": step, "steps": steps} for step, steps in (skips | self.history.skips).items()),
                 "changes": tuple(change for change in self.schedule.changes if change["position"] <= cursor.consumed),
-                "sources": tuple(self._identities_at(cursor)),
+                "sources": tuple(self._fingerprints_at(cursor)),
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
@@ -132,11 +132,11 @@ class Run:
             return now
         return self._step_start if now.step == self._loop_start.step else self._timeline.at_step(now.step)
 
-    def _identities_at(self, cursor: Cursor) -> list[Identity]:
-        """Return the identities, with how far each stream has come at the cursor."""
+    def _fingerprints_at(self, cursor: Cursor) -> list[Fingerprint]:
+        """Return the fingerprints, with how far each stream has come at the cursor."""
         rows_given = self.schedule.rows_given(cursor.consumed)
-        identities = {identity["name"]: dict(identity) for identity in self.history.identities}
+        fingerprints = {fingerprint["name"]: dict(fingerprint) for fingerprint in self.history.fingerprints}
         for name, member in self.data.members.items():
             if (groups := member.train.groups) is not None:
-                identities[self.data.source.stored_name(name)]["progress"] = groups.progress(rows_given.get(name, 0))
-        return list(identities.values())
+                fingerprints[self.data.source.stored_name(name)]["progress"] = groups.progress(rows_given.get(name, 0))
+        return list(fingerprints.values())

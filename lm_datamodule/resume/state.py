@@ -6,7 +6,7 @@
     layouts     the fields of the `Topology` of its latest loop. Empty before the first
     skips       the entries of `skip` that are behind it
     changes     a Mix's weights so far, each a `Change`. A stream has one, and any other single source none
-    sources     the identity of each source, as `identity.identify` gives it. A stream's also has its "progress"
+    sources     the fingerprint of each source, as `fingerprint.fingerprints_of` gives it. A stream's also has its "progress"
     vocabulary  its "size", and as "name" the hash of which token has which id
 
 A state's keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs
@@ -42,12 +42,12 @@ def current_state(state: Any) -> dict[str, Any]:
 
 def _from_version_2(state: Mapping[str, Any]) -> dict[str, Any]:
     """Version 2 had no choice of conventions, and did not store the date that a template printed."""
-    sources = tuple({**identity, "conventions": _CONVENTIONS_OF_VERSION_2} for identity in state["sources"])
+    sources = tuple({**fingerprint, "conventions": _CONVENTIONS_OF_VERSION_2} for fingerprint in state["sources"])
     return {**state, "version": 3, "sources": sources}
 
 
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 counted rows and not tokens, and its identities have no checksums."""
+    """Version 1 counted rows and not tokens, and its fingerprints have no checksums."""
     current_names = state["changes"][-1]["weights"] if state["changes"] else state["sources"]
     seq_len = state["sources"][next(iter(current_names))]["seq_len"]
     paces = [leg["pace"] for leg in state["legs"]]
@@ -86,7 +86,8 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
             for change in state["changes"]
         ),
         "sources": tuple(
-            {"name": name, "order_name": name, "version": 1, **identity} for name, identity in state["sources"].items()
+            {"name": name, "order_name": name, "version": 1, **fingerprint}
+            for name, fingerprint in state["sources"].items()
         ),
         "vocabulary": dict(state["vocabulary"]),
     }

@@ -45,8 +45,8 @@ class Chars(TextFileSource):
             encoded = encode_splits(inputs, encoder, context)
         fractions = self._fractions(context, encoded)
         spans = tail_splits(encoded["train"], fractions, fraction_counts_documents=False)
-        identity = {} if self.transform is None else {"checksum": encoded["train"].checksum}
-        opened = RowCutter.of(context, 0).open(encoded, spans, fractions, context.cache, identity)
+        fingerprint = {} if self.transform is None else {"checksum": encoded["train"].checksum}
+        opened = RowCutter.of(context, 0).open(encoded, spans, fractions, context.cache, fingerprint)
         return self._with_notes(opened, selection)
 
     def _alphabet(self, context: OpenContext) -> Alphabet:

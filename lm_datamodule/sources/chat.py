@@ -39,8 +39,8 @@ class Chat(ChatOptions):
     def why_a_tokenizer_is_needed(self, options: Options) -> str:
         return "Chat, whose template comes with it"
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self._changed("prompt", "completion", "train_on") | {"column": self.column}
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | self._changed("prompt", "completion", "train_on") | {"column": self.column}
 
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         """`question` is a list of messages, a user's text, or a mapping of columns as in a row."""

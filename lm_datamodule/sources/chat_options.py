@@ -46,8 +46,8 @@ class ChatOptions(ExampleSource):
         key = ["date of a template", texts, self.as_hparams()]
         return Conventions(today=context.cache.memo.recall(key, lambda: datetime.date.today().isoformat()))
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self._changed("system", "tools", "reasoning")
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | self._changed("system", "tools", "reasoning")
 
     def _chat_columns(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
         return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning, required)

@@ -50,8 +50,8 @@ class ExampleSource(TableSource):
         if taken := sorted(BATCH_KEYS.intersection(self.carry or ())):
             raise ConfigError(f'carry names "{taken[0]}", which is a key of batches. Rename it with a transform.')
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self._changed("keep_end")
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | self._changed("keep_end")
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
@@ -64,9 +64,9 @@ class ExampleSource(TableSource):
             elif split in encoded:  # with nothing held out, all its documents are in the "train" part of its own files
                 splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, fitting)
         self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
-        identity = encoder.identity | self._identity_of_rows(splits["train"], context) | fractions.identity
+        fingerprint = encoder.fingerprint | self._fingerprint_of_rows(splits["train"], context) | fractions.fingerprint
         may_overlap_itself = not self._split_rule(context).goes_by_keys
-        opened = OpenSource(splits, identity, correction=self._correction, may_overlap_itself=may_overlap_itself)
+        opened = OpenSource(splits, fingerprint, correction=self._correction, may_overlap_itself=may_overlap_itself)
         return self._with_notes(opened, selection)
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
@@ -102,9 +102,9 @@ class ExampleSource(TableSource):
         seq_len, keeps_groups = context.options.seq_len_of(context.use_of(split)), self.finds_examples(context.options)
         return Fitting(seq_len, self.overlong, self._trains_on_all, self.pack, self.sides, keeps_groups, self.keep_end)
 
-    def _identity_of_rows(self, train: OpenSplit, context: OpenContext) -> dict[str, Any]:
+    def _fingerprint_of_rows(self, train: OpenSplit, context: OpenContext) -> dict[str, Any]:
         assert isinstance(train.collection, Encoded)
-        identity = {
+        fingerprint = {
             "pack": self.pack,
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
             "pad_token": self.vocabulary(context).pad_id or 0,
@@ -116,8 +116,8 @@ class ExampleSource(TableSource):
             self.numbers_examples(context.options)
             and train.collection.documents > self.sides * train.collection.rows_read
         ):
-            identity["whole chats in a row"] = True
-        return identity
+            fingerprint["whole chats in a row"] = True
+        return fingerprint
 
     def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], options: Options) -> None:
         """Each warning starts with the first file of the splits that it is about."""

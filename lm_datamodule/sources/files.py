@@ -77,8 +77,8 @@ class FileSource(Source):
         changed = (f.name for f in dataclasses.fields(self) if values[f.name] != f.default)
         return f"{type(self).__name__}({', '.join(f'{name}={values[name]!r}' for name in changed)})"
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"encoding": codecs.lookup(self.encoding).name.removesuffix("-sig")}
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | {"encoding": codecs.lookup(self.encoding).name.removesuffix("-sig")}
 
     def as_hparams(self) -> dict[str, Any]:
         return {option: storable(value) for option, value in self._without_credentials().items()}
@@ -144,7 +144,7 @@ class FileSource(Source):
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         """Add the account of what was left out, held out or changed."""
-        notes, identity = list(selection.notes), opened.identity
+        notes, fingerprint = list(selection.notes), opened.fingerprint
         _log_in_one_line(selection.notes)
         for split, found in opened.splits.items():
             is_own = split == "train" or found.collection is not opened.train.collection
@@ -153,11 +153,11 @@ class FileSource(Source):
                 notes += read if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in read)
         train = opened.train.collection
         if isinstance(train, Encoded) and (train.stats.bad_files or train.stats.bad_rows):
-            identity = identity | {"on_error": "skip"}  # it counts only where it applies
+            fingerprint = fingerprint | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
         cardless = selection.cardless_path and urls.redact(selection.cardless_path)
         opened = dataclasses.replace(opened, whole_path=whole, cardless_path=cardless, is_divided=selection.is_divided)
-        return dataclasses.replace(opened, notes=notes, identity=identity)
+        return dataclasses.replace(opened, notes=notes, fingerprint=fingerprint)
 
     def _fractions(self, context: OpenContext, named_splits: Mapping[Split, Any]) -> SplitFractions:
         val = 0.0 if "val" in named_splits else context.options.val_fraction

@@ -39,7 +39,7 @@ def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) ->
         return
     holders: dict[str, tuple[str, list[float | None]]] = {}
     for name, member in members.items():
-        held = [member.identity.get(option) for option in ("val_fraction", "test_fraction")]
+        held = [member.fingerprint.get(option) for option in ("val_fraction", "test_fraction")]
         for file, digest in member.train.collection.contents:
             other, theirs = holders.setdefault(digest, (name, held))
             if theirs != held and source.trains_on(name if any(theirs) else other):

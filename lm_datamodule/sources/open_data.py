@@ -66,7 +66,7 @@ class OpenData:
         for name, member in self.members.items():
             for split in (split for split in member.splits if split != "train"):
                 description = self.source.about(name, f"{{}} is {split} data")
-                is_share = bool(member.identity.get(f"{split}_fraction"))
+                is_share = bool(member.fingerprint.get(f"{split}_fraction"))
                 yield _Evaluated(member.splits[split], self.source.members[name], description, name, is_share)
         for name, data in self.eval_sets.items():
             ((backend, source),) = data.source.members.items()

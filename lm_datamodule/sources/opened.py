@@ -1,4 +1,4 @@
-"""What a single source gives back when it is opened: its splits, and its identity."""
+"""What a single source gives back when it is opened: its splits, and its fingerprint."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.cache.entry import Arrays
-from lm_datamodule.corpus.collection import Collection, Evidence
+from lm_datamodule.corpus.collection import Collection, FileFingerprints
 from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.shuffle import Locality
@@ -70,9 +70,9 @@ class OpenSource:
     """A single source, opened."""
 
     splits: dict[Split, OpenSplit]
-    identity: dict[str, Any]
+    fingerprint: dict[str, Any]
     """Everything but the files that decides the training rows. Checkpoints store it."""
-    evidence: dict[str, Evidence] = field(default_factory=dict)
+    file_fingerprints: dict[str, FileFingerprints] = field(default_factory=dict)
     """What a resume may compare beyond that, by kind."""
     correction: str | None = None
     """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
@@ -83,7 +83,7 @@ class OpenSource:
     is_divided: bool = False
     """A card or the names in its folder keep some data out of training. Before state version 3, they kept out less."""
     idle_options: Sequence[str] = ()
-    """The options in `identity` that do nothing to these files. State version 1 may hold any value for them."""
+    """The options in `fingerprint` that do nothing to these files. State version 1 may hold any value for them."""
     notes: Sequence[Note] = ()
     may_overlap_itself: bool = False
     """A split key may be both in a fraction that it holds out and in its training split."""

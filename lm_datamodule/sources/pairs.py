@@ -27,8 +27,8 @@ class Pairs(ChatOptions):
     rejected: str = "rejected"
     overlong: Overlong = "cut"
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | self._column_names
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | self._column_names
 
     def open(self, context: OpenContext) -> OpenSource:
         opened = super().open(context)

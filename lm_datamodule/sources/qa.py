@@ -56,8 +56,8 @@ class QA(ExampleSource):
             raise DataError(f"prompt(): {error.problem}") from None
         return encoder.prompt_ids([[value] for value in values])[0]
 
-    def identity(self) -> dict[str, Any]:
-        return super().identity() | {"train_on_question": self.train_on_question}
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | {"train_on_question": self.train_on_question}
 
     @property
     def _trains_on_all(self) -> bool:

@@ -85,7 +85,7 @@ class Shards(FileSource):
         spans = tail_splits(collections["train"], fractions, fraction_counts_documents=True)
         delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
         options = context.options
-        identity = {
+        fingerprint = {
             "shuffle_shards": self.shuffle_shards if options.shuffle else None,
             "eos_id": self.eos_id if options.isolate_documents else None,
             "bos_id": self.bos_id if options.isolate_documents else None,
@@ -93,14 +93,16 @@ class Shards(FileSource):
         cutter = RowCutter.of(
             context, vocabulary.pad_id, packs=self.pack, delimiters=delimiters, keeps_shards_apart=True
         )
-        opened = cutter.open(collections, spans, fractions, context.cache, identity)
+        opened = cutter.open(collections, spans, fractions, context.cache, fingerprint)
         splits = {
             split: dataclasses.replace(found, locality=self._locality(context.use_of(split), found, options))
             for split, found in opened.splits.items()
         }
         train = collections["train"]
-        evidence = train.evidence() if isinstance(train, ShardSet) else {}
-        return self._with_notes(dataclasses.replace(opened, splits=splits, evidence=evidence), selection)
+        file_fingerprints = train.file_fingerprints() if isinstance(train, ShardSet) else {}
+        return self._with_notes(
+            dataclasses.replace(opened, splits=splits, file_fingerprints=file_fingerprints), selection
+        )
 
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
         rows, corpus = opened.rows.count, opened.tokens.corpus

@@ -60,7 +60,7 @@ class Source(Checked):
         """Return the conventions that a new run gives this source."""
         return Conventions()
 
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """Return what checkpoints know this source by, beyond what `open` gives."""
         return {"backend": self.backend}
 

@@ -14,7 +14,7 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Evidence, Place
+from lm_datamodule.corpus.collection import FileFingerprints, Place
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import Split, spans_of_chosen
@@ -120,13 +120,15 @@ def open_stream(
     }
     for split, (encoded, spans) in sorted(evaluated.items(), reverse=True):
         splits[split] = cutter.split(encoded, SplitTokens(encoded.corpus, spans), split, cache)
-    identity: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
-    found = {"etags": Evidence.of_etags(files), "samples": _samples(files, context.cache)}
-    evidence = {kind: known for kind, known in found.items() if known.contents}
-    return OpenSource(splits, identity | cutter.identity, evidence, may_overlap_itself=not rule.goes_by_keys)
+    fingerprint: dict[str, Any] = {"stream": True, "shuffle_shards": group_size, "val_fraction": val_fraction}
+    found = {"etags": FileFingerprints.of_etags(files), "samples": _samples(files, context.cache)}
+    file_fingerprints = {kind: known for kind, known in found.items() if known.contents}
+    return OpenSource(
+        splits, fingerprint | cutter.fingerprint, file_fingerprints, may_overlap_itself=not rule.goes_by_keys
+    )
 
 
-def _samples(files: Sequence[File], cache: Cache) -> Evidence:
+def _samples(files: Sequence[File], cache: Cache) -> FileFingerprints:
     """Hashes of both ends of local files, which a resume could not otherwise tell from others of their size."""
 
     def sample(file: File) -> str:
@@ -136,7 +138,7 @@ def _samples(files: Sequence[File], cache: Cache) -> Evidence:
     local = [number for number, file in enumerate(files) if not file.remote]
     numbers = sorted(heapq.nlargest(_SAMPLED_FILES, local, key=lambda number: files[number].size))
     hashes = cache.memo.about([files[number] for number in numbers], "ends", sample)
-    return Evidence(numbers, [(files[number].name, found) for number, found in zip(numbers, hashes)])
+    return FileFingerprints(numbers, [(files[number].name, found) for number, found in zip(numbers, hashes)])
 
 
 def _checked_group_bytes(chunks: StreamChunks, group_size: int, limit: int | None) -> int:

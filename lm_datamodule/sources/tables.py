@@ -54,11 +54,11 @@ class TableSource(TextFileSource):
             object.__setattr__(self, "dataset", RecordList(self.dataset))
         super().__post_init__()
 
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         allowed = self.allowed_special if self.allowed_special == "all" else sorted(set(self.allowed_special or ()))
         filters = self._rules.filters
         given = {"filters": filters and filters.plain(), "allowed_special": allowed, "split_by": self.split_by}
-        return super().identity() | {option: value for option, value in given.items() if value}
+        return super().fingerprint() | {option: value for option, value in given.items() if value}
 
     def may_validate(self, val_fraction: float) -> bool:
         return self.has_named_splits or super().may_validate(val_fraction)

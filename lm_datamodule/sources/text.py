@@ -58,9 +58,9 @@ class Text(TableSource):
             if self.column != Text.column:
                 raise ConfigError("Text takes column or template, not both. Name the column in the template.")
 
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         # A resume reads only a stream's latest group again, so there the version stands for the checksum.
-        return super().identity() | self._changed("template", "document", *["transform_version"] * self.stream)
+        return super().fingerprint() | self._changed("template", "document", *["transform_version"] * self.stream)
 
     def delimiter(self, context: OpenContext) -> dict[str, int | None]:
         return {"eos_id": context.tokenizer.eos_id} if self.append_eos else {}
@@ -88,8 +88,8 @@ class Text(TableSource):
             spans = tail_splits(train, fractions, fraction_counts_documents=True)
         else:
             spans = {split: hashed(split) for split in fractions.splits}
-        identity = self._encoding_identity(context) | {"checksum": train.checksum}
-        opened = self._cutter(context).open(encoded, spans, fractions, context.cache, identity)
+        fingerprint = self._encoding_fingerprint(context) | {"checksum": train.checksum}
+        opened = self._cutter(context).open(encoded, spans, fractions, context.cache, fingerprint)
         is_split_by_keys = rule.goes_by_keys and not is_by_tail
         return self._with_notes(
             dataclasses.replace(opened, may_overlap_itself=train.documents > 1 and not is_split_by_keys), selection
@@ -100,7 +100,7 @@ class Text(TableSource):
     def _cutter(self, context: OpenContext) -> RowCutter:
         return RowCutter.of(context, self.vocabulary(context).pad_id, packs=self.pack)
 
-    def _encoding_identity(self, context: OpenContext) -> dict[str, Any]:
+    def _encoding_fingerprint(self, context: OpenContext) -> dict[str, Any]:
         tokenizer, options = context.tokenizer, {"append_eos": self.append_eos, "column": self.column}
         return {"tokenizer": tokenizer.behaviour, "eos_token": tokenizer.eos_id, **options}
 
@@ -114,11 +114,13 @@ class Text(TableSource):
         with self._hashed_inputs(files, selection, context, encoder) as found:
             held_out = encode_splits(found, encoder, context)
         check = refuse_many_spellings if self.allowed_special is None else None
-        cutter, identity = self._cutter(context), self._encoding_identity(context)
+        cutter, fingerprint = self._cutter(context), self._encoding_fingerprint(context)
         rule, group_size = self._split_rule(context), self.shuffle_shards or _GROUP_CHUNKS
         opened = open_stream(inputs, held_out, encoder, cutter, rule, context, group_size, check)
         commit = {"commit": commit_in(inputs[0].name)} if is_a_hub_name(self.dataset) else {}
-        return self._with_notes(dataclasses.replace(opened, identity=identity | opened.identity | commit), selection)
+        return self._with_notes(
+            dataclasses.replace(opened, fingerprint=fingerprint | opened.fingerprint | commit), selection
+        )
 
     def _check_streaming(self) -> None:
         if not self.stream and self.shuffle_shards is not None:

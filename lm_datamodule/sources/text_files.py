@@ -116,8 +116,8 @@ class TextFileSource(FileSource):
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         idle = list(self._without_effect(selection))
-        identity = opened.identity | ({} if self.transform is None else {"transform": True})
-        return super()._with_notes(dataclasses.replace(opened, idle_options=idle, identity=identity), selection)
+        fingerprint = opened.fingerprint | ({} if self.transform is None else {"transform": True})
+        return super()._with_notes(dataclasses.replace(opened, idle_options=idle, fingerprint=fingerprint), selection)
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         """The options that do nothing to these files, each with the reason and the fix."""

@@ -61,7 +61,7 @@ class RowCutter:
         return cls(context.options, context.keeps_documents_apart, pad_id or 0, context.is_eval_set, **more)
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         if self.packs:
             return {"pack": True, "pad_token": self.pad_id}
         options = self.options
@@ -73,7 +73,7 @@ class RowCutter:
         spans: Mapping[Split, Arrays],
         fractions: SplitFractions,
         cache: Cache,
-        identity: Mapping[str, Any],
+        fingerprint: Mapping[str, Any],
     ) -> OpenSource:
         """`spans` divide the training collection into splits. Any other collection is a whole split of its own."""
         splits = {}
@@ -81,7 +81,7 @@ class RowCutter:
             collection = collections["train" if split in spans else split]
             split_spans = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
             splits[split] = self.split(collection, SplitTokens(collection.corpus, split_spans), split, cache)
-        return OpenSource(splits, {**identity, **self.identity, **fractions.identity})
+        return OpenSource(splits, {**fingerprint, **self.fingerprint, **fractions.fingerprint})
 
     def split(self, collection: Collection, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:
         split = "val" if self.is_eval_set else split

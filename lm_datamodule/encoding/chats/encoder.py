@@ -71,7 +71,7 @@ class ChatEncoder(TextEncoder):
         )
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.behaviour, "chat_template": self.templates.key}
 
     @property

@@ -10,7 +10,7 @@ from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.vocabulary import Vocabulary
 
-Identity = dict[str, Any]
+Fingerprint = dict[str, Any]
 """All that decides one source's training rows and their order, with its "name" and the state "version" it is from.
 
 The key of its order is hashed from "order_name". That is its name, unless it has joined a Mix since the run began.
@@ -45,33 +45,33 @@ class Comparison(NamedTuple):
     """The changed sources that have more files than they had."""
 
 
-def identify(data: OpenData) -> dict[str, Identity]:
+def fingerprints_of(data: OpenData) -> dict[str, Fingerprint]:
     """By member. Names of files play no part."""
     options, sources = data.options, data.source.members
-    identities = {}
+    fingerprints = {}
     for name, member in data.members.items():
         train = member.train
-        identities[name] = {
+        fingerprints[name] = {
             "name": data.source.stored_name(name),
             "order_name": data.source.stored_name(name),
             "version": VERSION,
             "conventions": data.conventions[name].stored(),
             "held_out": [held.fingerprint for held in data.held_out],
             "weights": data.source.planned_weights(name),
-            **sources[name].identity(),
+            **sources[name].fingerprint(),
             "files": _summary(train.collection.contents),
             "evidence": {
                 kind: {"scope": content_key(scope), **_summary(contents)}
-                for kind, (scope, contents) in member.evidence.items()
+                for kind, (scope, contents) in member.file_fingerprints.items()
             },
             "seq_len": options.seq_len,
             "shuffle": options.shuffle,
             "seed": options.seed if options.shuffle else None,
-            **member.identity,
+            **member.fingerprint,
             "tokens": train.tokens.size,
             "rows": train.rows.count,
         }
-    return identities
+    return fingerprints
 
 
 def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
@@ -82,8 +82,8 @@ def _summary(contents: list[tuple[str, str]]) -> dict[str, Any]:
 
 def compare(state: Mapping[str, Any], data: OpenData) -> Comparison:
     """A Mix's sources may come and go."""
-    saved, vocabulary = {identity["name"]: identity for identity in state["sources"]}, state["vocabulary"]
-    now, found = identify(data), Comparison({}, {}, [])
+    saved, vocabulary = {fingerprint["name"]: fingerprint for fingerprint in state["sources"]}, state["vocabulary"]
+    now, found = fingerprints_of(data), Comparison({}, {}, [])
     common = (
         [] if data.vocabulary.agrees_with(*vocabulary_in(state)) else [vocabulary_change(vocabulary, data.vocabulary)]
     )
@@ -128,7 +128,7 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
     return f"the vocabulary of the tokenizer or alphabet is another ({saved['size']} ids then, {now.size} now)"
 
 
-def _correction(old: Identity, new: Identity, member: OpenSource) -> str | None:
+def _correction(old: Fingerprint, new: Fingerprint, member: OpenSource) -> str | None:
     """Why the same files and options may give other tokens than they gave the release that wrote the state."""
     if old["version"] == 1 and member.correction is not None:
         return member.correction
@@ -136,17 +136,17 @@ def _correction(old: Identity, new: Identity, member: OpenSource) -> str | None:
     return "the date that the chat template prints has changed" if is_date_unknown else None
 
 
-def _is_folder_corrected(old: Identity, new: Identity, member: OpenSource) -> bool:
+def _is_folder_corrected(old: Fingerprint, new: Fingerprint, member: OpenSource) -> bool:
     """Whether the same options now train on fewer files of a folder, since its splits are read otherwise."""
     if old["version"] != 2 or not member.is_divided or old["files"]["count"] <= new["files"]["count"]:
         return False
-    then, now = (set(identity["files"]["first"].split()) for identity in (old, new))
+    then, now = (set(fingerprint["files"]["first"].split()) for fingerprint in (old, new))
     following = {key: new.get(key) for key in ("files", "evidence", "val_fraction", "test_fraction")}
     are_related = now < then or old["files"]["count"] > _LISTED_FILES
     return are_related and not any(changed_inputs(old | following, new, member))
 
 
-def changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator[str]:
+def changed_inputs(old: Fingerprint, new: Fingerprint, member: OpenSource) -> Iterator[str]:
     ignored = (*_NO_INPUTS, *_RESULTS, *member.idle_options)
     keys = [key for key in old | new if old.get(key) != new.get(key) and key not in ignored]
     if "overlong" in keys and _is_same_fitting(old, new):
@@ -166,16 +166,18 @@ def changed_inputs(old: Identity, new: Identity, member: OpenSource) -> Iterator
     for kind, then in old.get("evidence", {}).items():
         now = new["evidence"].get(kind)
         if now is not None and now["scope"] == then["scope"] and now["hash"] != then["hash"]:
-            yield _changed_files(then, member.evidence[kind].contents) + (_ETAG_ADVICE if kind == "etags" else "")
+            yield _changed_files(then, member.file_fingerprints[kind].contents) + (
+                _ETAG_ADVICE if kind == "etags" else ""
+            )
 
 
-def _is_same_fitting(old: Identity, new: Identity) -> bool:
+def _is_same_fitting(old: Fingerprint, new: Fingerprint) -> bool:
     """`overlong` is None where it applies to no example. And in version 1, Chat's default was "truncate"."""
     ways = old.get("overlong"), new.get("overlong")
     return None in ways or (old["version"] == 1 and new["backend"] == "chat" and ways == ("truncate", "cut"))
 
 
-def _changed_results(old: Identity, new: Identity) -> list[str]:
+def _changed_results(old: Fingerprint, new: Fingerprint) -> list[str]:
     if all(old[key] == new.get(key) for key in _RESULTS if key in old):
         return []
     counts = f"{old['tokens']:,} then, {new['tokens']:,} now"
