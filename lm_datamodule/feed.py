@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lm_datamodule import config
 from lm_datamodule.base.errors import ConfigError, ResumeError
-from lm_datamodule.loading.stretch import Stretch
+from lm_datamodule.loading.schedule_slice import ScheduleSlice
 from lm_datamodule.options import Options
 from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Topology
 from lm_datamodule.resume.conventions import conventions_for
-from lm_datamodule.resume.course import Course, plan_of
 from lm_datamodule.resume.fingerprints import vocabulary_change
 from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
 from lm_datamodule.resume.run import Run
+from lm_datamodule.resume.run_schedule import RunSchedule, plan_of
 from lm_datamodule.resume.state import current_state, vocabulary_in
 from lm_datamodule.sources.backends import source_from
 from lm_datamodule.sources.checks import check_room
@@ -37,7 +37,7 @@ class Loop(NamedTuple):
     """What a training loader needs for one loop over it."""
 
     start: Cursor
-    stretches: list[Stretch]
+    schedule_slices: list[ScheduleSlice]
     """The rest of the epoch."""
     counter: BatchCounter
 
@@ -193,7 +193,7 @@ class Feed:
     def epoch_batches(self, topology: Topology, cursor: Cursor | None = None) -> int:
         """Count the batches of the whole epoch that is under way, or that `cursor` is in."""
         if self.has_plan:
-            return self.run.course(topology, cursor).epoch_batches
+            return self.run.run_schedule(topology, cursor).epoch_batches
         return plan_of(self.data, topology, 0).usual_epoch_batches
 
     def start_over(self, start: Cursor = START) -> None:
@@ -201,13 +201,13 @@ class Feed:
         self._replace_run(new_run(self._data_to_train_on(None), start))
 
     def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> Loop:
-        """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.course`."""
-        course, counter = self.run.begin_loop(topology, cursor)
-        return self._loop(course, counter, max(0, course.start.consumed - self.run.step_start.consumed))
+        """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.run_schedule`."""
+        run_schedule, counter = self.run.begin_loop(topology, cursor)
+        return self._loop(run_schedule, counter, max(0, run_schedule.start.consumed - self.run.step_start.consumed))
 
     def look_ahead(self, topology: Topology) -> Loop:
         """A loop that shows the coming batches and moves nothing."""
-        return self._loop(self.run.course(topology, self.run.cursor), BatchCounter(), 0)
+        return self._loop(self.run.run_schedule(topology, self.run.cursor), BatchCounter(), 0)
 
     # The state
 
@@ -246,12 +246,16 @@ class Feed:
         refuse_missed_skips(run, self.options.skips)
         self._replace_run(run)
 
-    def _loop(self, course: Course, counter: BatchCounter, accumulated_rows: int) -> Loop:
-        stretches = []
-        for (cursor, batching), batches in course.timeline.between(course.start.batches, course.epoch_end.batches):
-            stretches.append(Stretch(self.data, course.schedule, cursor, batching, batches, accumulated_rows))
+    def _loop(self, run_schedule: RunSchedule, counter: BatchCounter, accumulated_rows: int) -> Loop:
+        schedule_slices = []
+        for (cursor, batching), batches in run_schedule.step_schedule.between(
+            run_schedule.start.batches, run_schedule.epoch_end.batches
+        ):
+            schedule_slices.append(
+                ScheduleSlice(self.data, run_schedule.schedule, cursor, batching, batches, accumulated_rows)
+            )
             accumulated_rows = 0
-        return Loop(course.start, stretches, counter)
+        return Loop(run_schedule.start, schedule_slices, counter)
 
     def _replace_run(self, run: Run) -> None:
         if self._run is not None:

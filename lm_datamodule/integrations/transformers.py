@@ -117,17 +117,17 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         """The Trainer would take all epochs to be equally long, and the run to have no end of its own."""
         self._called.add("set_initial_training_values")
         _, epoch_steps, *others, _ = super().set_initial_training_values(args, dataloader)
-        start, timeline, _ = self.feed.run.course(self.topology)
+        start, step_schedule, _ = self.feed.run.run_schedule(self.topology)
         if args.max_steps > 0:
-            max_steps = min(args.max_steps, timeline.end.step) if timeline.end else args.max_steps
+            max_steps = min(args.max_steps, step_schedule.end.step) if step_schedule.end else args.max_steps
         elif self.feed.options.max_tokens:
-            max_steps = timeline.at_epoch(start.epoch + 1).step
+            max_steps = step_schedule.at_epoch(start.epoch + 1).step
         else:
             epochs = math.ceil(args.num_train_epochs)
-            first, max_steps = timeline.at_epoch(epochs - 1).step, timeline.at_epoch(epochs).step
+            first, max_steps = step_schedule.at_epoch(epochs - 1).step, step_schedule.at_epoch(epochs).step
             last_epoch_steps = epoch_steps if epochs - 1 <= start.epoch else max_steps - first
             max_steps -= last_epoch_steps - math.ceil((args.num_train_epochs - epochs + 1) * last_epoch_steps)
-        epochs = timeline.at_step(max_steps - 1).epoch + 1 if start.step < max_steps else start.epoch
+        epochs = step_schedule.at_step(max_steps - 1).epoch + 1 if start.step < max_steps else start.epoch
         return epochs, epoch_steps, *others, max_steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], None]:
@@ -150,9 +150,12 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
 
     def _run_epoch(self, **options: Any) -> None:
         self._called.add("_run_epoch")
-        course = self.feed.run.course(self.topology)
-        batches, steps = course.epoch_end.batches - course.start.batches, course.epoch_end.step - course.start.step
-        self._epoch_batches = course.epoch_batches
+        run_schedule = self.feed.run.run_schedule(self.topology)
+        batches, steps = (
+            run_schedule.epoch_end.batches - run_schedule.start.batches,
+            run_schedule.epoch_end.step - run_schedule.start.step,
+        )
+        self._epoch_batches = run_schedule.epoch_batches
         lengths = {"steps_in_epoch": batches, "num_update_steps_per_epoch": steps}
         super()._run_epoch(**options | lengths | {"train_dataloader": self._training_batches(self.feed.begin_loop)})
 
@@ -183,8 +186,8 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         loader, rank_topology, topology = self._loader, self.rank_topology, self.topology
 
         def begin() -> Iterator[Any]:
-            _, stretches, counter = begin_loop(topology)
-            return loader.batches(stretches, rank_topology, counter)
+            _, schedule_slices, counter = begin_loop(topology)
+            return loader.batches(schedule_slices, rank_topology, counter)
 
         return _Batches(self.feed.epoch_batches(topology), range(self.feed.data.epoch_rows), begin)
 

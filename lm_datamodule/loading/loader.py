@@ -17,7 +17,7 @@ from lm_datamodule.loading.eval_order import EvalOrder
 from lm_datamodule.loading.evaluation import EvalPlan
 from lm_datamodule.loading.example_table import ExampleTable
 from lm_datamodule.loading.rank_topology import RankTopology
-from lm_datamodule.loading.stretch import Stretch
+from lm_datamodule.loading.schedule_slice import ScheduleSlice
 from lm_datamodule.loading.training import block_requests
 from lm_datamodule.loading.workers import BLOCKS_AHEAD, Workers
 from lm_datamodule.order.counter import BatchCounter
@@ -131,14 +131,16 @@ class TrainLoader(Loader):
         super().__init__(data, "train", rows, batch_size)
 
     def batches(
-        self, stretches: Sequence[Stretch], rank_topology: RankTopology, counter: BatchCounter
+        self, schedule_slices: Sequence[ScheduleSlice], rank_topology: RankTopology, counter: BatchCounter
     ) -> Generator[Any, None, bool]:
-        """Yield the batches of these stretches until `counter` goes stale. Return whether they were all given."""
+        """Yield the batches of these slices until `counter` goes stale. Return whether they were all given."""
         blocks_ahead = 3 + BLOCKS_AHEAD * self._worker_count
-        for stretch in stretches:
-            size, parts = stretch.batching.batch_size, stretch.batching.parts
+        for schedule_slice in schedule_slices:
+            size, parts = schedule_slice.batching.batch_size, schedule_slice.batching.parts
             block_batches = self._block_batches(size, parts)
-            requests = block_requests(stretch, self._rows[parts], rank_topology.rank, block_batches, blocks_ahead)
+            requests = block_requests(
+                schedule_slice, self._rows[parts], rank_topology.rank, block_batches, blocks_ahead
+            )
             if not (yield from self._hand_out(requests, size, rank_topology, counter)):
                 return False
         return True

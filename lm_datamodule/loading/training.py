@@ -1,4 +1,4 @@
-"""One rank's rows of a stretch, as requests for blocks."""
+"""One rank's rows of a slice, as requests for blocks."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Ints, edges_of
 from lm_datamodule.loading.blocks import BlockRequest, block_sizes
 from lm_datamodule.loading.loss_divisor import is_each_batch_a_step, loss_divisors
-from lm_datamodule.loading.stretch import Stretch
+from lm_datamodule.loading.schedule_slice import ScheduleSlice
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.rows.block import Rows
 
@@ -17,13 +17,17 @@ _STREAM_TOKENS = 1 << 19  # of all ranks in one block
 
 
 def block_requests(
-    stretch: Stretch, rows: Rows, rank: int, block_batches: int, blocks_ahead: int
+    schedule_slice: ScheduleSlice, rows: Rows, rank: int, block_batches: int, blocks_ahead: int
 ) -> Iterator[BlockRequest]:
     """Up to `blocks_ahead` blocks of at most `block_batches` batches may be under way at once."""
-    data, batch_size, global_batch = stretch.data, stretch.batching.batch_size, stretch.batching.global_batch
-    parts, shuffles = stretch.batching.parts, stretch.schedule.shuffles
+    data, batch_size, global_batch = (
+        schedule_slice.data,
+        schedule_slice.batching.batch_size,
+        schedule_slice.batching.global_batch,
+    )
+    parts, shuffles = schedule_slice.batching.parts, schedule_slice.schedule.shuffles
     first_rows = dict(zip(data.sizes, edges_of(list(data.divided_sizes(parts).values())).tolist()))
-    remote = _downloaded_in_groups(stretch)
+    remote = _downloaded_in_groups(schedule_slice)
     for name, locality in remote.items():  # the blocks under way must not reach into shards that are not here yet
         group_rows = locality.group * data.sizes[name] // (len(locality.edges) - 1)
         block_batches = max(1, min(block_batches, group_rows // (4 * global_batch * blocks_ahead)))
@@ -32,16 +36,16 @@ def block_requests(
     order_rows = _ORDER_ROWS
     if data.source.is_streamed:  # the order of later rows would wait for their groups
         block_batches, order_rows = max(1, min(block_batches, _STREAM_TOKENS // (global_batch * data.row_tokens))), 0
-    divisors = None if is_each_batch_a_step(stretch) else loss_divisors(stretch, block_batches)
+    divisors = None if is_each_batch_a_step(schedule_slice) else loss_divisors(schedule_slice, block_batches)
 
     done, ready = 0, np.empty(0, np.int64)
-    for batches in block_sizes(stretch.batches, block_batches):
+    for batches in block_sizes(schedule_slice.batches, block_batches):
         if len(ready) < batches * batch_size:
             blocks = max(1, order_rows // (batches * batch_size)) if done else 1
             ready = _rows_of_rank(
-                stretch, rank, np.arange(done, min(stretch.batches, done + blocks * batches)), first_rows
+                schedule_slice, rank, np.arange(done, min(schedule_slice.batches, done + blocks * batches)), first_rows
             )
-        places = stretch.places(done * global_batch) if remote else {}
+        places = schedule_slice.places(done * global_batch) if remote else {}
         for name, (lap, index) in places.items():
             if name in remote:
                 rows.start_downloads(shuffles[name].upcoming(index, lap) * parts + first_rows[name])
@@ -50,28 +54,32 @@ def block_requests(
         done, ready = done + batches, ready[batches * batch_size :]
 
 
-def _rows_of_rank(stretch: Stretch, rank: int, batches: Ints, first_rows: dict[str, int]) -> Ints:
+def _rows_of_rank(schedule_slice: ScheduleSlice, rank: int, batches: Ints, first_rows: dict[str, int]) -> Ints:
     """This rank's rows in these batches, or its parts of rows, numbered one member after the other."""
-    size, ranks, parts = stretch.batching.batch_size, stretch.batching.ranks, stretch.batching.parts
+    size, ranks, parts = (
+        schedule_slice.batching.batch_size,
+        schedule_slice.batching.ranks,
+        schedule_slice.batching.parts,
+    )
     offsets = (batches[:, None] * (size * ranks) + rank * size + np.arange(size)).ravel()
     if parts == 1:
-        return _rows_at(stretch, offsets, first_rows)
+        return _rows_at(schedule_slice, offsets, first_rows)
     whole_rows, part_numbers = np.divmod(offsets, parts)
-    return _rows_at(stretch, whole_rows, first_rows) + part_numbers
+    return _rows_at(schedule_slice, whole_rows, first_rows) + part_numbers
 
 
-def _rows_at(stretch: Stretch, offsets: Ints, first_rows: dict[str, int]) -> Ints:
+def _rows_at(schedule_slice: ScheduleSlice, offsets: Ints, first_rows: dict[str, int]) -> Ints:
     """The number of each row, or of its first part."""
     numbers = np.empty_like(offsets)
-    for name, slots, rows in stretch.draws(offsets):
+    for name, slots, rows in schedule_slice.draws(offsets):
         assert rows is not None
-        numbers[slots] = rows * stretch.batching.parts + first_rows[name]
+        numbers[slots] = rows * schedule_slice.batching.parts + first_rows[name]
     return numbers
 
 
-def _downloaded_in_groups(stretch: Stretch) -> dict[str, Locality]:
+def _downloaded_in_groups(schedule_slice: ScheduleSlice) -> dict[str, Locality]:
     """Return the locality of each member whose remote shards are downloaded a group at a time."""
-    trains = {name: member.train for name, member in stretch.data.members.items()}
+    trains = {name: member.train for name, member in schedule_slice.data.members.items()}
     return {
         name: train.locality for name, train in trains.items() if train.locality and train.tokens.corpus.remote.any()
     }

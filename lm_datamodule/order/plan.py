@@ -1,4 +1,4 @@
-"""From a run's budget, phases and skips to its timeline. The work is per change of plan, and never per step."""
+"""From a run's budget, phases and skips to its step schedule. The work is per change of plan, and never per step."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lm_datamodule.base.arrays import ceil_div
 from lm_datamodule.order.batching import Batching, Cursor
-from lm_datamodule.order.timeline import RunSegment, Timeline, merged
+from lm_datamodule.order.step_schedule import ScheduleSegment, StepSchedule, merged
 
 _ENDLESS = 1 << 62
 
@@ -42,7 +42,7 @@ class Shape(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Where a timeline begins, which may be inside an optimizer step."""
+    """Where a step schedule begins, which may be inside an optimizer step."""
 
     cursor: Cursor
     step_tokens: int
@@ -68,7 +68,7 @@ class Plan:
     """Where a Mix runs out, since all its sources have reached `max_passes`."""
 
     @cached_property
-    def _one_long_epoch(self) -> dict[Start, list[RunSegment]]:
+    def _one_long_epoch(self) -> dict[Start, list[ScheduleSegment]]:
         """The segments from each start that `position_at` was asked about."""
         return {}
 
@@ -113,19 +113,19 @@ class Plan:
             return replace(cursor, index=steps_begun * now.accumulate)
         return cursor
 
-    def timeline(self, start: Start) -> Timeline:
+    def step_schedule(self, start: Start) -> StepSchedule:
         """Plan the run from `start`, one epoch at a time. Epochs that repeat each other are passed in one jump."""
-        segments: list[RunSegment] = []
+        segments: list[ScheduleSegment] = []
         while True:
             epoch_segments, following = self._rest_of_epoch(start)
             segments += epoch_segments
             if following.epoch == start.cursor.epoch:
-                return Timeline(merged(segments), following)
+                return StepSchedule(merged(segments), following)
             if _is_whole_epoch(epoch_segments, following):
                 first, batching = epoch_segments[0]
                 repeats = self._epochs_before_a_change(first, following)
                 if repeats is None:
-                    return Timeline(merged(segments), None)
+                    return StepSchedule(merged(segments), None)
                 following = batching.advance(first, max(1, repeats) * batching.epoch_batches)
             start = Start(following, following.tokens)
 
@@ -138,16 +138,16 @@ class Plan:
         if tokens > cursor.tokens:
             if start not in self._one_long_epoch:
                 as_budget = replace(self, topology=replace(self.topology, limit=None), max_tokens=_ENDLESS >> 2)
-                self._one_long_epoch[start] = as_budget.timeline(start).segments
+                self._one_long_epoch[start] = as_budget.step_schedule(start).segments
             segments = self._one_long_epoch[start]
             cursor, batching = segments[bisect_left(segments, tokens, key=lambda segment: segment.start.tokens) - 1]
         if needs_whole_rows and batching.parts > 1:
             return cursor.consumed + batching.batches_to_reach(cursor, tokens) * batching.global_batch
         return cursor.consumed + ceil_div(tokens - cursor.tokens, self.row_tokens)
 
-    def _rest_of_epoch(self, start: Start) -> tuple[list[RunSegment], Cursor]:
+    def _rest_of_epoch(self, start: Start) -> tuple[list[ScheduleSegment], Cursor]:
         """Return the epoch's segments and the cursor after them, which stays in this epoch only if the run ends."""
-        segments: list[RunSegment] = []
+        segments: list[ScheduleSegment] = []
         cursor, step_tokens = start.cursor, start.step_tokens
         while True:
             batching = self.batching(step_tokens, start.step_offset)
@@ -166,10 +166,10 @@ class Plan:
                 if not in_epoch and self.max_tokens is None:
                     cursor = cursor.next_epoch()
                 break
-            segments.append(RunSegment(cursor, batching))
+            segments.append(ScheduleSegment(cursor, batching))
             cursor = batching.advance(cursor, min(left, self._batches_before_a_change(cursor, batching, step_tokens)))
             step_tokens = cursor.tokens
-        return [RunSegment(first, replace(batching, epoch_batches=length)) for first, batching in segments], cursor
+        return [ScheduleSegment(first, replace(batching, epoch_batches=length)) for first, batching in segments], cursor
 
     def _batches_left_in_epoch(self, cursor: Cursor, batching: Batching) -> int:
         length = cursor.index + max(0, self.epoch_rows - cursor.position) // batching.global_batch
@@ -228,7 +228,7 @@ class Plan:
         return replace(cursor, epoch=cursor.epoch + 1, index=0) if cursor.index else cursor
 
 
-def _is_whole_epoch(segments: list[RunSegment], following: Cursor) -> bool:
+def _is_whole_epoch(segments: list[ScheduleSegment], following: Cursor) -> bool:
     """Return whether the segments are one epoch from its very start, in which nothing changes."""
     if len(segments) != 1:
         return False

@@ -10,8 +10,8 @@ from lm_datamodule.base.arrays import Ints
 from lm_datamodule.base.errors import printable
 from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.order.batching import Cursor
-from lm_datamodule.order.timeline import RunSegment
-from lm_datamodule.resume.course import Course
+from lm_datamodule.order.step_schedule import ScheduleSegment
+from lm_datamodule.resume.run_schedule import RunSchedule
 from lm_datamodule.sources.open_data import OpenData
 
 SOURCE_HEADINGS = ("source", "tokens", "of all", "of loss", "passes", "bytes/token")
@@ -72,14 +72,14 @@ class RunSummary:
         return f"{subject}: {self.tokens:,} tokens in {self.steps:,} optimizer steps"
 
 
-def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, float]) -> RunSummary:
-    end = course.timeline.end or course.epoch_end
-    segments = list(course.timeline.between(0, end.batches))
+def summarise_run(data: OpenData, run_schedule: RunSchedule, targets_per_row: dict[str, float]) -> RunSummary:
+    end = run_schedule.step_schedule.end or run_schedule.epoch_end
+    segments = list(run_schedule.step_schedule.between(0, end.batches))
     trained: Counter[str] = Counter()
     for (start, batching), batches in segments:
-        trained.update(course.schedule.rows_given(start.consumed + batches * batching.global_batch))
-        trained.subtract(course.schedule.rows_given(start.consumed))
-    given, token_bytes = course.schedule.rows_given(end.consumed), data.vocabulary.token_bytes()
+        trained.update(run_schedule.schedule.rows_given(start.consumed + batches * batching.global_batch))
+        trained.subtract(run_schedule.schedule.rows_given(start.consumed))
+    given, token_bytes = run_schedule.schedule.rows_given(end.consumed), data.vocabulary.token_bytes()
     targets = {name: trained[name] * targets_per_row[name] for name in data.members}
     sources = [
         SourceUse(
@@ -93,12 +93,12 @@ def summarise_run(data: OpenData, course: Course, targets_per_row: dict[str, flo
         for name, member in data.members.items()
     ]
     phases = _phases([segment for segment, _ in segments], end, data.options.seq_len)
-    shares = _shares(course, segments) or [(0, dict.fromkeys(data.members, 1.0))]
-    return RunSummary(end.step, end.tokens, course.timeline.end is not None, sources, phases, shares)
+    shares = _shares(run_schedule, segments) or [(0, dict.fromkeys(data.members, 1.0))]
+    return RunSummary(end.step, end.tokens, run_schedule.step_schedule.end is not None, sources, phases, shares)
 
 
-def _phases(segments: list[RunSegment], end: Cursor, seq_len: int) -> list[PhaseSummary]:
-    def shape_of(segment: RunSegment) -> tuple[int, int]:
+def _phases(segments: list[ScheduleSegment], end: Cursor, seq_len: int) -> list[PhaseSummary]:
+    def shape_of(segment: ScheduleSegment) -> tuple[int, int]:
         return segment.batching.batch_size, seq_len // segment.batching.parts
 
     firsts = [next(group) for _, group in itertools.groupby(segments, shape_of)]
@@ -109,10 +109,12 @@ def _phases(segments: list[RunSegment], end: Cursor, seq_len: int) -> list[Phase
     ]
 
 
-def _shares(course: Course, segments: list[tuple[RunSegment, int]]) -> list[tuple[int, dict[str, float]]]:
+def _shares(
+    run_schedule: RunSchedule, segments: list[tuple[ScheduleSegment, int]]
+) -> list[tuple[int, dict[str, float]]]:
     """Return the shares of each change of weights, with the tokens after which it takes effect."""
     shares = {}
-    for change in course.schedule.changes:
+    for change in run_schedule.schedule.changes:
         for (start, batching), batches in segments:
             rows = change["position"] - start.consumed
             if rows < batches * batching.global_batch:

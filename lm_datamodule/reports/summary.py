@@ -14,8 +14,8 @@ from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.plan import Topology
 from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reports.run_summary import PHASE_HEADINGS, SOURCE_HEADINGS, RunSummary, summarise_run
-from lm_datamodule.resume.course import NoBatch
 from lm_datamodule.resume.restore import new_run
+from lm_datamodule.resume.run_schedule import NoBatch
 from lm_datamodule.rows.block import Usage
 from lm_datamodule.sources.open_data import OpenData
 from lm_datamodule.sources.opened import OpenSplit
@@ -140,13 +140,13 @@ def summarise(data: OpenData, topology: Topology) -> Summary:
     }
     run, batches, problem = None, 0, None
     try:
-        course = new_run(data).course(topology)
+        run_schedule = new_run(data).run_schedule(topology)
     except NoBatch as error:  # the sizes are then just what the user needs to see
         problem = str(error)
     else:
         sampled = {name: member.train.sample.rows.count for name, member in data.members.items()}
         targets_per_row = {name: usages[name, "train"].targets / max(1, rows) for name, rows in sampled.items()}
-        run, batches = summarise_run(data, course, targets_per_row), course.epoch_batches
+        run, batches = summarise_run(data, run_schedule, targets_per_row), run_schedule.epoch_batches
     passes = {use.source: use.passes for use in run.sources} if run else {}
     splits = [
         _split_summary(data, name, split, usage, passes.get(name, 0.0) if split == "train" else None)

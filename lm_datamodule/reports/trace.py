@@ -9,8 +9,8 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.collection import Place
 from lm_datamodule.feed import Feed
 from lm_datamodule.loading.rank_topology import RankTopology
-from lm_datamodule.loading.stretch import Stretch
-from lm_datamodule.order.timeline import Timeline
+from lm_datamodule.loading.schedule_slice import ScheduleSlice
+from lm_datamodule.order.step_schedule import StepSchedule
 from lm_datamodule.reports.text_runs import Kind, runs_of_line
 from lm_datamodule.resume.restore import new_run, restored_run
 from lm_datamodule.resume.state import state_in
@@ -54,30 +54,32 @@ def trace_step(feed: Feed, checkpoint: Any, step: int, rank_topology: RankTopolo
     run = new_run(data) if state is None else restored_run(state, data, False, "Trace with the config of that run.")
     topology = run.history.topology or rank_topology.topology(feed.batch_size)
     past = run.segments_before(run.cursor)
-    course = run.course(topology, None if past and past[-1].batching.step_offset else run.cursor)
-    timeline = Timeline(past + course.timeline.segments, course.timeline.end)
-    first = timeline.segments[0].start if timeline.segments else run.cursor
+    run_schedule = run.run_schedule(topology, None if past and past[-1].batching.step_offset else run.cursor)
+    step_schedule = StepSchedule(past + run_schedule.step_schedule.segments, run_schedule.step_schedule.end)
+    first = step_schedule.segments[0].start if step_schedule.segments else run.cursor
     if step < first.step:
         raise ConfigError(f"This data starts at step {first.step}, so step {step} cannot be traced in it.")
-    if timeline.end is not None and step >= timeline.end.step:
-        raise ConfigError(f"This run has {timeline.end.step:,} steps, which count from 0, so there is no step {step}.")
-    batches = range(timeline.at_step(step).batches, timeline.at_step(step + 1).batches)
+    if step_schedule.end is not None and step >= step_schedule.end.step:
+        raise ConfigError(
+            f"This run has {step_schedule.end.step:,} steps, which count from 0, so there is no step {step}."
+        )
+    batches = range(step_schedule.at_step(step).batches, step_schedule.at_step(step + 1).batches)
     rows: list[TracedRow] = []
     for number, batch in enumerate(batches):
-        ((segment, _),) = timeline.between(batch, batch + 1)
-        rows += _trace_batch(Stretch(data, course.schedule, *segment, 1), step, number)
+        ((segment, _),) = step_schedule.between(batch, batch + 1)
+        rows += _trace_batch(ScheduleSlice(data, run_schedule.schedule, *segment, 1), step, number)
     return rows
 
 
-def _trace_batch(stretch: Stretch, step: int, batch: int) -> list[TracedRow]:
-    batching, traced = stretch.batching, {}
+def _trace_batch(schedule_slice: ScheduleSlice, step: int, batch: int) -> list[TracedRow]:
+    batching, traced = schedule_slice.batching, {}
     offsets = np.arange(batching.global_batch)
-    for name, slots, rows in stretch.draws(offsets):
+    for name, slots, rows in schedule_slice.draws(offsets):
         for i, offset in enumerate(offsets[slots].tolist()):
             for part in range(batching.parts):
                 known: dict[str, Any] = {"source": name}
                 if rows is not None:
-                    known = _describe(stretch.data, name, int(rows[i]), part, batching.parts)
+                    known = _describe(schedule_slice.data, name, int(rows[i]), part, batching.parts)
                 line = offset * batching.parts + part
                 traced[line] = TracedRow(step, batch, line // batching.batch_size, **known)
     return [traced[line] for line in sorted(traced)]

@@ -8,11 +8,11 @@ from typing import Any
 from lm_datamodule.base.errors import ResumeError
 from lm_datamodule.order.batching import START, Batching, Cursor
 from lm_datamodule.order.plan import Topology
-from lm_datamodule.order.timeline import RunSegment
-from lm_datamodule.resume.course import schedule_at
+from lm_datamodule.order.step_schedule import ScheduleSegment
 from lm_datamodule.resume.fingerprints import Fingerprint, compare, fingerprints_of
 from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.run import History, Run, Status
+from lm_datamodule.resume.run_schedule import schedule_at
 from lm_datamodule.resume.state import is_of_a_mix
 from lm_datamodule.sources.open_data import OpenData
 
@@ -75,7 +75,9 @@ def _run_from(state: Mapping[str, Any], data: OpenData, restarted: list[str]) ->
 
 
 def _history_in(state: Mapping[str, Any]) -> History:
-    segments = [RunSegment(Cursor(**stored["start"]), Batching(**stored["batching"])) for stored in state["segments"]]
+    segments = [
+        ScheduleSegment(Cursor(**stored["start"]), Batching(**stored["batching"])) for stored in state["segments"]
+    ]
     skips = {skip["step"]: skip["steps"] for skip in state["skips"]}
     topology = Topology(**state["layouts"][0]) if state["layouts"] else None
     return History(list(state["sources"]), segments, skips, topology)

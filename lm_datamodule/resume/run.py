@@ -9,9 +9,9 @@ from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Start, Topology
 from lm_datamodule.order.schedule import Schedule
-from lm_datamodule.order.timeline import RunSegment, Timeline, merged
-from lm_datamodule.resume.course import Course, course_of, plan_of
+from lm_datamodule.order.step_schedule import ScheduleSegment, StepSchedule, merged
 from lm_datamodule.resume.fingerprints import Fingerprint
+from lm_datamodule.resume.run_schedule import RunSchedule, plan_of, run_schedule_of
 from lm_datamodule.resume.state import VERSION
 from lm_datamodule.sources.open_data import OpenData
 
@@ -30,7 +30,7 @@ class History:
 
     fingerprints: list[Fingerprint]
     """The fingerprint of each source, also of any that has left a Mix."""
-    segments: list[RunSegment]
+    segments: list[ScheduleSegment]
     skips: dict[int, int]
     topology: Topology | None
     """The topology of the latest loop."""
@@ -43,14 +43,14 @@ class Run:
         self.data, self.history, self.schedule, self.status = data, history, schedule, status
         self._counter, self._is_cut_short = BatchCounter(), False
         self._loop_start = self._step_start = start
-        self._timeline = Timeline([], start)
+        self._step_schedule = StepSchedule([], start)
 
     @property
     def cursor(self) -> Cursor:
         """The point just before the next batch."""
         start = self._loop_start
-        now = self._timeline.after(start.batches + self._counter.batches)
-        is_cut_short = self._is_cut_short and now.epoch == start.epoch and now != self._timeline.end
+        now = self._step_schedule.after(start.batches + self._counter.batches)
+        is_cut_short = self._is_cut_short and now.epoch == start.epoch and now != self._step_schedule.end
         return self.after_early_end(now) if is_cut_short else now
 
     @property
@@ -61,13 +61,13 @@ class Run:
     @property
     def is_over(self) -> bool:
         """Whether the latest loop has come to the end of `max_tokens`, or of what `max_passes` allows."""
-        return self.status is Status.UNDER_WAY and self.cursor == self._timeline.end
+        return self.status is Status.UNDER_WAY and self.cursor == self._step_schedule.end
 
     def after_early_end(self, cursor: Cursor) -> Cursor:
         """Return where a run goes on once a trainer ends its epoch early: in a new pass, unless it is all one epoch."""
         return cursor.next_epoch() if self.data.options.max_tokens is None else cursor
 
-    def course(self, topology: Topology, cursor: Cursor | None = None) -> Course:
+    def run_schedule(self, topology: Topology, cursor: Cursor | None = None) -> RunSchedule:
         """Return what lies ahead in this topology, without moving the run.
 
         A trainer that has its own say in where steps and epochs start gives the `cursor`. Any other loop goes on from
@@ -80,22 +80,22 @@ class Run:
         saved_batching = segments[-1].batching if segments and self.status is Status.RESTORED else None
         start = plan.numbered(start, saved_batching)
         offset = 0 if cursor else (start.batches - step_start.batches - start.index) % topology.accumulate
-        return course_of(self.data, plan, Start(start, step_start.tokens, offset), self.schedule)
+        return run_schedule_of(self.data, plan, Start(start, step_start.tokens, offset), self.schedule)
 
-    def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> tuple[Course, BatchCounter]:
-        """Begin a loop on the `course` for these arguments. Earlier loops go stale."""
-        course = self.course(topology, cursor)
+    def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> tuple[RunSchedule, BatchCounter]:
+        """Begin a loop on the `run_schedule` for these arguments. Earlier loops go stale."""
+        run_schedule = self.run_schedule(topology, cursor)
         now, step_start = self.cursor, self.step_start
         goes_on_from_now = cursor is None or cursor == now
         is_inside_a_step = now != step_start
         if not (goes_on_from_now and is_inside_a_step):
-            step_start = course.timeline.after(course.start.batches)
+            step_start = run_schedule.step_schedule.after(run_schedule.start.batches)
         self._step_start = step_start
-        self.history.segments, self.history.topology = self.segments_before(course.start), topology
+        self.history.segments, self.history.topology = self.segments_before(run_schedule.start), topology
         self.end_loop()
-        self._loop_start, self._timeline, self.schedule = course
+        self._loop_start, self._step_schedule, self.schedule = run_schedule
         self._counter, self._is_cut_short, self.status = BatchCounter(), False, Status.UNDER_WAY
-        return course, self._counter
+        return run_schedule, self._counter
 
     def end_loop(self) -> None:
         self._counter.is_stale = True
@@ -105,9 +105,9 @@ class Run:
         self._counter.batches = max(0, total_batches - self._loop_start.batches)
         self._is_cut_short = has_ended_epoch
 
-    def segments_before(self, cursor: Cursor) -> list[RunSegment]:
+    def segments_before(self, cursor: Cursor) -> list[ScheduleSegment]:
         past = [segment for segment in self.history.segments if segment.start.batches < cursor.batches]
-        latest = [segment for segment in self._timeline.segments if segment.start.batches < cursor.batches]
+        latest = [segment for segment in self._step_schedule.segments if segment.start.batches < cursor.batches]
         return past[:-1] + merged(past[-1:] + latest)
 
     def state(self, cursor: Cursor) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class Run:
     def _step_start_at(self, now: Cursor) -> Cursor:
         if now.epoch > self._loop_start.epoch and not now.index:
             return now
-        return self._step_start if now.step == self._loop_start.step else self._timeline.at_step(now.step)
+        return self._step_start if now.step == self._loop_start.step else self._step_schedule.at_step(now.step)
 
     def _fingerprints_at(self, cursor: Cursor) -> list[Fingerprint]:
         """Return the fingerprints, with how far each stream has come at the cursor."""

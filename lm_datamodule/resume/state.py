@@ -2,7 +2,7 @@
 
     version     3
     cursor      where the run stands: the fields of `Cursor`
-    segments    how it got there: for each `RunSegment`, the fields of its "start" and of its "batching"
+    segments    how it got there: for each `ScheduleSegment`, the fields of its "start" and of its "batching"
     layouts     the fields of the `Topology` of its latest loop. Empty before the first
     skips       the entries of `skip` that are behind it
     changes     a Mix's weights so far, each a `Change`. A stream has one, and any other single source none

@@ -44,14 +44,14 @@ class TrainDataLoader:
         # A generator, so nothing happens before the first next(): Lightning makes iterators that it never uses.
         first_epoch, batch_size, check = None, self.batch_size, None
         while True:  # more than once where something else moves the run, such as a loaded state
-            start, stretches, counter = self._tracker.next_loop(batch_size)
+            start, schedule_slices, counter = self._tracker.next_loop(batch_size)
             first_epoch = start.epoch if first_epoch is None else first_epoch
             if start.epoch > first_epoch:
                 return
             if self._loader.data is not self._feed.data:  # a loaded state has other conventions
                 self._loader.close()
                 self._loader = self._feed.train_loader()
-            batches = self._loader.batches(stretches, self._tracker.rank_topology(), counter)
+            batches = self._loader.batches(schedule_slices, self._tracker.rank_topology(), counter)
             if (check := check or self._tracker.claim_epoch()) is not None:
                 batches = check.handing_out(batches)
             reached_the_end = yield from batches

@@ -44,9 +44,9 @@ class RunLength:
 
     def steps(self, cursor: Cursor) -> float:
         """Return the optimizer steps of the whole run, in place of Lightning's `estimated_stepping_batches`."""
-        timeline = self._feed.run.course(self.limited_topology, cursor).timeline
+        step_schedule = self._feed.run.run_schedule(self.limited_topology, cursor).step_schedule
         max_epochs, max_steps = self.trainer.max_epochs or 0, self.trainer.max_steps
-        steps = math.inf if max_epochs == -1 else timeline.at_epoch(max_epochs).step
+        steps = math.inf if max_epochs == -1 else step_schedule.at_epoch(max_epochs).step
         return steps if max_steps == -1 else min(steps, max_steps)
 
     def close(self) -> None:
@@ -55,7 +55,10 @@ class RunLength:
 
     def _max_epochs(self, cursor: Cursor) -> int | None:
         """Return the `max_epochs` that ends `fit` with the run. Only `max_tokens` overrides a lower given value."""
-        given, end = self._given_max_epochs, self._feed.run.course(self.limited_topology, cursor).timeline.end
+        given, end = (
+            self._given_max_epochs,
+            self._feed.run.run_schedule(self.limited_topology, cursor).step_schedule.end,
+        )
         if end is None or given == 0:
             return given
         epochs_to_end = end.epoch + 1 if end.index > 0 else end.epoch  # the last may be a part of one

@@ -150,7 +150,7 @@ class Tracker:
                 self._accumulation.resume(self._feed.run.cursor.epoch, self._feed.run.history.topology)
             length = self._length_of(trainer)
             length.measure(self._feed.run.cursor, self._feed.batch_size, self._batches_per_step())
-            cursor = self._feed.run.course(length.topology, self._feed.run.cursor).start
+            cursor = self._feed.run.run_schedule(length.topology, self._feed.run.cursor).start
             self._due_schedulers = internals.rewrite_checkpoint(trainer, cursor)
 
     def next_loop(self, batch_size: int) -> Loop:
@@ -288,7 +288,7 @@ class Tracker:
         internals.relabel_step(trainer, loop.start.step)
         if isinstance(batch, dict):
             for key in batch.keys() & {"loss_divisor", "num_items_in_batch"}:
-                batch[key] = next(loss_divisors(loop.stretches[0], 1))
+                batch[key] = next(loss_divisors(loop.schedule_slices[0], 1))
 
     def _refuse_batch_without_loop(self, trainer: Trainer) -> None:
         # With a `dataloader_iter`, the loop begins only inside an epoch's first step.

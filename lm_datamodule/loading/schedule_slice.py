@@ -10,7 +10,7 @@ from lm_datamodule.sources.open_data import OpenData
 
 
 @dataclass(frozen=True)
-class Stretch:
+class ScheduleSlice:
     """The `batches` from `cursor` on, in one epoch and with no skip. An offset counts the rows of all ranks."""
 
     data: OpenData

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lm_datamodule.order.batching import Batching, Cursor
 
 
-class RunSegment(NamedTuple):
+class ScheduleSegment(NamedTuple):
     """From `start` until the next segment, batches are taken in this way. Tracing a step needs nothing more."""
 
     start: Cursor
@@ -18,20 +18,20 @@ class RunSegment(NamedTuple):
         return self.batching.advance(self.start, batches - self.start.batches)
 
 
-def merged(segments: Iterable[RunSegment]) -> list[RunSegment]:
+def merged(segments: Iterable[ScheduleSegment]) -> list[ScheduleSegment]:
     """Return the segments without those that merely continue the one before."""
-    kept: list[RunSegment] = []
+    kept: list[ScheduleSegment] = []
     for segment in segments:
-        if not kept or RunSegment(kept[-1].after(segment.start.batches), kept[-1].batching) != segment:
+        if not kept or ScheduleSegment(kept[-1].after(segment.start.batches), kept[-1].batching) != segment:
             kept.append(segment)
     return kept
 
 
 @dataclass(frozen=True)
-class Timeline:
+class StepSchedule:
     """Where a run stands after any number of batches. Asked about a point past its end, it gives the end."""
 
-    segments: list[RunSegment]
+    segments: list[ScheduleSegment]
     end: Cursor | None
     """None means that the last segment goes on for ever."""
 
@@ -57,19 +57,19 @@ class Timeline:
                 return segment.after(start.batches + to_go)
         return self._end
 
-    def between(self, first: int, last: int) -> Iterator[tuple[RunSegment, int]]:
+    def between(self, first: int, last: int) -> Iterator[tuple[ScheduleSegment, int]]:
         """Yield the segments, cut to the run's batches from `first` up to `last`, each with its number of batches."""
         for segment, stop in self._stops():
             low, high = max(first, segment.start.batches), int(min(last, stop))
             if low < high:
-                yield RunSegment(segment.after(low), segment.batching), high - low
+                yield ScheduleSegment(segment.after(low), segment.batching), high - low
 
     @property
     def _end(self) -> Cursor:
         assert self.end is not None
         return self.end
 
-    def _stops(self) -> Iterator[tuple[RunSegment, float]]:
+    def _stops(self) -> Iterator[tuple[ScheduleSegment, float]]:
         """Pair each segment with the batches that the run has had when it is over."""
         last = float("inf") if self.end is None else self.end.batches
         return zip(self.segments, [*(segment.start.batches for segment in self.segments[1:]), last])

@@ -11,7 +11,7 @@ from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.plan import Plan, Start, Topology
 from lm_datamodule.order.schedule import Change, Schedule
 from lm_datamodule.order.shuffle import Shuffle
-from lm_datamodule.order.timeline import Timeline
+from lm_datamodule.order.step_schedule import StepSchedule
 from lm_datamodule.sources.checks import shortage
 from lm_datamodule.sources.open_data import OpenData
 
@@ -20,17 +20,17 @@ class NoBatch(ConfigError):
     """Raised where the rows cannot make a batch of some phase on these ranks."""
 
 
-class Course(NamedTuple):
+class RunSchedule(NamedTuple):
     """A run from some point on, in one topology."""
 
     start: Cursor
-    timeline: Timeline
+    step_schedule: StepSchedule
     schedule: Schedule
 
     @property
     def epoch_end(self) -> Cursor:
         """Where the epoch under way ends, or the run if that ends first."""
-        return self.timeline.at_epoch(self.start.epoch + 1)
+        return self.step_schedule.at_epoch(self.start.epoch + 1)
 
     @property
     def epoch_batches(self) -> int:
@@ -65,7 +65,7 @@ def schedule_at(
 ) -> Schedule:
     """Return a schedule that is valid for the rows before `cursor`.
 
-    Where a Mix's later phases start depends on the topology, so `course_of` settles that.
+    Where a Mix's later phases start depends on the topology, so `run_schedule_of` settles that.
     """
     for name, member in data.members.items():
         if data.source.is_mix and not data.sizes[name] and data.source.trains_on(name):
@@ -78,14 +78,14 @@ def schedule_at(
     return data.source.schedule(shuffles, position_at, cursor.consumed, past, restarted)
 
 
-def course_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> Course:
-    """Return the course from `start` on. `before` is the schedule that led up to there."""
+def run_schedule_of(data: OpenData, plan: Plan, start: Start, before: Schedule) -> RunSchedule:
+    """Return the schedule from `start` on. `before` is the schedule that led up to there."""
     position_at = functools.partial(plan.position_at, start)
     schedule = data.source.schedule(before.shuffles, position_at, start.cursor.consumed, before.changes, ())
-    timeline = dataclasses.replace(plan, max_rows=schedule.end).timeline(start)
-    if timeline.end is not None and schedule.end is not None and plan.topology.limit is None:
-        _refuse_unfilled_budget(plan.max_tokens, timeline.end.tokens)
-    return Course(start.cursor, timeline, schedule)
+    step_schedule = dataclasses.replace(plan, max_rows=schedule.end).step_schedule(start)
+    if step_schedule.end is not None and schedule.end is not None and plan.topology.limit is None:
+        _refuse_unfilled_budget(plan.max_tokens, step_schedule.end.tokens)
+    return RunSchedule(start.cursor, step_schedule, schedule)
 
 
 def _refuse_unfilled_budget(max_tokens: int | None, available: int) -> None:
