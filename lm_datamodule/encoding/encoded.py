@@ -1,4 +1,4 @@
-"""Cache entries as one collection."""
+"""Cache entries as one corpus."""
 
 import dataclasses
 import functools
@@ -13,8 +13,8 @@ from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.hashing import Checksum, content_key
 from lm_datamodule.cache.entry import Arrays, Entry
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Place
 from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.indexed_corpus import Place
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.chunks import Runner, get_or_build_entries
 from lm_datamodule.encoding.encoder import CHECKED_ARRAYS, Encoder, PlainTextEncoder
@@ -30,7 +30,7 @@ _WORTH_KEEPING = 100_000  # below this many documents, what follows from an inde
 
 
 class Encoded:
-    """The `Collection` of some chunks, from their entries in the cache."""
+    """The `IndexedCorpus` of some chunks, from their entries in the cache."""
 
     def __init__(
         self, chunks: Sequence[list[InputPart]], entries: Sequence[Entry], encoder: Encoder, cache: Cache

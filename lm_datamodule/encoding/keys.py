@@ -21,7 +21,7 @@ from lm_datamodule.base.hashing import HASHED_CHARS, SPREAD, byte_hashes, text_h
 from lm_datamodule.reading.columns import Table
 
 KEY_ARRAYS = ("key_flags", "contents", "record_ids", "split_by", "rendered")
-"""The arrays that most runs never read. `hashes` is in the index of a collection."""
+"""The arrays that most runs never read. `hashes` is in the index of a corpus."""
 
 CARRIED_ARRAYS = ("carried", "carried_sizes")
 

@@ -19,8 +19,8 @@ class CarriedColumns:
 
     def __init__(self, data: OpenData) -> None:
         self.names = data.source.carried_columns or []
-        collections = (opened.collection for member in data.members.values() for opened in member.splits.values())
-        self._kinds = merged_kinds(found.stats.carried_kinds for found in collections if isinstance(found, Encoded))
+        corpora = (opened.indexed_corpus for member in data.members.values() for opened in member.splits.values())
+        self._kinds = merged_kinds(found.stats.carried_kinds for found in corpora if isinstance(found, Encoded))
 
     def of(self, stored: Sequence[Any]) -> dict[str, Any]:
         """`stored` has the bytes of each record."""
@@ -43,7 +43,9 @@ class ExampleTable:
         """By a source's place in the Mix: its corpus, each example's first document, and where that starts."""
         counts = [0] * len(data.members)
         for source, member in enumerate(data.members.values()):
-            if (opened := member.splits.get(split)) is not None and isinstance(encoded := opened.collection, Encoded):
+            if (opened := member.splits.get(split)) is not None and isinstance(
+                encoded := opened.indexed_corpus, Encoded
+            ):
                 index = encoded.index
                 firsts = opened.example_starts(index, data.source.group_size)
                 self._members[source], counts[source] = (encoded, firsts, index["starts"][firsts]), len(firsts)

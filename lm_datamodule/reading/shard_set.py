@@ -1,4 +1,4 @@
-"""Token files, read in place, as one collection."""
+"""Token files, read in place, as one corpus."""
 
 import functools
 import itertools
@@ -15,8 +15,8 @@ from lm_datamodule.base.urls import redact
 from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import FileFingerprints, Place
 from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.indexed_corpus import FileFingerprints, Place
 from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.reading.shard_formats import (
     ShardLayout,

@@ -47,7 +47,7 @@ def export_shards(
         splits |= {_stem(data, name, split): opened for split, opened in member.splits.items()}
     earlier = out.replaceable([f"{stem}_{_NUMBER}{extension}" for stem in splits], overwrite)
     resolve = str if out.is_remote else os.path.realpath
-    inputs = {resolve(name) for opened in splits.values() for name, _ in opened.collection.contents}
+    inputs = {resolve(name) for opened in splits.values() for name, _ in opened.indexed_corpus.contents}
     if any(resolve(f"{out.name}/{name}") in inputs for name in earlier):
         raise ConfigError(f"{out.name} holds the files that are being read. Export to another folder.")
     with out.drafting():

@@ -181,7 +181,7 @@ def _eval_set_summary(name: str, data: OpenData) -> SplitSummary:
 def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes: float | None) -> SplitSummary:
     whole = data.members[name].splits[split]
     sample = whole.sample
-    rows, index = sample.rows.count, sample.collection.index
+    rows, index = sample.rows.count, sample.indexed_corpus.index
     scale = whole.pass_rows / rows if whole.groups else 1  # a stream's sample is only a part of it
     positions = max(1, rows * data.row_tokens_in(split))
     documents = chats = None
@@ -192,7 +192,7 @@ def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes
     return SplitSummary(
         source=name,
         split=split,
-        files=len(whole.collection.contents),
+        files=len(whole.indexed_corpus.contents),
         documents=documents,
         tokens=round(sample.tokens.size * scale),
         rows=whole.pass_rows,
@@ -206,7 +206,7 @@ def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes
 
 
 def document_lengths(opened: OpenSplit) -> Ints | None:
-    if (index := opened.collection.index) is None:
+    if (index := opened.indexed_corpus.index) is None:
         return None
     lengths: Ints = np.diff(index["starts"], append=opened.tokens.corpus.size)
     return lengths[opened.documents(index)]

@@ -65,21 +65,21 @@ def divided_chats(data: OpenData) -> Iterator[Shown]:
     Those examples lie in different rows, so no row shows that they belong together.
     """
     for name, member in data.members.items():
-        collection, index = member.train.collection, member.train.collection.index
+        indexed_corpus, index = member.train.indexed_corpus, member.train.indexed_corpus.index
         if index is None or "opens_row" not in index or data.source.group_size > 1:
             continue
         documents = _first_divided_chat(index["opens_row"], member.train.documents(index))
-        edges = np.append(index["starts"], collection.corpus.size)
+        edges = np.append(index["starts"], indexed_corpus.corpus.size)
         span_edges = edges_of(index["span_counts"])
         for number, document in enumerate(documents, 1):
             start, stop = edges[document : document + 2].tolist()
             spans = slice(*span_edges[document : document + 2])
             cuts = np.stack([index["span_starts"][spans], index["span_stops"][spans]], 1).ravel()
             runs: list[tuple[Kind, str]] = []
-            for i, ids in enumerate(np.split(collection.corpus.read_range(start, stop), cuts)):
+            for i, ids in enumerate(np.split(indexed_corpus.corpus.read_range(start, stop), cuts)):
                 if len(ids):
                     runs += _decoded_runs("loss" if i % 2 else "masked", ids.tolist(), data.vocabulary.codec)
-            place = near(str(collection.places(start, stop)[0]))
+            place = near(str(indexed_corpus.places(start, stop)[0]))
             yield printable(f"{name}, example {number} of {len(documents)} of one chat: {place}"), runs
 
 

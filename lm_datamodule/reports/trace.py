@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.corpus.collection import Place
+from lm_datamodule.corpus.indexed_corpus import Place
 from lm_datamodule.feed import Feed
 from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.loading.schedule_slice import ScheduleSlice
@@ -105,7 +105,7 @@ def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1
     runs = runs_of_line(block, 0, codec)
     for line in range(1, len(block.tokens)):
         runs += [("boundary", ""), *runs_of_line(block, line, codec)]
-    places = (place for start, stop in rows.ranges(number) for place in group.collection.places(start, stop))
+    places = (place for start, stop in rows.ranges(number) for place in group.indexed_corpus.places(start, stop))
     return {
         "source": name,
         "row": row,

@@ -21,7 +21,7 @@ def check_agreement(
         del fingerprint["weights"]  # they are compared below, under their own name
     held_out = {
         f"{set_name}/{name}": [
-            [split, opened.rows.count, [digest for _, digest in opened.collection.contents]]
+            [split, opened.rows.count, [digest for _, digest in opened.indexed_corpus.contents]]
             for split, opened in member.splits.items()
         ]
         for set_name, data_set in {"": data, **data.eval_sets}.items()

@@ -59,7 +59,7 @@ def fingerprints_of(data: OpenData) -> dict[str, Fingerprint]:
             "held_out": [held.fingerprint for held in data.held_out],
             "weights": data.source.planned_weights(name),
             **sources[name].fingerprint(),
-            "files": _summary(train.collection.contents),
+            "files": _summary(train.indexed_corpus.contents),
             "evidence": {
                 kind: {"scope": content_key(scope), **_summary(contents)}
                 for kind, (scope, contents) in member.file_fingerprints.items()
@@ -156,7 +156,7 @@ def changed_inputs(old: Fingerprint, new: Fingerprint, member: OpenSource) -> It
     decisive = [key for key in ("backend", "stream") if key in keys]  # all else follows from one of these
     for key in decisive[:1] or keys:
         if key == "files":
-            yield _changed_files(old[key], member.train.collection.contents)
+            yield _changed_files(old[key], member.train.indexed_corpus.contents)
         elif key in _HASHES:
             yield f"the {key} is another"
         else:

@@ -71,10 +71,10 @@ class ExampleSource(TableSource):
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
         """The prompts are made of the split's records, which are read again from their files."""
-        assert isinstance(opened.collection, Encoded)
+        assert isinstance(opened.indexed_corpus, Encoded)
         encoder: Any = self._encoder(context)
-        firsts = opened.record_starts(opened.collection.index)
-        return encoder.prompts(opened.collection.tables(encoder.columns, firsts))  # type: ignore[no-any-return]
+        firsts = opened.record_starts(opened.indexed_corpus.index)
+        return encoder.prompts(opened.indexed_corpus.tables(encoder.columns, firsts))  # type: ignore[no-any-return]
 
     def _encoder(self, context: OpenContext) -> ExampleEncoder:
         """Return what turns records into examples. It is all that a new kind of source has to define."""
@@ -103,18 +103,18 @@ class ExampleSource(TableSource):
         return Fitting(seq_len, self.overlong, self._trains_on_all, self.pack, self.sides, keeps_groups, self.keep_end)
 
     def _fingerprint_of_rows(self, train: OpenSplit, context: OpenContext) -> dict[str, Any]:
-        assert isinstance(train.collection, Encoded)
+        assert isinstance(train.indexed_corpus, Encoded)
         fingerprint = {
             "pack": self.pack,
             "overlong": self.overlong if train.truncated or train.dropped > train.unanswered else None,
             "pad_token": self.vocabulary(context).pad_id or 0,
             "targets": train.rows.usage().targets,
-            "checksum": train.collection.checksum,
+            "checksum": train.indexed_corpus.checksum,
         }
         # carry and loss_unit change the rows only where they hold the examples of a divided chat together.
         if (
             self.numbers_examples(context.options)
-            and train.collection.documents > self.sides * train.collection.rows_read
+            and train.indexed_corpus.documents > self.sides * train.indexed_corpus.rows_read
         ):
             fingerprint["whole chats in a row"] = True
         return fingerprint
@@ -123,7 +123,7 @@ class ExampleSource(TableSource):
         """Each warning starts with the first file of the splits that it is about."""
 
         def files(concerned: list[OpenSplit]) -> str:
-            return ", ".join(dict.fromkeys(opened.collection.contents[0][0] for opened in concerned))
+            return ", ".join(dict.fromkeys(opened.indexed_corpus.contents[0][0] for opened in concerned))
 
         if unfit := [opened for opened in splits.values() if opened.truncated or opened.dropped > opened.unanswered]:
             counts = "; ".join(

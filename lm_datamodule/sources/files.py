@@ -147,11 +147,11 @@ class FileSource(Source):
         notes, fingerprint = list(selection.notes), opened.fingerprint
         _log_in_one_line(selection.notes)
         for split, found in opened.splits.items():
-            is_own = split == "train" or found.collection is not opened.train.collection
-            if is_own and isinstance(found.collection, Encoded):
-                read = found.collection.stats.notes()
+            is_own = split == "train" or found.indexed_corpus is not opened.train.indexed_corpus
+            if is_own and isinstance(found.indexed_corpus, Encoded):
+                read = found.indexed_corpus.stats.notes()
                 notes += read if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in read)
-        train = opened.train.collection
+        train = opened.train.indexed_corpus
         if isinstance(train, Encoded) and (train.stats.bad_files or train.stats.bad_rows):
             fingerprint = fingerprint | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
@@ -177,9 +177,9 @@ def encode_splits(
     inputs: Mapping[Split, Sequence[Input]], encoder: Encoder, context: OpenContext
 ) -> dict[Split, Encoded]:
     encoded = {split: Encoded.of(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
-    for split, collection in encoded.items():
-        if not collection.corpus.size:
-            filtered = collection.stats.counts["filtered"]
+    for split, indexed_corpus in encoded.items():
+        if not indexed_corpus.corpus.size:
+            filtered = indexed_corpus.stats.counts["filtered"]
             fix = f"filters left out {filtered:,} rows: loosen them." if filtered else f"Check {PATH_OPTIONS[split]}."
             raise DataError(f"The {split} data ({inputs[split][0].name}) is empty. {fix}")
     return encoded

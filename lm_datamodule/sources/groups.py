@@ -143,7 +143,7 @@ class StreamGroups:
         split = self._group(last).split
         if (split.rows.count, self._checksums[last]) == (progress["group_rows"][last], progress["checksum"]):
             return None
-        files = ", ".join(dict.fromkeys(name for name, _ in split.collection.contents[:8]))
+        files = ", ".join(dict.fromkeys(name for name, _ in split.indexed_corpus.contents[:8]))
         return f"the stream gives other rows, so the tokenizer, the held-out data or a file has changed ({files})"
 
     def take_up(self, progress: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""A split that is evaluated, and the search for its records among the documents of another collection.
+"""A split that is evaluated, and the search for its records among the documents of another corpus.
 
 A document has *marks*: hashes of its split key, of its `split_by` value, of all its contents and of its line of JSONL.
 Two documents overlap if they share a mark, or are the same record of the same file.

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.indexed_corpus import IndexedCorpus
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.source import Source
 
 
-def refuse_leaks(source: Source, members: Mapping[str, OpenSource], named: Sequence[tuple[str, Collection]]) -> None:
+def refuse_leaks(source: Source, members: Mapping[str, OpenSource], named: Sequence[tuple[str, IndexedCorpus]]) -> None:
     """No file that is named for evaluation may train, under any name. Each of `named` has its description."""
     if not named:
         return
@@ -17,10 +17,10 @@ def refuse_leaks(source: Source, members: Mapping[str, OpenSource], named: Seque
         digest: (name, file)
         for name, member in members.items()
         if source.trains_on(name)
-        for file, digest in member.train.collection.contents
+        for file, digest in member.train.indexed_corpus.contents
     }
-    for description, collection in named:
-        for file, digest in collection.contents:
+    for description, indexed_corpus in named:
+        for file, digest in indexed_corpus.contents:
             if digest in trained:
                 other, copy = trained[digest]
                 raise ConfigError(
@@ -40,7 +40,7 @@ def warn_of_unequal_splits(source: Source, members: Mapping[str, OpenSource]) ->
     holders: dict[str, tuple[str, list[float | None]]] = {}
     for name, member in members.items():
         held = [member.fingerprint.get(option) for option in ("val_fraction", "test_fraction")]
-        for file, digest in member.train.collection.contents:
+        for file, digest in member.train.indexed_corpus.contents:
             other, theirs = holders.setdefault(digest, (name, held))
             if theirs != held and source.trains_on(name if any(theirs) else other):
                 warnings.warn(

@@ -78,9 +78,9 @@ class OpenData:
         named_files = []
         for opened, source, description, name, is_share in self._evaluated():
             if not source.has_split_keys:
-                named_files += [] if is_share else [(description, opened.collection)]
-            elif opened.tokens.size and isinstance(opened.collection, Encoded):
-                self.held_out.append(HeldOut(opened, opened.collection, description, name, is_share))
+                named_files += [] if is_share else [(description, opened.indexed_corpus)]
+            elif opened.tokens.size and isinstance(opened.indexed_corpus, Encoded):
+                self.held_out.append(HeldOut(opened, opened.indexed_corpus, description, name, is_share))
         keyless = {
             name: self.members[name] for name, source in self.source.members.items() if not source.has_split_keys
         }

@@ -8,7 +8,7 @@ import numpy as np
 
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.cache.entry import Arrays
-from lm_datamodule.corpus.collection import Collection, FileFingerprints
+from lm_datamodule.corpus.indexed_corpus import FileFingerprints, IndexedCorpus
 from lm_datamodule.corpus.split_tokens import SplitTokens
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.order.shuffle import Locality
@@ -24,7 +24,7 @@ class OpenSplit:
     """One split of a single source: its rows, and the documents and files that they are cut from."""
 
     rows: SourceRows
-    collection: Collection
+    indexed_corpus: IndexedCorpus
     tokens: SplitTokens
     """The split's documents, before any is cut or dropped."""
     truncated: int = 0
@@ -35,7 +35,7 @@ class OpenSplit:
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
     groups: "StreamGroups | None" = None
-    """A stream's tokens are in these, and not in `collection` or `tokens`."""
+    """A stream's tokens are in these, and not in `indexed_corpus` or `tokens`."""
 
     @property
     def pass_rows(self) -> int:
@@ -52,7 +52,7 @@ class OpenSplit:
         return (self, row) if self.groups is None else self.groups.holding(row)
 
     def documents(self, index: Arrays) -> Ints:
-        """The numbers of those that have a token in the split. `index` is the collection's."""
+        """The numbers of those that have a token in the split. `index` is the corpus's."""
         return ragged(*self.tokens.documents(index["starts"]))
 
     def example_starts(self, index: Arrays, group_size: int) -> Ints:

@@ -50,7 +50,7 @@ class Overlap:
 
     def masked(self, train: OpenSplit) -> Masked:
         """`train` is the source's training split, or one group of its stream."""
-        encoded, member = train.collection, self.source.members[self.member]
+        encoded, member = train.indexed_corpus, self.source.members[self.member]
         assert isinstance(encoded, Encoded)
         if not (self.splits and train.tokens.size):
             return Masked(train)
@@ -90,8 +90,8 @@ class Overlap:
         )
 
     def _key(self, encoded: Encoded) -> list[object]:
-        def described(collection: Encoded) -> list[object]:
-            return [collection.key, [fingerprint(part.input) for part in collection.parts]]
+        def described(indexed_corpus: Encoded) -> list[object]:
+            return [indexed_corpus.key, [fingerprint(part.input) for part in indexed_corpus.parts]]
 
         splits = [[described(held.encoded), held.fingerprint, held.is_share_of(self.member)] for held in self.splits]
         return [described(encoded), splits]

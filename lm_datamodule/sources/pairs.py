@@ -32,7 +32,7 @@ class Pairs(ChatOptions):
 
     def open(self, context: OpenContext) -> OpenSource:
         opened = super().open(context)
-        train = opened.train.collection
+        train = opened.train.indexed_corpus
         assert isinstance(train, Encoded)
         if 4 * train.stats.counts["unshared"] > train.documents:
             warnings.warn(

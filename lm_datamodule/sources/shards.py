@@ -9,8 +9,8 @@ import numpy as np
 
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
-from lm_datamodule.corpus.collection import Collection
 from lm_datamodule.corpus.corpus import MAX_IDS
+from lm_datamodule.corpus.indexed_corpus import IndexedCorpus
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.id_lines import IdLineEncoder
 from lm_datamodule.options import Options
@@ -80,9 +80,9 @@ class Shards(FileSource):
         vocabulary = self.vocabulary(context)
         size = vocabulary.size or context.vocabulary.size
         selection = self._select(context, "any" if self.format else "tokens", list if self.format else token_files)
-        collections = {split: self._collect(split, found, size, context) for split, found in selection.files.items()}
-        fractions = self._fractions(context, collections)
-        spans = tail_splits(collections["train"], fractions, fraction_counts_documents=True)
+        corpora = {split: self._collect(split, found, size, context) for split, found in selection.files.items()}
+        fractions = self._fractions(context, corpora)
+        spans = tail_splits(corpora["train"], fractions, fraction_counts_documents=True)
         delimiters = None if self.eos_id is None and self.bos_id is None else Boundaries(None, self.eos_id, self.bos_id)
         options = context.options
         fingerprint = {
@@ -93,12 +93,12 @@ class Shards(FileSource):
         cutter = RowCutter.of(
             context, vocabulary.pad_id, packs=self.pack, delimiters=delimiters, keeps_shards_apart=True
         )
-        opened = cutter.open(collections, spans, fractions, context.cache, fingerprint)
+        opened = cutter.open(corpora, spans, fractions, context.cache, fingerprint)
         splits = {
             split: dataclasses.replace(found, locality=self._locality(context.use_of(split), found, options))
             for split, found in opened.splits.items()
         }
-        train = collections["train"]
+        train = corpora["train"]
         file_fingerprints = train.file_fingerprints() if isinstance(train, ShardSet) else {}
         return self._with_notes(
             dataclasses.replace(opened, splits=splits, file_fingerprints=file_fingerprints), selection
@@ -130,7 +130,7 @@ class Shards(FileSource):
         local = os.path.expanduser(paths)
         return paths + ".bin" if not os.path.exists(local) and os.path.exists(local + ".idx") else paths
 
-    def _collect(self, split: Split, files: list[File], size: int | None, context: OpenContext) -> Collection:
+    def _collect(self, split: Split, files: list[File], size: int | None, context: OpenContext) -> IndexedCorpus:
         as_lines = {self.format == "lines" if self.format else extensions(file.name)[0] == ".txt" for file in files}
         if len(as_lines) > 1:
             raise DataError(f"{PATH_OPTIONS[split]} holds both .txt and binary files. Pick one kind with a glob.")

@@ -14,8 +14,8 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.entry import Entry
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import FileFingerprints, Place
 from lm_datamodule.corpus.corpus import Corpus
+from lm_datamodule.corpus.indexed_corpus import FileFingerprints, Place
 from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import Split, spans_of_chosen
 from lm_datamodule.encoding.chunk_encoder import ChunkEncoder
@@ -40,7 +40,7 @@ _DEFAULT_LIMIT = 4 * 10**9
 
 @dataclass(frozen=True)
 class _Listed:
-    """The `Collection` of a stream as a whole. Its tokens are in its groups."""
+    """The `IndexedCorpus` of a stream as a whole. Its tokens are in its groups."""
 
     contents: list[tuple[str, str]]
     corpus: Corpus

@@ -92,7 +92,7 @@ class TableSource(TextFileSource):
         return SplitRule(self.split_by, is_rendered=context.conventions.split_keys == "rendered")
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
-        train = opened.train.collection
+        train = opened.train.indexed_corpus
         if opened.correction is None and isinstance(train, Encoded) and train.stats.counts["decoded"]:
             opened = dataclasses.replace(opened, correction="Json and ClassLabel columns have come to be decoded")
         return super()._with_notes(opened, selection)

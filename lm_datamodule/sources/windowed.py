@@ -1,4 +1,4 @@
-"""How Text, Chars and Shards turn their collections into splits of windows, or of packed documents."""
+"""How Text, Chars and Shards turn their corpora into splits of windows, or of packed documents."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ import xxhash
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.corpus.collection import Collection
+from lm_datamodule.corpus.indexed_corpus import IndexedCorpus
 from lm_datamodule.corpus.split_tokens import SplitTokens, spans_of
 from lm_datamodule.corpus.splits import SPLITS, Split, SplitFractions, tail_spans
 from lm_datamodule.options import Options
@@ -23,21 +23,21 @@ from lm_datamodule.sources.opened import OpenSource, OpenSplit
 
 
 def tail_splits(
-    collection: Collection, fractions: SplitFractions, fraction_counts_documents: bool
+    indexed_corpus: IndexedCorpus, fractions: SplitFractions, fraction_counts_documents: bool
 ) -> dict[Split, Arrays]:
     """Hold out the tail. `fraction` counts tokens, unless documents are known and the last argument is true."""
     spans: dict[Split, Arrays] = {
-        split: tail_spans(collection.corpus.size, fractions, split) for split in fractions.splits
+        split: tail_spans(indexed_corpus.corpus.size, fractions, split) for split in fractions.splits
     }
     if fractions.keeps_all:
         return spans
     stop = int(spans["train"]["edges"][-1])
-    if collection.index is None and fractions.max_documents is not None:
+    if indexed_corpus.index is None and fractions.max_documents is not None:
         raise ConfigError("max_documents needs token files with an index of their documents. Use fraction.")
-    if collection.index is None or not fraction_counts_documents:
+    if indexed_corpus.index is None or not fraction_counts_documents:
         stop, fractions = fractions.kept(stop, "tokens"), dataclasses.replace(fractions, fraction=1)
-    if collection.index is not None:
-        starts = collection.index["starts"]
+    if indexed_corpus.index is not None:
+        starts = indexed_corpus.index["starts"]
         kept = fractions.kept(int(starts.searchsorted(stop)), "documents")
         stop = min(stop, int(starts[kept])) if kept < len(starts) else stop
     return spans | {"train": spans_of([0], [stop])}
@@ -69,47 +69,47 @@ class RowCutter:
 
     def open(
         self,
-        collections: Mapping[Split, Collection],
+        corpora: Mapping[Split, IndexedCorpus],
         spans: Mapping[Split, Arrays],
         fractions: SplitFractions,
         cache: Cache,
         fingerprint: Mapping[str, Any],
     ) -> OpenSource:
-        """`spans` divide the training collection into splits. Any other collection is a whole split of its own."""
+        """`spans` divide the training corpus into splits. Any other corpus is a whole split of its own."""
         splits = {}
-        for split in (split for split in SPLITS if split in spans or split in collections):
-            collection = collections["train" if split in spans else split]
-            split_spans = spans[split] if split in spans else spans_of([0], [collection.corpus.size])
-            splits[split] = self.split(collection, SplitTokens(collection.corpus, split_spans), split, cache)
+        for split in (split for split in SPLITS if split in spans or split in corpora):
+            indexed_corpus = corpora["train" if split in spans else split]
+            split_spans = spans[split] if split in spans else spans_of([0], [indexed_corpus.corpus.size])
+            splits[split] = self.split(indexed_corpus, SplitTokens(indexed_corpus.corpus, split_spans), split, cache)
         return OpenSource(splits, {**fingerprint, **self.fingerprint, **fractions.fingerprint})
 
-    def split(self, collection: Collection, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:
+    def split(self, indexed_corpus: IndexedCorpus, tokens: SplitTokens, split: Split, cache: Cache) -> OpenSplit:
         split = "val" if self.is_eval_set else split
         if not self.packs:
-            return OpenSplit(self._windows(collection, tokens, split), collection, tokens)
-        if collection.index is None:
+            return OpenSplit(self._windows(indexed_corpus, tokens, split), indexed_corpus, tokens)
+        if indexed_corpus.index is None:
             raise ConfigError(
-                f"pack=True needs an index of the documents, such as Megatron's .idx, and {collection.contents[0][0]} "
+                f"pack=True needs an index of the documents, such as Megatron's .idx, and {indexed_corpus.contents[0][0]} "
                 "has none. Use isolate_documents with eos_id or bos_id."
             )
-        corpus, seq_len = collection.corpus, self.options.seq_len_of(split)
+        corpus, seq_len = indexed_corpus.corpus, self.options.seq_len_of(split)
         edges = corpus.edges if self.keeps_shards_apart else np.array([0, corpus.size])
         cuts = xxhash.xxh3_128_hexdigest(np.concatenate([tokens.spans["starts"], tokens.spans["edges"], edges]).data)
-        compute = functools.partial(plan_rows, tokens, collection.index["starts"], seq_len, edges)
-        plan = cache.derive("packed documents", [collection.key, cuts, len(edges), seq_len], compute)
+        compute = functools.partial(plan_rows, tokens, indexed_corpus.index["starts"], seq_len, edges)
+        plan = cache.derive("packed documents", [indexed_corpus.key, cuts, len(edges), seq_len], compute)
         rows = PackedDocuments(corpus, plan, seq_len, self.pad_id, split != "train")
         lone = int(plan["lone_tokens"][0])
-        return OpenSplit(rows, collection, tokens, dropped=lone, unanswered=lone)
+        return OpenSplit(rows, indexed_corpus, tokens, dropped=lone, unanswered=lone)
 
-    def _windows(self, collection: Collection, tokens: SplitTokens, split: Split) -> Windows:
+    def _windows(self, indexed_corpus: IndexedCorpus, tokens: SplitTokens, split: Split) -> Windows:
         options, boundaries = self.options, None
         if options.isolate_documents:
-            if self.delimiters is None and collection.index is None:
+            if self.delimiters is None and indexed_corpus.index is None:
                 raise ConfigError(
                     "isolate_documents needs to know where the documents in these token files start. Set eos_id if "
                     "the delimiter follows each document (nanoGPT), or bos_id if it comes first (llm.c)."
                 )
-            boundaries = self.delimiters or Boundaries(collection.index)
+            boundaries = self.delimiters or Boundaries(indexed_corpus.index)
         seq_len, evaluating = options.seq_len_of(split), split != "train"
         stride = (options.eval_stride if evaluating else options.stride) or seq_len
         return Windows(tokens, seq_len, stride, evaluating, self.pad_id, self.keeps_documents_apart, boundaries)

@@ -34,7 +34,7 @@ def saved(rows, format):
 
 
 def places(source):
-    collection = module(source, seq_len=1).feed.data.splits("train")[0].collection
+    collection = module(source, seq_len=1).feed.data.splits("train")[0].indexed_corpus
     return [collection.place(number).line for number in range(collection.documents)]
 
 

@@ -48,7 +48,7 @@ def test_a_large_file_in_parts_gets_the_ids_that_it_would_whole(small_parts, enc
     path = write("a.txt", "<|endoftext|>".join(documents).replace("\n", line_end))
     expected = [i for found in whole.encode_batch(documents) for i in [*found.ids, GPT2_EOS]]
     assert split_ids(Text(path), tokenizer="gpt2") == expected and len(encoded) > 4
-    place = module(Text(path), tokenizer="gpt2").feed.data.splits("train")[0].collection.place(len(documents) - 1)
+    place = module(Text(path), tokenizer="gpt2").feed.data.splits("train")[0].indexed_corpus.place(len(documents) - 1)
     assert (place.document, place.line) == (len(documents), 1 + "".join(documents[:-1]).count("\n"))
     assert split_ids(Chars(path, alphabet="bytes")) == list("<|endoftext|>".join(documents).encode())
 

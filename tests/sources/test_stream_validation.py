@@ -82,7 +82,7 @@ def test_a_large_stream_validates_on_a_bounded_sample_of_all_its_domains(small_s
 def test_only_the_documents_that_validate_are_tokenized():
     saved("a.jsonl", 0, 1000)
     (member,) = made("a.jsonl").feed.data.members.values()
-    assert member.splits["val"].collection.documents == member.splits["val"].rows.count < 130
+    assert member.splits["val"].indexed_corpus.documents == member.splits["val"].rows.count < 130
 
 
 def test_the_start_of_a_document_is_evaluated_only_if_training_leaves_the_document_out(small_sample):
@@ -108,7 +108,7 @@ def test_a_tiny_fraction_holds_out_one_document_which_does_not_train():
 def test_the_nearest_document_is_found_without_tokenizing_all():
     saved("a.jsonl", 0, 1000)
     (member,) = made("a.jsonl", 1e-9).feed.data.members.values()
-    assert member.splits["val"].rows.count == 1 and member.splits["val"].collection.documents < 200
+    assert member.splits["val"].rows.count == 1 and member.splits["val"].indexed_corpus.documents < 200
 
 
 @pytest.mark.parametrize("val_fraction", [1e-9, 0.6])

@@ -44,7 +44,7 @@ class FileFingerprints(NamedTuple):
         return cls([file.name for file in stamped], contents)
 
 
-class Collection(Protocol):
+class IndexedCorpus(Protocol):
     """The files behind one path option: their tokens, their documents and where each came from."""
 
     @property
@@ -56,7 +56,7 @@ class Collection(Protocol):
 
     @property
     def key(self) -> str:
-        """Stands for the collection in the cache keys of what is computed from its index."""
+        """Stands for the corpus in the cache keys of what is computed from its index."""
 
     @property
     def index(self) -> Arrays | None:
