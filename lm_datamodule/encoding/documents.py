@@ -1,4 +1,4 @@
-"""Plain text and table rows to documents of tokens."""
+"""Plain text and table records to documents of tokens."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from lm_datamodule.reading.file_input import FileInput, after_line_end
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import END_OF_TEXT
-from lm_datamodule.reading.text_rows import after_marker
+from lm_datamodule.reading.text_records import after_marker
 
 _MARKER = END_OF_TEXT.encode()
 _BATCH_CHARS = 2 << 20
@@ -36,7 +36,7 @@ class _Read(NamedTuple):
     continued: bool = False
     """The first text goes on with a document that began earlier."""
     table: Table | None = None
-    """The rows that the texts are of, unless they are whole files."""
+    """The records that the texts are of, unless they are whole files."""
     unmarked: list[str] | None = None
     """The texts as a user would write them, where they have marks for a template's special tokens."""
 
@@ -151,11 +151,11 @@ class DocumentEncoder(TextEncoder):
     def _read(self, part: InputPart) -> Iterator[_Read]:
         input = part.input
         needs_columns = input.rules.filters is not None or input.rules.split_by is not None
-        if isinstance(input, FileInput) and not input.has_rows and not needs_columns:
+        if isinstance(input, FileInput) and not input.has_records and not needs_columns:
             return part.guarded(self._read_plain(part, input))
-        return self._read_rows(part)
+        return self._read_records(part)
 
-    def _read_rows(self, part: InputPart) -> Iterator[_Read]:
+    def _read_records(self, part: InputPart) -> Iterator[_Read]:
         is_plain = isinstance(part.input, FileInput) and part.input.format == "text" and part.input.path is None
         template = None if self.template is None or is_plain else Template.parse(self.template)
         marked = template and template.with_literals(self.tokenizer.mark)
@@ -201,7 +201,7 @@ class DocumentEncoder(TextEncoder):
                 if (at := self.tokenizer.cut(held, len(held) - HASHED_CHARS, allowed=self.allowed)) is not None:
                     yield held[:at], line, False, continued
                     line, held, continued = line + reading.count_lines(held[:at].encode()), held[at:], True
-                elif (len(held) > reading.WORD_CHARS and reading.has_no_gap(held)) or len(held) > reading.ROW_BYTES:
+                elif (len(held) > reading.WORD_CHARS and reading.has_no_gap(held)) or len(held) > reading.RECORD_BYTES:
                     raise reading.no_gap(line)
             if part.is_past_limit:  # the start of a document is of use only if it decides the document's hash
                 yield from [(held, line, False, continued)] if continued or len(held) >= HASHED_CHARS else []

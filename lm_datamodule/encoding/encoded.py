@@ -118,9 +118,11 @@ class Encoded:
         return sum(entry.manifest[name] for entry in self._entries)
 
     @property
-    def rows_read(self) -> int:
+    def records_read(self) -> int:
         """The documents, where all those of one chat count as one."""
-        return sum(int(e["opens_row"].sum()) if e.count("opens_row") else e.count("starts") for e in self._entries)
+        return sum(
+            int(e["opens_record"].sum()) if e.count("opens_record") else e.count("starts") for e in self._entries
+        )
 
     @property
     def checksum(self) -> str:
@@ -129,7 +131,7 @@ class Encoded:
         return content_key([list(functools.reduce(Checksum.followed_by, checksums, Checksum())) for checksums in parts])
 
     def tables(self, columns: Columns, documents: Ints) -> Iterator[Table]:
-        """Read again the rows that these documents were encoded from. `documents` ascend, and has one for each row."""
+        """Read again the records that these documents were encoded from. `documents` ascend, one to a record."""
         if not len(documents):
             return
         parts, record_ids = self.parts, self.keys["record_ids"][documents]
@@ -138,10 +140,10 @@ class Encoded:
             part, wanted = parts[number], Counter(ids.tolist())  # equal lines have one id, and the first of them count
             for table in InputPart(part.input, part.index, part.count).tables(columns):
                 kept = []
-                for row, record_id in enumerate(table.record_ids):
+                for record, record_id in enumerate(table.record_ids):
                     if wanted[record_id]:
                         wanted[record_id] -= 1
-                        kept.append(row)
+                        kept.append(record)
                 if kept:
                     yield table.take(kept)
             part.input.check_unchanged()

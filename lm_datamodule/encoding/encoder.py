@@ -100,11 +100,11 @@ class DocumentWriter:
         self.add(tokens, np.zeros(documents, np.int64), np.ones(documents), origin)
 
     def add_examples(
-        self, examples: EncodedExamples, lines: Any, origin: int, keys: Arrays, are_empty: Any, opens_row: Any = None
+        self, examples: EncodedExamples, lines: Any, origin: int, keys: Arrays, are_empty: Any, opens_record: Any = None
     ) -> None:
         """`keys` are those of `key_arrays`, for each example. `are_empty` is for each span.
 
-        `opens_row` is for sources that make several examples of one row of a table.
+        `opens_record` is for sources that make several examples of one record of a table.
         """
         tokens, edges, counts, starts, stops = examples
         self.add(
@@ -118,5 +118,5 @@ class DocumentWriter:
             span_stops=stops.astype(np.int32),
             span_ends=tokens[edges[:-1].repeat(counts) + stops - 1],
             span_is_empty=np.asarray(are_empty, bool),
-            **({} if opens_row is None else {"opens_row": np.asarray(opens_row, bool)}),
+            **({} if opens_record is None else {"opens_record": np.asarray(opens_record, bool)}),
         )

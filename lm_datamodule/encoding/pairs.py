@@ -1,4 +1,4 @@
-"""Preference pairs to examples: two documents a row, the chosen side and then the rejected."""
+"""Preference pairs to examples: two documents a record, the chosen side and then the rejected."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,9 @@ import numpy as np
 
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.pair_rows import SIDES, TextPair, is_text, is_two_texts, sides_in, texts_in
+from lm_datamodule.encoding.chats.pair_records import SIDES, TextPair, is_text, is_two_texts, sides_in, texts_in
+from lm_datamodule.encoding.chats.records import ChatColumns, Record
 from lm_datamodule.encoding.chats.renderer import Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns, Row
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
@@ -29,7 +29,7 @@ _Rule = Literal["chat", "qa", "two texts"]
 
 @dataclass(frozen=True)
 class PairEncoder(TextEncoder):
-    """Encodes each row by the rule of Chat, by that of QA where there is no template, or as two whole texts."""
+    """Encodes each record by the rule of Chat, by that of QA where there is no template, or as two whole texts."""
 
     chat_columns: ChatColumns
     templates: Templates | None
@@ -37,7 +37,7 @@ class PairEncoder(TextEncoder):
     @property
     def options(self) -> dict[str, Any]:
         template = self.templates and self.templates.cache_key
-        return self._options("pairs", rows=vars(self.chat_columns), template=template)
+        return self._options("pairs", records=vars(self.chat_columns), template=template)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -54,17 +54,17 @@ class PairEncoder(TextEncoder):
         return ChatEncoder(self.tokenizer, self.allowed, self.chat_columns, self.templates, sides_in)
 
     def _split_keys(self, table: Table) -> list[str | None]:
-        def split_key(row: Row) -> str | None:
-            if not all(side in row for side in SIDES):
+        def split_key(record: Record) -> str | None:
+            if not all(side in record for side in SIDES):
                 return None
-            if chats is not None and not is_two_texts(row):
-                return chats.split_key(row)
+            if chats is not None and not is_two_texts(record):
+                return chats.split_key(record)
             with contextlib.suppress(BadChat):
-                return _split_key(texts_in(row, self.chat_columns))
+                return _split_key(texts_in(record, self.chat_columns))
             return None
 
         chats = self._chats
-        return list(map(split_key, self.chat_columns.rows(table)))
+        return list(map(split_key, self.chat_columns.records(table)))
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         chats = self._chats
@@ -77,22 +77,22 @@ class PairEncoder(TextEncoder):
                 self._encode_texts(table, chunk[origin], origin, out)
 
     def _runs(self, chunk: Sequence[InputPart]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
-        """Tables whose rows all follow one rule."""
+        """Tables whose records all follow one rule."""
         usual: _Rule = "chat" if self.templates else "qa"
         for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
                 if not any(map(is_text, table.values[0])):  # the chosen sides
                     yield usual, (origin, table)
                     continue
-                are_two_texts = list(map(is_two_texts, self.chat_columns.rows(table)))
+                are_two_texts = list(map(is_two_texts, self.chat_columns.records(table)))
                 for is_so, numbers in itertools.groupby(range(len(table.lines)), are_two_texts.__getitem__):
                     yield "two texts" if is_so else usual, (origin, table.take(list(numbers)))
 
     def _encode_texts(self, table: Table, part: InputPart, origin: int, out: DocumentWriter) -> None:
         pairs, kept = list[TextPair](), []
-        for number, row in enumerate(self.chat_columns.rows(table)):
+        for number, record in enumerate(self.chat_columns.records(table)):
             try:
-                pairs.append(texts_in(row, self.chat_columns))
+                pairs.append(texts_in(record, self.chat_columns))
                 kept.append(number)
             except BadChat as error:
                 part.reject(LineError(table.lines[number], str(error)))

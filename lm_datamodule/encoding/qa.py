@@ -22,7 +22,7 @@ from lm_datamodule.reading.template import Template
 
 @dataclass(frozen=True)
 class QAEncoder(TextEncoder):
-    """Encodes each row as one example, with a span of targets for its answer."""
+    """Encodes each record as one example, with a span of targets for its answer."""
 
     question: str
     answer: str
@@ -73,7 +73,7 @@ class QAEncoder(TextEncoder):
             yield from map(Prompt, self.prompt_ids(fields), answers, table.carried or itertools.repeat(None))
 
     def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:
-        """For each row, the ids that have no loss before an answer that begins with a letter."""
+        """For each record, the ids that have no loss before an answer that begins with a letter."""
         tokens, edges, _, loss_starts, _ = self.examples(fields, ["A"] * len(fields[0]))
         return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
 
@@ -90,7 +90,7 @@ class QAEncoder(TextEncoder):
             for table in part.tables(self.columns):
                 spellings.count_in(table.values, part.stats)
                 if not all(table.values[-1]):
-                    filled = [i for i, row in enumerate(zip(*table.values)) if any(row)]
+                    filled = [i for i, record in enumerate(zip(*table.values)) if any(record)]
                     part.stats.counts["empty"] += len(table.lines) - len(filled)
                     table = table.take(filled)
                 yield origin, table, _keys(table)
@@ -119,7 +119,7 @@ class QAEncoder(TextEncoder):
         )
 
     def _prompt_texts(self, fields: Sequence[list[str]]) -> tuple[list[str], bool]:
-        """Each row's text before its answer, and whether that has marks for the template's special tokens."""
+        """Each record's text before its answer, and whether that has marks for the template's special tokens."""
         if self.template is None:
             ending = "\n" if self.sep_token is None and self.separator else ""
             return [question + ending for question in fields[0]], False

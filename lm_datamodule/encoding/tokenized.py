@@ -1,4 +1,4 @@
-"""Rows of ids and masks to examples, with no tokenizer."""
+"""Records of ids and masks to examples, with no tokenizer."""
 
 import contextlib
 from collections.abc import Sequence
@@ -22,18 +22,18 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _OTHERS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths")
 
 
-class _Row(NamedTuple):
-    """One row without its padding."""
+class _Record(NamedTuple):
+    """One record without its padding."""
 
     ids: Array
     has_loss: Array
     lengths: list[int]
-    """The lengths of its examples. There are several in a row that is packed already."""
+    """The lengths of its examples. There are several in a record that is packed already."""
 
 
 @dataclass(frozen=True)
 class TokenizedEncoder:
-    """Checks each row, and turns its mask into spans of targets."""
+    """Checks each record, and turns its mask into spans of targets."""
 
     column: str
     id_limit: int
@@ -56,30 +56,32 @@ class TokenizedEncoder:
     def _split_key(self, values: list[Any]) -> bytes | None:
         """Return the key that `_keys` gives the first example of a record."""
         with contextlib.suppress(LineError):
-            if values[0] is not None and (row := self._row(values, 0)).lengths:
-                targets = 1 + np.flatnonzero(row.has_loss[1 : row.lengths[0]])
+            if values[0] is not None and (record := self._record(values, 0)).lengths:
+                targets = 1 + np.flatnonzero(record.has_loss[1 : record.lengths[0]])
                 return (
-                    row.ids[: targets[0] if len(targets) and targets[0] > 1 else row.lengths[0]].astype("<u4").tobytes()
+                    record.ids[: targets[0] if len(targets) and targets[0] > 1 else record.lengths[0]]
+                    .astype("<u4")
+                    .tobytes()
                 )
         return None
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
-                rows, numbers = [], []
+                records, numbers = [], []
                 for number, (line, *values) in enumerate(zip(table.lines, *table.values)):
                     try:
-                        row = self._row(values, line)
+                        record = self._record(values, line)
                     except LineError as error:
                         part.reject(error)
                         continue
-                    part.stats.counts["empty"] += not row.lengths
-                    rows.append(row)
-                    numbers += [number] * len(row.lengths)
+                    part.stats.counts["empty"] += not record.lengths
+                    records.append(record)
+                    numbers += [number] * len(record.lengths)
                 if numbers:
-                    self._write(rows, table._replace(values=[]).take(numbers), origin, out)
+                    self._write(records, table._replace(values=[]).take(numbers), origin, out)
 
-    def _row(self, values: list[Any], line: int) -> _Row:
+    def _record(self, values: list[Any], line: int) -> _Record:
         given = {
             name: _numbers(value, name, line) for name, value in zip(self.columns.names, values) if value is not None
         }
@@ -102,13 +104,13 @@ class TokenizedEncoder:
         if lengths is None and "position_ids" in given:
             lengths = np.diff(np.flatnonzero(given["position_ids"] == 0), prepend=0, append=len(ids))
         sizes = [len(ids)] if lengths is None else lengths.tolist()
-        return _Row(ids, _has_loss(ids, given, line), [size for size in sizes if size])
+        return _Record(ids, _has_loss(ids, given, line), [size for size in sizes if size])
 
-    def _write(self, rows: list[_Row], table: Table, origin: int, out: DocumentWriter) -> None:
-        """`table` has a row for each example."""
-        ids = np.concatenate([row.ids for row in rows]).astype("<u4")
-        edges = edges_of([length for row in rows for length in row.lengths])
-        has_loss = np.concatenate([row.has_loss for row in rows])
+    def _write(self, records: list[_Record], table: Table, origin: int, out: DocumentWriter) -> None:
+        """`table` has a record for each example."""
+        ids = np.concatenate([record.ids for record in records]).astype("<u4")
+        edges = edges_of([length for record in records for length in record.lengths])
+        has_loss = np.concatenate([record.has_loss for record in records])
         has_loss[edges[:-1]] = False  # nothing comes before an example's first token, so no span crosses an edge
         starts, stops = np.flatnonzero(np.diff(has_loss, prepend=False, append=False)).reshape(-1, 2).T
         owners = edges.searchsorted(starts, "right") - 1

@@ -45,30 +45,32 @@ class TotalReadStats:
                 self.bad_files.setdefault(part.input.name, part.input.name + stats.bad_file)
         self.counts: Counter[Count] = Counter()
         self.carried_kinds = merged_kinds(stats.kinds for _, _, stats in of_parts)
-        self.bad_rows: list[str] = []
+        self.bad_records: list[str] = []
         self.spelt: str | None = None
         """A special token that the data spells, and where."""
         for number, part, stats in (found for found in of_parts if found[1].input.name not in self.bad_files):
             self.counts.update(stats.counts)
-            for line, problem in sorted(stats.bad_rows):
+            for line, problem in sorted(stats.bad_records):
                 if part.is_streamed and (start := entries[number].manifest["start"]):  # counting would read the file
-                    self.bad_rows.append(f"{part.input.name}, line {line} after byte {start}: {problem}")
+                    self.bad_records.append(f"{part.input.name}, line {line} after byte {start}: {problem}")
                 else:
-                    self.bad_rows.append(f"{part.input.place(lines_before(part, entries, number) + line)}: {problem}")
+                    self.bad_records.append(
+                        f"{part.input.place(lines_before(part, entries, number) + line)}: {problem}"
+                    )
             if stats.spelt and not self.spelt:
                 self.spelt = f"{stats.spelt} in {part.input.name}"
 
     def add(self, other: "TotalReadStats") -> None:
         self.bad_files |= other.bad_files
         self.counts.update(other.counts)
-        self.bad_rows += other.bad_rows[: LISTED - len(self.bad_rows)]
+        self.bad_records += other.bad_records[: LISTED - len(self.bad_records)]
         self.spelt = self.spelt or other.spelt
 
     def refuse_mostly_bad(self, files: int, documents: int) -> None:
         """So much is not a few flaws, but a wrong option or the wrong data."""
         for bad, count, unit, messages in (
             (len(self.bad_files), files, "files", list(self.bad_files.values())),
-            (self.counts["bad"], self.counts["rows"], "rows", self.bad_rows),
+            (self.counts["bad"], self.counts["rows"], "rows", self.bad_records),
         ):
             if 2 * bad > count or (bad and not documents):
                 raise DataError(f"{bad:,} of {count:,} {unit} are bad, which is too many to skip. First: {messages[0]}")
@@ -77,7 +79,7 @@ class TotalReadStats:
         if self.bad_files:
             yield Note(len(self.bad_files), "file", "left out as bad", list(self.bad_files.values()))
         if self.counts["bad"]:
-            yield Note(self.counts["bad"], "row", "left out as bad", self.bad_rows)
+            yield Note(self.counts["bad"], "row", "left out as bad", self.bad_records)
         yield from (Note(self.counts[name], *words) for name, words in _COUNTED.items() if self.counts[name])
         if self.spelt:
             yield Note(self.counts["spelt"], "document", "with a special token's spelling kept as text", [self.spelt])

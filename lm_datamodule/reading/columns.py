@@ -1,4 +1,4 @@
-"""Values out of rows, by column name. A name with dots reaches into nested values."""
+"""Values out of records, by column name. A name with dots reaches into nested values."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from lm_datamodule.reading.values import ABSENT
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that an encoder wants of each row."""
+    """The columns that an encoder wants of each record."""
 
     required: Sequence[str] = ()
     fields: Sequence[str] = ()
@@ -41,21 +41,21 @@ class SplitKey(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Some rows: the line of each, and one list of values per column."""
+    """Some records: the line of each, and one list of values per column."""
 
     lines: Sequence[int]
     values: list[list[Any]]
     record_ids: Sequence[int]
-    """What each row is known by in its file, whichever columns are read and however the file is divided.
+    """What each record is known by in its file, whichever columns are read and however the file is divided.
 
     Plain text has 0 here, and is known by its text.
     """
     split_by: list[str] | None = None
-    """Each row's value in the column that the option of this name gives."""
+    """Each record's value in the column that the option of this name gives."""
     split_keys: list[SplitKey | None] | None = None
-    """After a transform: the key that takes the place of each row's own."""
+    """After a transform: the key that takes the place of each record's own."""
     carried: list[bytes] | None = None
-    """Each row's values in the columns of `carry`. See `reading.carried`."""
+    """Each record's values in the columns of `carry`. See `reading.carried`."""
 
     @property
     def size(self) -> int:
@@ -71,25 +71,25 @@ class Table(NamedTuple):
 
 
 class Records(Protocol):
-    """Some rows as a format's reader has parsed them."""
+    """Some records as a format's reader has parsed them."""
 
     @property
     def are_cells(self) -> bool:
         """Whether the format has no types, so that a number is spelt as text."""
 
     def values(self, name: str) -> list[Any]:
-        """The column's value in each row, or ABSENT."""
+        """The column's value in each record, or ABSENT."""
 
     def keys(self, number: int) -> list[str]:
-        """The columns of one row."""
+        """The columns of one record."""
 
     def dicts(self) -> list[dict[str, Any]]:
-        """Each row with all its columns."""
+        """Each record with all its columns."""
 
     def take(self, numbers: list[int]) -> Self: ...
 
     def ids(self, lines: Sequence[int]) -> Sequence[int]:
-        """See `Table.record_ids`. `lines` are those of these rows."""
+        """See `Table.record_ids`. `lines` are those of these records."""
 
 
 def match(name: str, keys: Iterable[str]) -> str | None:

@@ -18,16 +18,16 @@ from lm_datamodule.base.hashing import byte_hashes, content_key
 from lm_datamodule.base.retries import login_advice
 from lm_datamodule.cache.memo import Memo
 from lm_datamodule.corpus.splits import Split
-from lm_datamodule.reading.arrow_rows import arrow_tables, dataset_batches, needed_keys, stored_values
+from lm_datamodule.reading.arrow_records import arrow_tables, dataset_batches, needed_keys, stored_values
 from lm_datamodule.reading.columns import Columns, Table, path_to, reach
 from lm_datamodule.reading.dataset_folders import is_saved
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.picker import Picker, RecordRules
 from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.reading.values import ABSENT, as_text
 
-_PART_ROWS = 200_000
+_PART_RECORDS = 200_000
 _VALIDATION_NAMES = ("validation", "valid", "val", "dev")
 
 
@@ -37,7 +37,7 @@ class DatasetInput:
 
     dataset: Any
     name: str
-    rules: RowRules
+    rules: RecordRules
     digest: str = ""
     """A hash of the columns that hold the text, as they are stored. Checkpoints hold it."""
     size: int = 0
@@ -50,20 +50,20 @@ class DatasetInput:
         return {}
 
     def parts(self) -> int:
-        return max(1, -(-len(self.dataset) // _PART_ROWS))
+        return max(1, -(-len(self.dataset) // _PART_RECORDS))
 
     def tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
         start, stop = (len(self.dataset) * index // part.count for index in (part.index, part.index + 1))
         batches = dataset_batches(self.dataset, needed_keys(self.dataset.column_names, picker), start, stop)
         return arrow_tables(batches, self.dataset.features.to_dict(), picker, start + 1)
 
-    def may_hide_rows_of(self, other: "DatasetInput") -> bool:
-        """Whether the two may have equal rows that do not give equal documents, since they are read differently."""
+    def may_hide_records_of(self, other: "DatasetInput") -> bool:
+        """Whether the two may have equal records that do not give equal documents, since they are read differently."""
         is_read_alike = self.columns_read == other.columns_read and not (self.rules.transform or other.rules.transform)
         return not is_read_alike and set(self.dataset.column_names) == set(other.dataset.column_names)
 
-    def row_hashes(self, rows: Ints) -> Array:
-        """Return a hash of all the columns of each of these rows, which count from 0."""
+    def record_hashes(self, rows: Ints) -> Array:
+        """Return a hash of all the columns of each of these records, which count from 0."""
         keys, hashes = sorted(self.dataset.column_names), list[int]()
         for batch in dataset_batches(self.dataset.select(rows), keys, 0, len(rows)):
             records = zip(*(stored_values(batch, key) for key in keys))
@@ -99,20 +99,20 @@ class DatasetSplits:
     def names(self) -> list[str]:
         return list(map(str, self._splits))
 
-    def input(self, split: str, columns: Columns, rules: RowRules, memo: Memo) -> DatasetInput:
+    def input(self, split: str, columns: Columns, rules: RecordRules, memo: Memo) -> DatasetInput:
         dataset, name = self._splits[split], f"{self.label}[{split}]"
         if dataset.format["type"] == "custom":
             raise ConfigError(f"{name} has a transform, which would not be applied. Use .map() in its place.")
 
         if rules.transform is not None:  # it is given every column
             columns = Columns(dataset.column_names, as_text=False)
-        picker = Picker(columns, rules if rules.transform is None else RowRules(rules.filters), ReadStats())
+        picker = Picker(columns, rules if rules.transform is None else RecordRules(rules.filters), ReadStats())
         with InputPart(DatasetInput(dataset, name, rules)).blamed():
             keys = needed_keys(dataset.column_names, picker)
         main = [*columns.fields, *columns.required]
         names = main + [name for name in picker.all_names if name not in main and path_to(name, keys)]
         measure = partial(_hash_columns, dataset, keys, names, columns.as_text)
-        # A fingerprint covers a function's code and not what it reads, so it says nothing of rows held in memory.
+        # A fingerprint covers a function's code and not what it reads, so it says nothing of records held in memory.
         if storage.HAS_CHANGE_TIME and all(map(_is_on_disk, (dataset._data, dataset._indices))):
             # It follows the operations applied, but not edits to the files under them.
             stamps = [storage.stat(file["filename"]).stamp for file in dataset.cache_files]
@@ -150,7 +150,7 @@ def _hash_columns(dataset: Any, keys: list[str], names: list[str], is_text: bool
         for digest, (key, *steps) in zip(digests, paths):
             values = reach(stored_values(batch, key), steps)
             values = values if set(map(type, values)) <= {str, list} else list(map(spelt, values))
-            # Each value and a comma, however the rows fall into batches.
+            # Each value and a comma, however the records fall into batches.
             digest.update(data := orjson.dumps(values, default=str)[1:-1] + b",")
             size += len(data)
     return [[digest.hexdigest() for digest in digests], size]

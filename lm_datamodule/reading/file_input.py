@@ -9,9 +9,9 @@ from urllib.parse import unquote
 
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading import text
-from lm_datamodule.reading.arrow_rows import arrow_file_tables, parquet_tables
+from lm_datamodule.reading.arrow_records import arrow_file_tables, parquet_tables
 from lm_datamodule.reading.columns import Table
-from lm_datamodule.reading.csv_rows import csv_tables
+from lm_datamodule.reading.csv_records import csv_tables
 from lm_datamodule.reading.file_names import BINARY_TABLES, Format, extensions
 from lm_datamodule.reading.first_bytes import (
     has_several_json_lines,
@@ -20,10 +20,10 @@ from lm_datamodule.reading.first_bytes import (
     refuse_what_is_no_text,
 )
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.json_rows import json_tables, jsonl_tables
-from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.json_records import json_tables, jsonl_tables
+from lm_datamodule.reading.picker import Picker, RecordRules
 from lm_datamodule.reading.text import FileError
-from lm_datamodule.reading.text_rows import after_blank_line, after_marker, file_tables, text_tables
+from lm_datamodule.reading.text_records import after_blank_line, after_marker, file_tables, text_tables
 
 PART_BYTES = 128 << 20
 # These decide a stream's chunks, and so its order: checkpoints imply them.
@@ -45,7 +45,7 @@ class FileInput:
     digest: str
     format: Format
     encoding: str
-    rules: RowRules
+    rules: RecordRules
     document: Document = "file"
     """What a document of plain text is."""
     path: str | None = None
@@ -107,13 +107,13 @@ class FileInput:
         return self.format in ("csv", "tsv", "tsv-unquoted")
 
     @property
-    def has_rows(self) -> bool:
+    def has_records(self) -> bool:
         return self.format != "text" or self.document != "file" or self.path is not None
 
     def tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
         if not self.size:
             return iter(())
-        if not self.has_rows:
+        if not self.has_records:
             next(self._bytes(part, after_line_end), None)  # its first bytes may show a better reason
             raise FileError('is read as plain text, which has no columns. Set format, such as "jsonl".')
         if self.format in BINARY_TABLES:
@@ -121,7 +121,7 @@ class FileInput:
             if self.format == "arrow":
                 return arrow_file_tables(self.file, picker, part)
             return parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
-        # Spark and C4 name JSONL so. Read by line, a broken row costs no others.
+        # Spark and C4 name JSONL so. Read by line, a broken record costs no others.
         is_by_line = (
             self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.READ_BYTES))
         )
@@ -140,7 +140,7 @@ class FileInput:
         return csv_tables(buffers, picker, self.format)
 
     def utf8(self, part: InputPart, boundary: Boundary) -> Iterator[bytes]:
-        """For readers that decode a line at a time, so that a bad byte spoils only its own row."""
+        """For readers that decode a line at a time, so that a bad byte spoils only its own record."""
         if text.is_utf8(self.encoding):
             return text.with_plain_line_ends(self._bytes(part, boundary))
         return (buffer.encode() for buffer in self.text(part, boundary))
@@ -183,7 +183,7 @@ class FileInput:
                 yield buffer
 
 
-@functools.lru_cache(maxsize=256)  # the rows of a traced step are in a few chunks
+@functools.lru_cache(maxsize=256)  # the records of a traced step are in a few chunks
 def _count_lines(file: File, stop: int) -> int:
     return sum(map(text.count_lines, text.byte_buffers(file, "", 0, stop))) if stop else 0
 

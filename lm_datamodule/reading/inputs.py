@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import REQUEST_BYTES
 from lm_datamodule.reading.columns import Columns, Table
-from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.picker import Picker, RecordRules
 from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import READ_BYTES, FileError, LineError
 
@@ -41,7 +41,7 @@ class Input(Protocol):
         """The options that decide how the content is read."""
 
     @property
-    def rules(self) -> RowRules: ...
+    def rules(self) -> RecordRules: ...
 
     @property
     def partition(self) -> Mapping[str, str | None]:
@@ -65,7 +65,7 @@ class InputPart:
     index: int = 0
     count: int = 1
     limit: int | None = None
-    """For a sample: reading ends after the buffer of rows or text that takes `bytes_read` to this."""
+    """For a sample: reading ends after the buffer of records or text that takes `bytes_read` to this."""
     bytes_read: float = 0
     """The bytes read so far, counted once decompressed and before any filter."""
     start: int = 0

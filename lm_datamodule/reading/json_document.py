@@ -16,7 +16,7 @@ _WRAPPER = re.compile(r'\{\s*"(data|rows|records|items|examples)"\s*:\s*(?=\[\s*
 _WHOLE_TABLE = ' If it is a whole table, save that as JSONL. In pandas: to_json(orient="records", lines=True).'
 
 
-def json_rows(buffers: Iterator[str], picker: Picker) -> Iterator[tuple[list[int], list[Any]]]:
+def json_records(buffers: Iterator[str], picker: Picker) -> Iterator[tuple[list[int], list[Any]]]:
     """Yield the lines and the values of some records at a time."""
     scanner = _Scanner(buffers, JSON_AS_SPELT if picker.columns.as_text else JSON)
     records, lines, yielded_at = [], [], 0
@@ -164,14 +164,14 @@ class _Scanner:
             except json.JSONDecodeError as error:
                 line = self.line + self._text.count("\n", self._at, error.pos)
                 is_cut_short = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if is_cut_short and len(self._text) - self._at > text.ROW_BYTES:
+                if is_cut_short and len(self._text) - self._at > text.RECORD_BYTES:
                     raise text.too_long(self.line, hint_if_too_long) from None
                 if not (is_cut_short and self._read_more()):
                     raise LineError(line, f"{not_json(error)} Fix the file.") from None
             except (ValueError, RecursionError) as error:
                 raise LineError(self.line, f"{not_json(error)} Fix the file.") from None
             else:
-                if end - self._at > text.ROW_BYTES:
+                if end - self._at > text.RECORD_BYTES:
                     raise text.too_long(self.line, hint_if_too_long)
                 self.move(end)
                 return value

@@ -1,4 +1,4 @@
-"""The one way from parsed rows to an encoder, whatever their format: filters, columns, empty fields and bad rows."""
+"""The one way from records of any format to an encoder: filters, columns, empty fields and bad records."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class RowRules:
-    """A source's options that decide which rows are read."""
+class RecordRules:
+    """A source's options that decide which records are read."""
 
     filters: Filters | None = None
     on_error: Literal["error", "skip"] | None = None
@@ -42,7 +42,7 @@ class RowRules:
 
     @property
     def hint(self) -> str:
-        """How an error about a row or a file ends."""
+        """How an error about a record or a file ends."""
         if self.on_error != "error":
             return ""
         hint = ' on_error="skip" leaves out bad rows and files.'
@@ -56,17 +56,17 @@ class RowRules:
         return content_key(filters, self.skips, self.split_by, self.carry, transform, self.subclass)
 
     def reject(self, error: LineError, stats: ReadStats) -> None:
-        """Raise the error of a bad row, or count the row."""
+        """Raise the error of a bad record, or count the record."""
         if not self.skips:
             raise error from None
         stats.counts["bad"] += 1
-        if len(stats.bad_rows) < LISTED:
-            stats.bad_rows.append((error.line, error.problem))
+        if len(stats.bad_records) < LISTED:
+            stats.bad_records.append((error.line, error.problem))
 
 
 @dataclass
 class _WithPartition:
-    """`Records` with more columns, which are the same in every row."""
+    """`Records` with more columns, which are the same in every record."""
 
     records: Records
     partition: Mapping[str, Any]
@@ -100,7 +100,7 @@ class Picker:
     """Makes tables of the wanted columns from the records of one part."""
 
     def __init__(
-        self, columns: Columns, rules: RowRules, stats: ReadStats, partition: Mapping[str, Any] | None = None
+        self, columns: Columns, rules: RecordRules, stats: ReadStats, partition: Mapping[str, Any] | None = None
     ) -> None:
         """`partition` has the columns that a file's path gives, as "lang=en/" does."""
         self.columns, self._rules, self.stats, self._partition = columns, rules, stats, partition or {}
@@ -110,7 +110,7 @@ class Picker:
         self.needed = list(dict.fromkeys([*wanted, *filtered]))
         """The columns that a file must have."""
         self.unseen = [name for name in self.needed if name not in self._required]
-        """The needed columns that a row may lack, and that no row has had so far."""
+        """The needed columns that a record may lack, and that no record has had so far."""
         self._first: tuple[int, list[str]] | None = None
 
     @property
@@ -159,7 +159,7 @@ class Picker:
         if self._rules.carry:
             table = table._replace(carried=self._carried(records, lines, problems))
         if self.columns.fields:
-            self._find_empty_rows(table, problems)
+            self._find_empty_records(table, problems)
         if self.columns.as_text:
             problems |= _texts_with_no_gap(table)
         for number in sorted(problems):
@@ -187,16 +187,16 @@ class Picker:
             self.stats.kinds = carried.merged_kinds([self.stats.kinds, kinds])
         return carried.stored(columns)
 
-    def _find_empty_rows(self, table: Table, problems: dict[int, LineError]) -> None:
+    def _find_empty_records(self, table: Table, problems: dict[int, LineError]) -> None:
         fields = table.values[: len(self.columns.fields)]
         if all(map(all, fields)):
             return
-        for number, row in enumerate(zip(*fields)):
-            if not any(row):
+        for number, record in enumerate(zip(*fields)):
+            if not any(record):
                 names = ", ".join(f'"{name}"' for name in dict.fromkeys(self.columns.fields))
                 problem = f"the template's fields ({names}) are all empty or absent. Check the names, or fix the row."
                 problems.setdefault(number, LineError(table.lines[number], problem))
-            elif not all(row) and number not in problems:
+            elif not all(record) and number not in problems:
                 self.stats.counts["empty fields"] += 1
 
     def _mended(self, table: Table) -> Table:
@@ -213,7 +213,7 @@ class Picker:
 def _column(
     name: str, columns: Columns, records: Records, lines: Sequence[int], problems: dict[int, LineError]
 ) -> list[Any]:
-    """The values as the encoder takes them. Each row's first problem goes into `problems`."""
+    """The values as the encoder takes them. Each record's first problem goes into `problems`."""
     values = records.values(name)
     usual = {str} if columns.as_text else {str, list, dict, np.ndarray}
     if (kinds := set(map(type, values))) <= usual:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 LISTED = 100
-"""The most bad rows of one part whose place and problem are kept."""
+"""The most bad records of one part whose place and problem are kept."""
 
 Count = Literal[
     "rows",
@@ -33,7 +33,7 @@ class ReadStats:
     """What reading found in one part of one input. Its cache entry stores it."""
 
     counts: Counter[Count] = field(default_factory=Counter)
-    bad_rows: list[tuple[int, str]] = field(default_factory=list)
+    bad_records: list[tuple[int, str]] = field(default_factory=list)
     """Each bad record's line within the part, and its problem."""
     bad_file: str | None = None
     """Why the whole input is left out, as a message that goes on from its name."""
@@ -68,4 +68,4 @@ class Note:
     unit: str
     what: str
     examples: Sequence[str] = ()
-    """The names of the files, or the places and problems of the first rows."""
+    """The names of the files, or the places and problems of the first records."""

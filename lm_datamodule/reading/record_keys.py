@@ -5,7 +5,7 @@ from typing import Any
 
 from lm_datamodule.base.hashing import HASHED_CHARS, byte_hashes
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
-from lm_datamodule.reading.json_rows import Objects
+from lm_datamodule.reading.json_records import Objects
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.reading.values import ABSENT, Blank, as_text, is_null, without_surrogates
 

@@ -11,8 +11,8 @@ import xxhash
 from lm_datamodule.base.errors import ConfigError, quoted_option
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.json_rows import Objects
-from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.json_records import Objects
+from lm_datamodule.reading.picker import Picker, RecordRules
 
 _BATCH_RECORDS = 1024
 
@@ -44,7 +44,7 @@ class ListInput:
     """A `RecordList` as an `Input`."""
 
     records: RecordList
-    rules: RowRules
+    rules: RecordRules
     name: str = "dataset"
 
     @property

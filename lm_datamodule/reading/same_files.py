@@ -44,7 +44,7 @@ def division(input: Input) -> Hashable:
     """How a file is divided into records. Two sources can match its records only if they have the same."""
     if not isinstance(input, FileInput):
         return None
-    is_cut_anywhere = not input.has_rows and input.is_streamed and input.parts() > 1
+    is_cut_anywhere = not input.has_records and input.is_streamed and input.parts() > 1
     return input.format, input.document if input.format == "text" else None, is_cut_anywhere
 
 

@@ -25,7 +25,7 @@ else:
 END_OF_TEXT = "<|endoftext|>"
 """In a plain text file, this ends a document."""
 READ_BYTES = 1 << 20
-ROW_BYTES = 64 << 20
+RECORD_BYTES = 64 << 20
 """The limit on the size of one record."""
 WORD_CHARS = 8 << 20
 """The limit on a stretch of text that has no place to cut it. A tokenizer needs 50 bytes for each character."""
@@ -55,7 +55,7 @@ class FileError(LineError):
 
 
 def too_long(line: int, hint: str = "") -> LineError:
-    return LineError(line, f"this row is larger than the limit of {ROW_BYTES >> 20} MiB. Split it up.{hint}")
+    return LineError(line, f"this row is larger than the limit of {RECORD_BYTES >> 20} MiB. Split it up.{hint}")
 
 
 def has_no_gap(text: str) -> bool:
@@ -138,10 +138,10 @@ def line_batches(buffers: Iterator[bytes], reject: Callable[[LineError], None]) 
     held: list[bytes] = []  # the start of a line that has not ended yet, which has `size` bytes
     for buffer in filter(None, buffers):
         lines = io.BytesIO(buffer).readlines()  # several times as fast as bytes.split
-        if size <= ROW_BYTES < size + len(lines[0]):
+        if size <= RECORD_BYTES < size + len(lines[0]):
             reject(too_long(line))
         size += len(lines[0])
-        held = [*held, lines[0]] if size <= ROW_BYTES else []
+        held = [*held, lines[0]] if size <= RECORD_BYTES else []
         if lines[0].endswith(b"\n"):
             lines[0] = b"".join(held) or b"\n"
             held = [] if lines[-1].endswith(b"\n") else [lines.pop()]

@@ -21,7 +21,7 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.json_rows import Objects
+from lm_datamodule.reading.json_records import Objects
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.record_keys import split_by_values, split_keys
 from lm_datamodule.reading.record_list import pickled

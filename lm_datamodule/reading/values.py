@@ -1,4 +1,4 @@
-"""The values in rows: parsed from JSON, and turned into text."""
+"""The values in records: parsed from JSON, and turned into text."""
 
 import datetime
 import decimal
@@ -9,7 +9,7 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.reading.text import LineError
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda self: "absent"})()
-"""The value of a column that a row lacks."""
+"""The value of a column that a record lacks."""
 
 
 class SpeltNumber(float):

@@ -187,8 +187,8 @@ def _split_summary(data: OpenData, name: str, split: Split, usage: Usage, passes
     documents = chats = None
     if index is not None:
         documents = round(int(sample.tokens.documents(index["starts"])[1].sum()) * scale)
-        if "opens_row" in index and data.source.group_size == 1:
-            chats = int(index["opens_row"][sample.documents(index)].sum())
+        if "opens_record" in index and data.source.group_size == 1:
+            chats = int(index["opens_record"][sample.documents(index)].sum())
     return SplitSummary(
         source=name,
         split=split,

@@ -66,9 +66,9 @@ def divided_chats(data: OpenData) -> Iterator[Shown]:
     """
     for name, member in data.members.items():
         indexed_corpus, index = member.train.indexed_corpus, member.train.indexed_corpus.index
-        if index is None or "opens_row" not in index or data.source.group_size > 1:
+        if index is None or "opens_record" not in index or data.source.group_size > 1:
             continue
-        documents = _first_divided_chat(index["opens_row"], member.train.documents(index))
+        documents = _first_divided_chat(index["opens_record"], member.train.documents(index))
         edges = np.append(index["starts"], indexed_corpus.corpus.size)
         span_edges = edges_of(index["span_counts"])
         for number, document in enumerate(documents, 1):

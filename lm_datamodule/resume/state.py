@@ -6,7 +6,7 @@
     layouts     the fields of the `Topology` of its latest loop. Empty before the first
     skips       the entries of `skip` that are behind it
     changes     a Mix's weights so far, each a `Change`. A stream has one, and any other single source none
-    sources     the fingerprint of each source, as `fingerprint.fingerprints_of` gives it. A stream's also has its "progress"
+    sources     each source's fingerprint, as `fingerprints_of` gives it. A stream's also has its "progress"
     vocabulary  its "size", and as "name" the hash of which token has which id
 
 A state's keys are the same for every run, and what varies in length is a tuple. torch.distributed.checkpoint needs

@@ -23,8 +23,8 @@ def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitt
     """
     fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting)
     documents, widths, reported = _kept_documents(fit, index, is_chosen, fitting)
-    has_groups = fitting.keeps_groups and "opens_row" in index
-    record_starts = np.flatnonzero(index["opens_row"]) if has_groups else None
+    has_groups = fitting.keeps_groups and "opens_record" in index
+    record_starts = np.flatnonzero(index["opens_record"]) if has_groups else None
     group_edges = None
     if record_starts is not None:
         group_edges = np.append(np.flatnonzero(_opens_group(documents, record_starts)), len(documents))

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.encoding.chats.encoder import ChatEncoder
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.rows import chats_in, last_replies_in
+from lm_datamodule.encoding.chats.records import chats_in, last_replies_in
 from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Table
-from lm_datamodule.reading.json_rows import pick_row
+from lm_datamodule.reading.json_records import pick_record
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
@@ -19,7 +19,7 @@ from lm_datamodule.sources.context import OpenContext
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Chat(ChatOptions):
-    """Rows of messages, through the model's own chat template.
+    """Records of messages, through the model's own chat template.
 
     Each reply is trained in the context that an inference server would give it, on what the model must then write.
     """
@@ -29,7 +29,7 @@ class Chat(ChatOptions):
     backend: Literal["chat"] = "chat"
     column: str = "messages"
     prompt: str | None = None
-    """A column, for rows that have no list of messages. None means "prompt", or Alpaca's columns."""
+    """A column, for records that have no list of messages. None means "prompt", or Alpaca's columns."""
     completion: str | None = None
     """The column of the reply to that. None means "completion", or Alpaca's "output"."""
     train_on: Literal["all", "last"] = "all"
@@ -43,18 +43,18 @@ class Chat(ChatOptions):
         return super().fingerprint() | self._changed("prompt", "completion", "train_on") | {"column": self.column}
 
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
-        """`question` is a list of messages, a user's text, or a mapping of columns as in a row."""
+        """`question` is a list of messages, a user's text, or a mapping of columns as in a record."""
         encoder = self._encoder(context)
         chat_columns, renderer = encoder.chat_columns, encoder.renderer()
         try:
             if isinstance(question, Mapping):
-                values = pick_row(dict(question), chat_columns.wanted)
-                (row,) = chat_columns.rows(Table([0], [[value] for value in values], [0]))
+                values = pick_record(dict(question), chat_columns.wanted)
+                (record,) = chat_columns.records(Table([0], [[value] for value in values], [0]))
             else:
-                row = {"prompt": list(question) if isinstance(question, tuple) else question}
-            if not (messages := chat_columns.opening(row)):
+                record = {"prompt": list(question) if isinstance(question, tuple) else question}
+            if not (messages := chat_columns.opening(record)):
                 raise BadChat(f"there are no messages in {brief(question)}.")
-            text = renderer.prompt(chat_columns.conversation(row, messages))
+            text = renderer.prompt(chat_columns.conversation(record, messages))
         except (BadChat, LineError) as error:
             raise DataError(f"prompt(): {getattr(error, 'problem', error)}") from None
         return renderer.tokenizer.encode_all([text], marked=True)[0].tolist()  # type: ignore[no-any-return]
@@ -70,7 +70,7 @@ class Chat(ChatOptions):
             "prompt": self.prompt or "prompt",
             "completion": self.completion or "completion",
         }
-        # These are read only to refuse rows that have them.
+        # These are read only to refuse records that have them.
         refused = {
             "chosen": "chosen",
             "rejected": "rejected",

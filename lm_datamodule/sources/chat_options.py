@@ -1,4 +1,4 @@
-"""The options of the sources that render rows with a chat template."""
+"""The options of the sources that render records with a chat template."""
 
 import datetime
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.encoding.chats.records import ChatColumns
 from lm_datamodule.encoding.chats.renderer import Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
@@ -16,10 +16,10 @@ from lm_datamodule.sources.examples import ExampleSource
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ChatOptions(ExampleSource):
-    """A source of examples whose rows may be messages."""
+    """A source of examples whose records may be messages."""
 
     system: str | None = "system"
-    """A column, used where rows have it. None ignores it."""
+    """A column, used where records have it. None ignores it."""
     tools: str | None = "tools"
     """A column of tool schemas, used where records have it. None ignores it."""
     reasoning: bool = True

@@ -19,7 +19,7 @@ from lm_datamodule.corpus.token_file import TokenFile
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import ExampleEncoder, Prompt
 from lm_datamodule.options import Options
-from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.picker import RecordRules
 from lm_datamodule.rows.block import BATCH_KEYS
 from lm_datamodule.rows.example_plan import ExamplePlan
 from lm_datamodule.rows.example_planner import plan_examples
@@ -95,7 +95,7 @@ class ExampleSource(TableSource):
         return True
 
     @property
-    def _rules(self) -> RowRules:
+    def _rules(self) -> RecordRules:
         return dataclasses.replace(super()._rules, carry=tuple(self.carried_columns or ()))
 
     def _fitting(self, context: OpenContext, split: Split) -> Fitting:
@@ -114,7 +114,7 @@ class ExampleSource(TableSource):
         # carry and loss_unit change the rows only where they hold the examples of a divided chat together.
         if (
             self.numbers_examples(context.options)
-            and train.indexed_corpus.documents > self.sides * train.indexed_corpus.rows_read
+            and train.indexed_corpus.documents > self.sides * train.indexed_corpus.records_read
         ):
             fingerprint["whole chats in a row"] = True
         return fingerprint
@@ -193,7 +193,7 @@ def _refuse_what_does_not_fit(plan: ExamplePlan, encoded: Encoded, fitting: Fitt
 def _chosen(index: Arrays, hashes: Array, fractions: SplitFractions, split: Split) -> Array:
     """Whether each document is in the split. The examples of one row of a table stay together, and count as one."""
     span_counts = index["span_counts"]
-    firsts = np.flatnonzero(index["opens_row"]) if "opens_row" in index else slice(None)
+    firsts = np.flatnonzero(index["opens_record"]) if "opens_record" in index else slice(None)
     chosen = chosen_documents(hashes[firsts], fractions, split, lambda held: bool(span_counts[firsts][held].any()))
     return chosen if isinstance(firsts, slice) else chosen.repeat(np.diff(firsts, append=len(hashes)))
 

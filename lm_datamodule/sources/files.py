@@ -152,7 +152,7 @@ class FileSource(Source):
                 read = found.indexed_corpus.stats.notes()
                 notes += read if split == "train" else (dataclasses.replace(n, unit=f"{split} {n.unit}") for n in read)
         train = opened.train.indexed_corpus
-        if isinstance(train, Encoded) and (train.stats.bad_files or train.stats.bad_rows):
+        if isinstance(train, Encoded) and (train.stats.bad_files or train.stats.bad_records):
             fingerprint = fingerprint | {"on_error": "skip"}  # it counts only where it applies
         whole = None if selection.is_whole else [urls.redact(self.path)]
         cardless = selection.cardless_path and urls.redact(selection.cardless_path)

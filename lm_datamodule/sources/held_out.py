@@ -19,7 +19,7 @@ from lm_datamodule.reading.same_files import division, same_files
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.split_rule import common_keys
 
-_MOST_ROWS = 1 << 40  # a record's id above this is the hash of its line of JSONL, and no row number
+_MOST_RECORDS = 1 << 40  # a record's id above this is the hash of its line of JSONL, and no row number
 
 
 class Mark(NamedTuple):
@@ -71,7 +71,7 @@ def marks_of(encoded: Encoded, documents: Ints | slice) -> dict[str, Mark]:
     marks = {
         "key": Mark(hashes, (flags & SHORT_KEY == 0) & ~is_among(hashes, common_keys(encoded))),
         "contents": Mark(keys["contents"][documents], flags & SHORT_TEXT == 0),
-        "line": Mark(record_ids, (flags & SHORT_TEXT == 0) & (record_ids > _MOST_ROWS)),
+        "line": Mark(record_ids, (flags & SHORT_TEXT == 0) & (record_ids > _MOST_RECORDS)),
     }
     if "split_by" in keys:
         marks["split_by"] = Mark(keys["split_by"][documents], flags & SHORT_SPLIT_BY == 0)
@@ -99,18 +99,18 @@ def same_records(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
     return found
 
 
-def same_dataset_rows(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
+def same_dataset_records(encoded: Encoded, other: Encoded, documents: Ints) -> Array:
     """Whether each document of `encoded` is from a row of a data set that equals the row of one of these of `other`.
 
     Data sets that were selected from one another are known by nothing else, whichever of their columns are read.
     """
     input, other_input = encoded.parts[0].input, other.parts[0].input
-    if not (isinstance(input, DatasetInput) and isinstance(other_input, DatasetInput)) or not input.may_hide_rows_of(
+    if not (isinstance(input, DatasetInput) and isinstance(other_input, DatasetInput)) or not input.may_hide_records_of(
         other_input
     ):
         return np.zeros(encoded.documents, bool)
-    held = np.sort(other_input.row_hashes(other.keys["record_ids"][documents].astype(np.int64) - 1))
-    hashes = input.row_hashes(np.arange(len(input.dataset)))[encoded.keys["record_ids"].astype(np.int64) - 1]
+    held = np.sort(other_input.record_hashes(other.keys["record_ids"][documents].astype(np.int64) - 1))
+    hashes = input.record_hashes(np.arange(len(input.dataset)))[encoded.keys["record_ids"].astype(np.int64) - 1]
     return is_among(hashes, held)
 
 

@@ -62,7 +62,7 @@ class OpenSplit:
     def record_starts(self, index: Arrays) -> Ints:
         """Return the first document of each record in the split. A chat or a pair may have several."""
         documents = self.documents(index)
-        return documents[index["opens_row"][documents]] if "opens_row" in index else documents
+        return documents[index["opens_record"][documents]] if "opens_record" in index else documents
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from lm_datamodule.reading.inputs import Input
 from lm_datamodule.reading.read_stats import Note
 from lm_datamodule.reading.same_files import fingerprint, same_files
 from lm_datamodule.rows.masked import MaskableRows, MaskedRows
-from lm_datamodule.sources.held_out import HeldOut, Mark, is_among, marks_of, same_dataset_rows, same_records
+from lm_datamodule.sources.held_out import HeldOut, Mark, is_among, marks_of, same_dataset_records, same_records
 from lm_datamodule.sources.opened import OpenSplit
 from lm_datamodule.sources.source import Source
 
@@ -122,7 +122,7 @@ class Overlap:
                 kinds = {kind: kinds[kind] for kind in (["contents"] if "split_by" in kinds else ["contents", "key"])}
             else:
                 is_found |= same_records(encoded, held.encoded, documents)
-                is_found |= same_dataset_rows(encoded, held.encoded, documents)
+                is_found |= same_dataset_records(encoded, held.encoded, documents)
             held_marks += [hashes[counts] for hashes, counts in kinds.values()]
         ascending = np.sort(np.concatenate(held_marks))
         for hashes, counts in marks.values():

@@ -14,7 +14,7 @@ from lm_datamodule.sources.opened import OpenSource
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Pairs(ChatOptions):
-    """Each row has a chosen and a rejected reply to one prompt. A pair is kept, cut or dropped as one."""
+    """Each record has a chosen and a rejected reply to one prompt. A pair is kept, cut or dropped as one."""
 
     has_default_tokenizer = True
     has_next_token_loss = False
@@ -22,7 +22,7 @@ class Pairs(ChatOptions):
 
     backend: Literal["pairs"] = "pairs"
     prompt: str | None = "prompt"
-    """A column, used where rows have it. Without one, the prompt is what the sides share."""
+    """A column, used where records have it. Without one, the prompt is what the sides share."""
     chosen: str = "chosen"
     rejected: str = "rejected"
     overlong: Overlong = "cut"

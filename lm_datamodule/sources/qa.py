@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.encoding.qa import QAEncoder
-from lm_datamodule.reading.json_rows import pick_row
+from lm_datamodule.reading.json_records import pick_record
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.template import Template
 from lm_datamodule.reading.text import LineError
@@ -18,7 +18,7 @@ from lm_datamodule.sources.vocabulary import Vocabulary
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class QA(ExampleSource):
-    """Each row becomes a prompt, an answer and an end token. The answer and the end token are the targets."""
+    """Each record becomes a prompt, an answer and an end token. The answer and the end token are the targets."""
 
     has_default_tokenizer = has_prompts = True
 
@@ -26,7 +26,7 @@ class QA(ExampleSource):
     question: str = "question"
     answer: str = "answer"
     template: str | None = None
-    """A format string over a row's columns, in place of the question."""
+    """A format string over a record's columns, in place of the question."""
     sep_token: str | None = None
     """One token between prompt and answer. None means a newline in the text, or nothing after a template."""
     end_token: str | None = None
@@ -49,9 +49,9 @@ class QA(ExampleSource):
             raise DataError(f"For QA, prompt() takes a question or a mapping of columns, not {brief(question)}.")
         if isinstance(question, str) and len(set(encoder.fields)) > 1:
             raise DataError(f"The template needs {', '.join(encoder.fields)}. Pass prompt() a mapping with each.")
-        row = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
+        record = dict.fromkeys(encoder.fields, question) if isinstance(question, str) else dict(question)
         try:
-            values = pick_row(row, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
+            values = pick_record(record, dataclasses.replace(encoder.columns, required=encoder.columns.required[:-1]))
         except LineError as error:
             raise DataError(f"prompt(): {error.problem}") from None
         return encoder.prompt_ids([[value] for value in values])[0]

@@ -17,7 +17,7 @@ from lm_datamodule.options import Options
 from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.file_names import extensions
-from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.picker import RecordRules
 from lm_datamodule.reading.shard_formats import token_files
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.reading.split_names import PATH_OPTIONS
@@ -142,7 +142,7 @@ class Shards(FileSource):
                 )
             digests = context.cache.memo.digests(files, context.runner)
             inputs = [
-                FileInput(file, digest, "text", self.encoding, RowRules()) for file, digest in zip(files, digests)
+                FileInput(file, digest, "text", self.encoding, RecordRules()) for file, digest in zip(files, digests)
             ]
             return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
         may_hash = context.may_hash if context.use_of(split) == "train" else lambda size: False

@@ -49,7 +49,7 @@ def common_keys(encoded: Encoded, records: int | None = None) -> Array:
     number, where `encoded` has only some.
     """
     index = encoded.index
-    hashes = index["hashes"][index["opens_row"]] if "opens_row" in index else index["hashes"]
+    hashes = index["hashes"][index["opens_record"]] if "opens_record" in index else index["hashes"]
     records = records or len(hashes)
     least = max(2, min(records // 2 + 1, max(math.ceil(records / 10), MANY_RECORDS)))
     # Counting by the first 12 bits rules out nearly all hashes, and is far quicker than sorting them.

@@ -1,4 +1,4 @@
-"""The options of the sources that read the rows of tables and data sets, and tokenize them."""
+"""The options of the sources that read the records of tables and data sets, and tokenize them."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from lm_datamodule.reading.dataset import DatasetSplits, chosen_splits
 from lm_datamodule.reading.dataset_folders import downloaded_files, is_a_download
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.inputs import Input
-from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.picker import RecordRules
 from lm_datamodule.reading.record_list import ListInput, RecordList
 from lm_datamodule.reading.selection import Selection, SplitChoice
 from lm_datamodule.sources.context import OpenContext
@@ -29,7 +29,7 @@ _SPLITS = ("split", "val_split", "test_split")
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TableSource(TextFileSource):
-    """A source that can also read the rows of tables and data sets."""
+    """A source that can also read the records of tables and data sets."""
 
     has_split_keys = True
 
@@ -43,9 +43,9 @@ class TableSource(TextFileSource):
     """None means the data set's own validation split, if it has one."""
     test_split: str | None = None
     filters: Annotated[Any, Sequence[Any] | None] = field(default=None, hash=False)
-    """Keep the rows that pass all of these, such as `[["score", ">=", 3]]`."""
+    """Keep the records that pass all of these, such as `[["score", ">=", 3]]`."""
     split_by: str | None = None
-    """A column, such as a repository's name. Rows with one value in it stay in one split."""
+    """A column, such as a repository's name. Records with one value in it stay in one split."""
     allowed_special: Annotated[Any, Literal["all"] | Sequence[str] | None] = field(default=None, hash=False)
     """The special tokens whose spelling in the data becomes the token."""
 
@@ -84,7 +84,7 @@ class TableSource(TextFileSource):
         return self.split or "train"
 
     @property
-    def _rules(self) -> RowRules:
+    def _rules(self) -> RecordRules:
         filters = Filters(self.filters) if self.filters else None
         return dataclasses.replace(super()._rules, filters=filters, split_by=self.split_by)
 
@@ -133,7 +133,7 @@ class TableSource(TextFileSource):
 def refuse_many_spellings(encoded: Encoded) -> None:
     """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
     count = encoded.stats.counts["spelt"]
-    if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.rows_read):
+    if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.records_read):
         raise DataError(
             f"{count:,} of {total:,} documents spell a special token, such as {encoded.stats.spelt}. Set "
             'allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'

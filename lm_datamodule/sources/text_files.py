@@ -18,7 +18,7 @@ from lm_datamodule.reading.file_input import Document, FileInput
 from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions
 from lm_datamodule.reading.first_bytes import head_of, is_json_lines
 from lm_datamodule.reading.folders import Wanted
-from lm_datamodule.reading.picker import RowRules
+from lm_datamodule.reading.picker import RecordRules
 from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.transform import Transform, source_code
 from lm_datamodule.sources.context import OpenContext
@@ -38,7 +38,7 @@ class TextFileSource(FileSource):
     format: Format | None = None
     """For files whose extension misleads."""
     on_error: Literal["error", "skip"] = "error"
-    """With "skip", bad rows and files are left out and counted."""
+    """With "skip", bad records and files are left out and counted."""
     transform: Annotated[Any, Callable | str | None] = None
     """A function from a record to a record, a list of them or None. Or its import path."""
     transform_version: Annotated[Any, str | int | None] = None
@@ -56,12 +56,12 @@ class TextFileSource(FileSource):
         return super().as_hparams() | ({} if self.transform is None else {"transform": OBJECT_MARKER})
 
     @property
-    def _rules(self) -> RowRules:
+    def _rules(self) -> RecordRules:
         version = None if self.transform_version is None else str(self.transform_version)
         transform = None if self.transform is None else Transform(_function(self.transform), version)
         subclasses = [kind for kind in type(self).__mro__[:-1] if not kind.__module__.startswith("lm_datamodule.")]
         code = content_key(list(map(source_code, subclasses))) if subclasses else None
-        return RowRules(on_error=self.on_error, transform=transform, subclass=code)
+        return RecordRules(on_error=self.on_error, transform=transform, subclass=code)
 
     @property
     def _reads_texts_as_records(self) -> bool:

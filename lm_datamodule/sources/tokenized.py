@@ -1,4 +1,4 @@
-"""Rows that are already token ids."""
+"""Records that are already token ids."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from lm_datamodule.sources.vocabulary import Vocabulary
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Tokenized(ExampleSource):
-    """Each row is an example. `labels`, `completion_mask` or `assistant_masks` say which of its ids have loss."""
+    """Each record is an example. `labels`, `completion_mask` or `assistant_masks` say which of its ids have loss."""
 
     is_encoded_already = True
 

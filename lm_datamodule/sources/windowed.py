@@ -89,8 +89,8 @@ class RowCutter:
             return OpenSplit(self._windows(indexed_corpus, tokens, split), indexed_corpus, tokens)
         if indexed_corpus.index is None:
             raise ConfigError(
-                f"pack=True needs an index of the documents, such as Megatron's .idx, and {indexed_corpus.contents[0][0]} "
-                "has none. Use isolate_documents with eos_id or bos_id."
+                "pack=True needs an index of the documents, such as Megatron's .idx, and "
+                f"{indexed_corpus.contents[0][0]} has none. Use isolate_documents with eos_id or bos_id."
             )
         corpus, seq_len = indexed_corpus.corpus, self.options.seq_len_of(split)
         edges = corpus.edges if self.keeps_shards_apart else np.array([0, corpus.size])

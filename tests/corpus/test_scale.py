@@ -19,10 +19,10 @@ import pytest
 
 from lm_datamodule import LMDataModule, Shards, Text
 from lm_datamodule.base.storage import stat
-from lm_datamodule.reading.arrow_rows import parquet_tables
+from lm_datamodule.reading.arrow_records import parquet_tables
 from lm_datamodule.reading.columns import Columns
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.picker import Picker, RowRules
+from lm_datamodule.reading.picker import Picker, RecordRules
 from lm_datamodule.reading.read_stats import ReadStats
 from tests.support import PROSE, byte_tokenizer, counting, llmc, module, rows, write
 from tests.training import on_ranks
@@ -109,7 +109,7 @@ def _peak_of_reading(column):
     Path("/proc/self/clear_refs").write_text("5")
     before = psutil.Process().memory_info().rss / 1e6
     tables = parquet_tables(
-        stat("a.parquet"), Picker(Columns([column]), RowRules(), ReadStats()), InputPart(None), by_bytes=False
+        stat("a.parquet"), Picker(Columns([column]), RecordRules(), ReadStats()), InputPart(None), by_bytes=False
     )
     size = sum(len(text) for table in tables for text in table.values[0])
     return size, int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000 - before

@@ -138,7 +138,7 @@ def test_bad_rows_are_skipped_on_request_and_listed(name, capsys):
 
 def test_a_skipped_row_keeps_its_line_in_a_file_of_parts(monkeypatch):
     monkeypatch.setattr(file_input, "PART_BYTES", 100)
-    monkeypatch.setattr(text, "ROW_BYTES", 200)
+    monkeypatch.setattr(text, "RECORD_BYTES", 200)
     monkeypatch.setattr(text, "READ_BYTES", 64)
     source = Text(
         jsonl("a.jsonl", ({"text": {20: None, 30: "x" * 999}.get(i, "a")} for i in range(1, 41))), on_error="skip"

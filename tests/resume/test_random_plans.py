@@ -88,14 +88,14 @@ class Reference:
             seq_len, size = begun[-1] if begun else (SEQ_LEN, None)
             rows = size * seq_len // SEQ_LEN if size else case.batch_size
             for _ in range(rows * case.skips.get(len(self.steps), 0)):
-                self.next_row()
+                self.next_record()
             ids = []
             for _ in range(rows):
-                ids += self.next_row()
+                ids += self.next_record()
                 self.tokens += SEQ_LEN
             self.steps.append([ids[at : at + seq_len] for at in range(0, len(ids), seq_len)])
 
-    def next_row(self):
+    def next_record(self):
         name = self.next_source() if self.case.weights else "a"
         lap, index = divmod(self.given[name], self.case.sizes[name])
         self.given[name] += 1

@@ -1,4 +1,4 @@
-"""Rows of chats to examples: documents with a span of targets for each reply."""
+"""Records of chats to examples: documents with a span of targets for each reply."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,8 @@ from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.forked import forked_map
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.messages import BadChat, Message
+from lm_datamodule.encoding.chats.records import ChatColumns, Conversation, Record
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
-from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row
 from lm_datamodule.encoding.chats.spans import MarkedTexts, Unplaceable
 from lm_datamodule.encoding.encoder import DocumentWriter, Prompt
 from lm_datamodule.encoding.keys import key_arrays, taken
@@ -35,17 +35,17 @@ class Rendered:
     texts: MarkedTexts = field(default_factory=MarkedTexts)
     lines: list[int] = field(default_factory=list)
     keys: dict[str, Array] = field(default_factory=dict)
-    opens_row: list[bool] = field(default_factory=list)
-    """Whether it is the first of its row's examples."""
+    opens_record: list[bool] = field(default_factory=list)
+    """Whether it is the first of its record's examples."""
     are_empty: list[bool] = field(default_factory=list)
     """Whether each reply is empty."""
     stats: ReadStats = field(default_factory=ReadStats)
-    bad_rows: list[tuple[int, str]] = field(default_factory=list)
+    bad_records: list[tuple[int, str]] = field(default_factory=list)
 
-    def add(self, example: Example, messages: Sequence[Message], line: int, opens_row: bool) -> None:
+    def add(self, example: Example, messages: Sequence[Message], line: int, opens_record: bool) -> None:
         self.texts.add(example)
         self.lines.append(line)
-        self.opens_row.append(opens_row)
+        self.opens_record.append(opens_record)
         for span in example.spans:
             reply = messages[span.message]
             self.are_empty.append(not (reply.content or reply.calls or reply.reasoning))
@@ -57,17 +57,17 @@ class Rendered:
 
 @dataclass(frozen=True)
 class ChatEncoder(TextEncoder):
-    """Encodes each row as one example, or as several where the template rewrites history."""
+    """Encodes each record as one example, or as several where the template rewrites history."""
 
     chat_columns: ChatColumns
     templates: Templates
-    chats_in: Callable[[Row, ChatColumns], tuple[str, list[Conversation]]]
-    """Gives a row's `Conversation.rendered`, and its chats."""
+    chats_in: Callable[[Record, ChatColumns], tuple[str, list[Conversation]]]
+    """Gives a record's `Conversation.rendered`, and its chats."""
 
     @property
     def options(self) -> dict[str, Any]:
         return self._options(
-            "chat", rows=vars(self.chat_columns), template=self.templates.cache_key, rule=self.chats_in.__name__
+            "chat", records=vars(self.chat_columns), template=self.templates.cache_key, rule=self.chats_in.__name__
         )
 
     @property
@@ -78,13 +78,13 @@ class ChatEncoder(TextEncoder):
     def columns(self) -> Columns:
         return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
 
-    def split_key(self, row: Row) -> str | None:
+    def split_key(self, record: Record) -> str | None:
         with contextlib.suppress(BadChat):
-            return next((chat.split_key for chat in self.chats_in(row, self.chat_columns)[1]), None)
+            return next((chat.split_key for chat in self.chats_in(record, self.chat_columns)[1]), None)
         return None
 
     def _split_keys(self, table: Table) -> list[str | None]:
-        return list(map(self.split_key, self.chat_columns.rows(table)))
+        return list(map(self.split_key, self.chat_columns.records(table)))
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         tables = ((origin, table) for origin, part in enumerate(chunk) for table in part.tables(self.columns))
@@ -103,12 +103,14 @@ class ChatEncoder(TextEncoder):
                 except Unplaceable as error:
                     bad = {rendered.lines[number] for number in error.args[0]}
                     rendered = render(table.take([i for i, line in enumerate(table.lines) if line not in bad]))
-                    rendered.bad_rows += [(line, _UNKNOWN) for line in bad]
+                    rendered.bad_records += [(line, _UNKNOWN) for line in bad]
                     tokens = rendered.texts.encode(renderer.tokenizer)
-                for line, problem in sorted(rendered.bad_rows):
+                for line, problem in sorted(rendered.bad_records):
                     chunk[origin].reject(LineError(line, problem))
                 chunk[origin].stats.add(rendered.stats)
-                out.add_examples(tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_row)
+                out.add_examples(
+                    tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_record
+                )
 
     def renderer(self) -> Renderer:
         return Renderer(self.tokenizer, self.templates, self.allowed)
@@ -118,8 +120,8 @@ class ChatEncoder(TextEncoder):
         renderer = self.renderer()
         for table in tables:
             texts, references, carried = [], [], []
-            for row, values in zip(self.chat_columns.rows(table), table.carried or itertools.repeat(None)):
-                for chat in self.chats_in(row, self.chat_columns)[1]:
+            for record, values in zip(self.chat_columns.records(table), table.carried or itertools.repeat(None)):
+                for chat in self.chats_in(record, self.chat_columns)[1]:
                     examples, _ = renderer.examples(chat)
                     for reply in (example.spans[-1].message for example in examples if example.spans):
                         texts.append(renderer.prompt(chat._replace(messages=chat.messages[:reply])))
@@ -131,28 +133,28 @@ class ChatEncoder(TextEncoder):
     def _render(self, renderer: Renderer, table: Table) -> Rendered:
         rendered, count = Rendered(), len(table.lines)
         keys, rests, earlier_keys, example_counts = [""] * count, [""] * count, [""] * count, [0] * count
-        for number, (line, row) in enumerate(zip(table.lines, self.chat_columns.rows(table))):
+        for number, (line, record) in enumerate(zip(table.lines, self.chat_columns.records(table))):
             before = len(rendered.lines)
             try:
-                earlier_keys[number], chats = self.chats_in(row, self.chat_columns)
-                self._render_row(chats, line, renderer, rendered)
+                earlier_keys[number], chats = self.chats_in(record, self.chat_columns)
+                self._render_record(chats, line, renderer, rendered)
             except BadChat as error:
-                rendered.bad_rows.append((line, str(error)))
+                rendered.bad_records.append((line, str(error)))
             if examples := len(rendered.lines) - before:
                 keys[number] = key = chats[0].split_key
                 # For a question and its answer, the key and the rest are then the fields that QA has.
                 rests[number] = "\0".join([chat.contents for chat in chats]).removeprefix(key + "\0")
                 example_counts[number] = examples
-        by_row = key_arrays([keys], [rests], table, earlier_keys)
-        rendered.keys = taken(by_row, np.arange(count).repeat(example_counts))
+        by_record = key_arrays([keys], [rests], table, earlier_keys)
+        rendered.keys = taken(by_record, np.arange(count).repeat(example_counts))
         return rendered
 
-    def _render_row(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
+    def _render_record(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
         first, counts, spelt = len(rendered.lines), rendered.stats.counts, None
         for messages, examples, spelt_in_chat in made:
             for example in examples:
-                rendered.add(example, messages, line, opens_row=len(rendered.lines) == first)
+                rendered.add(example, messages, line, opens_record=len(rendered.lines) == first)
             spelt = spelt or spelt_in_chat
             if messages[0].has_loss:
                 counts["opening replies"] += 1

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from lm_datamodule.encoding.chats.messages import THINK_TAGS, Message, are_plain
-from lm_datamodule.encoding.chats.rows import Conversation
+from lm_datamodule.encoding.chats.records import Conversation
 from lm_datamodule.encoding.chats.template import ANSWERED, ASKED, CALLED, RETURNED, TOOLS, ChatTemplate
 from lm_datamodule.encoding.spellings import spellings_of
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer

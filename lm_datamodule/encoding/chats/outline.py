@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from lm_datamodule.base.errors import brief
 from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
 from lm_datamodule.encoding.chats.messages import THINK_TAGS, BadChat, Call, Message
+from lm_datamodule.encoding.chats.records import Conversation
 from lm_datamodule.encoding.chats.replies import Replies
-from lm_datamodule.encoding.chats.rows import Conversation
 from lm_datamodule.encoding.chats.template import TOOL, TOOLS
 
 _ANOTHER = "Give another chat_template."

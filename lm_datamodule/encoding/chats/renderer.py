@@ -11,8 +11,8 @@ from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.guard import Guard
 from lm_datamodule.encoding.chats.outline import Outlines
+from lm_datamodule.encoding.chats.records import Conversation
 from lm_datamodule.encoding.chats.replies import Replies
-from lm_datamodule.encoding.chats.rows import Conversation
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 

@@ -1,4 +1,4 @@
-"""Rows of CSV and TSV files. Cells stay as they were typed."""
+"""Records of CSV and TSV files. Cells stay as they were typed."""
 
 import csv
 import itertools
@@ -20,42 +20,44 @@ _UNQUOTED = ' If quotes are ordinary text in this file, set format="tsv-unquoted
 
 @dataclass
 class _Cells:
-    """Rows of cells under a header, as `Records`."""
+    """Records of cells under a header, as `Records`."""
 
     are_cells = True
 
     header: list[str]
-    rows: list[list[str]]
+    records: list[list[str]]
 
     def values(self, name: str) -> list[Any]:
         if (key := match(name, self.header)) is None:
-            return [ABSENT] * len(self.rows)
+            return [ABSENT] * len(self.records)
         place = self.header.index(key)
-        return [row[place] or _BLANK for row in self.rows]
+        return [record[place] or _BLANK for record in self.records]
 
     def keys(self, number: int) -> list[str]:
         return self.header
 
     def dicts(self) -> list[dict[str, Any]]:
-        return [{name: cell or _BLANK for name, cell in zip(self.header, row) if name.strip()} for row in self.rows]
+        return [
+            {name: cell or _BLANK for name, cell in zip(self.header, record) if name.strip()} for record in self.records
+        ]
 
     def take(self, numbers: list[int]) -> "_Cells":
-        return _Cells(self.header, [self.rows[number] for number in numbers])
+        return _Cells(self.header, [self.records[number] for number in numbers])
 
     def ids(self, lines: Sequence[int]) -> Sequence[int]:
         return lines
 
 
 class _Lines:
-    """The lines for a CSV parser. After a bad row it can go back, so that a stray quote costs only its own line."""
+    """The lines for a CSV parser. After a bad record it can go back, so that a stray quote costs only its own line."""
 
     def __init__(self, lines: Iterator[bytes], number: int) -> None:
         self._rest = lines
         self._again: list[bytes] = []
         self.number = number
-        """The number of the row's first line."""
+        """The number of the record's first line."""
         self.taken: list[bytes] = []
-        """The lines of the row that is being parsed."""
+        """The lines of the record that is being parsed."""
         self.undecodable: LineError | None = None
 
     def __iter__(self) -> Iterator[str]:
@@ -69,20 +71,20 @@ class _Lines:
                 self.undecodable = self.undecodable or text.undecodable(self.number + len(taken) - 1, error, "utf-8")
             yield decoded
 
-    def next_row(self) -> None:
+    def next_record(self) -> None:
         self.number, self.undecodable = self.number + len(self.taken), None
         self.taken.clear()
 
     def next_line(self) -> None:
         self._again += self.taken[:0:-1]
         del self.taken[1:]
-        self.next_row()
+        self.next_record()
 
 
 def csv_tables(buffers: Iterator[bytes], picker: Picker, format: str) -> Iterator[Table]:
     """`buffers` are UTF-8."""
-    if csv.field_size_limit() < text.ROW_BYTES:
-        csv.field_size_limit(text.ROW_BYTES)
+    if csv.field_size_limit() < text.RECORD_BYTES:
+        csv.field_size_limit(text.RECORD_BYTES)
     rest = itertools.chain.from_iterable(batch for _, batch in text.line_batches(buffers, picker.reject))
     raw_top = list(itertools.islice(rest, _HEADER_LINES))
     top = [line.decode("utf-8-sig", "replace") for line in raw_top]
@@ -95,27 +97,27 @@ def csv_tables(buffers: Iterator[bytes], picker: Picker, format: str) -> Iterato
         "skipinitialspace": top[skipped - 1].count(delimiter + " ") == len(header) - 1 > 0,  # as in "a, b, c"
     }
     lines = _Lines(itertools.chain(raw_top[skipped:], rest), skipped + 1)
-    rows, numbers, size = [], [], 0
+    records, numbers, size = [], [], 0
     for number, cells, length in _rows(lines, header, dialect, picker, doubts_quotes=format == "tsv"):
-        rows.append(cells)
+        records.append(cells)
         numbers.append(number)
         if (size := size + length) > text.READ_BYTES:
-            yield picker.table(_Cells(header, rows), numbers)
-            rows, numbers, size = [], [], 0
-    yield picker.table(_Cells(header, rows), numbers)
+            yield picker.table(_Cells(header, records), numbers)
+            records, numbers, size = [], [], 0
+    yield picker.table(_Cells(header, records), numbers)
 
 
 def _rows(
     lines: _Lines, header: list[str], dialect: dict[str, Any], picker: Picker, doubts_quotes: bool
 ) -> Iterator[tuple[int, list[str], int]]:
-    """The line, the cells and the characters of each row that is neither blank nor bad."""
+    """The line, the cells and the characters of each record that is neither blank nor bad."""
     width, delimiter = max(i for i, name in enumerate(header) if name.strip()) + 1, dialect["delimiter"]
     hint = _UNQUOTED if delimiter == "\t" else ""
     while True:
         try:
             for cells in csv.reader(lines, strict=True, **dialect):
                 whole = "".join(cells)
-                if doubts_quotes and len(lines.taken) > 1 and _are_whole_rows(lines.taken, width):
+                if doubts_quotes and len(lines.taken) > 1 and _are_whole_records(lines.taken, width):
                     raise csv.Error(f"it joins {len(lines.taken)} lines that each have all their cells")
                 if lines.undecodable:
                     picker.reject(lines.undecodable)
@@ -129,7 +131,7 @@ def _rows(
                     )
                 else:
                     yield lines.number, cells, len(whole)
-                lines.next_row()
+                lines.next_record()
             return
         except csv.Error as error:
             meant = ' If they are meant, set format="csv".' if "it joins" in str(error) else ""
@@ -138,7 +140,7 @@ def _rows(
             lines.next_line()
 
 
-def _are_whole_rows(lines: list[bytes], width: int) -> bool:
+def _are_whole_records(lines: list[bytes], width: int) -> bool:
     return width > 1 and all(line.count(b"\t") == width - 1 for line in lines if not line.isspace())
 
 

@@ -3,7 +3,14 @@
 from typing import NamedTuple
 
 from lm_datamodule.encoding.chats.messages import BadChat, Message
-from lm_datamodule.encoding.chats.rows import ChatColumns, Conversation, Row, joined, turns_of, without_final_reply
+from lm_datamodule.encoding.chats.records import (
+    ChatColumns,
+    Conversation,
+    Record,
+    joined,
+    turns_of,
+    without_final_reply,
+)
 
 SIDES = ("chosen", "rejected")
 _PROMPTS = ("prompt", "messages", "instruction")
@@ -18,12 +25,12 @@ class TextPair(NamedTuple):
     rejected: str
 
 
-def is_two_texts(record: Row) -> bool:
+def is_two_texts(record: Record) -> bool:
     """Whether the sides are strings and there is no prompt, so that they are encoded as they stand."""
     return not any(name in record for name in _PROMPTS) and all(is_text(record[side]) for side in SIDES)
 
 
-def sides_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+def sides_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """Return `Conversation.rendered` of the prompt, and a chat for each side with loss on its last reply alone."""
     replies = [turns_of(record[side], "assistant") for side in SIDES]
     prompt = [message.weighted(0) for message in without_final_reply(columns.opening(record) or [], *replies)]
@@ -36,7 +43,7 @@ def sides_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]
     return Conversation(_shared_prompt(*sides)).rendered, [columns.conversation(record, messages) for messages in sides]
 
 
-def texts_in(record: Row, columns: ChatColumns) -> TextPair:
+def texts_in(record: Record, columns: ChatColumns) -> TextPair:
     values = [record[side] for side in SIDES]
     prompt = columns.opening(record)
     chat = columns.conversation(record, prompt or [Message("user", "")])

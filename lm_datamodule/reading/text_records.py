@@ -1,4 +1,4 @@
-"""The files, lines or paragraphs of plain text, as rows with the one column "text"."""
+"""The files, lines or paragraphs of plain text, as records with the one column "text"."""
 
 import itertools
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lm_datamodule.reading import text
 from lm_datamodule.reading.columns import Table
-from lm_datamodule.reading.json_rows import Objects
+from lm_datamodule.reading.json_records import Objects
 from lm_datamodule.reading.picker import Picker
 
 _MARKER = text.END_OF_TEXT.encode()
@@ -26,7 +26,7 @@ def file_tables(buffers: Iterator[str], picker: Picker) -> Iterator[Table]:
     held, line = "", 1
     for buffer in itertools.chain(buffers, [text.END_OF_TEXT]):
         *ended, held = (held + buffer).split(text.END_OF_TEXT)
-        if len(held) > text.ROW_BYTES:
+        if len(held) > text.RECORD_BYTES:
             raise text.too_long(line, ' Or set document="paragraph".')
         lines = list(itertools.accumulate((document.count("\n") for document in ended), initial=line))
         kept, line = [number for number, document in enumerate(ended) if document.strip("\n")], lines[-1]
@@ -38,7 +38,7 @@ def text_tables(buffers: Iterator[bytes], picker: Picker, by_paragraph: bool) ->
     batches = text.line_batches(buffers, picker.reject)
     numbered = _paragraphs(batches, picker) if by_paragraph else (enumerate(lines, first) for first, lines in batches)
     for batch in numbered:
-        rows, lines = [], []
+        records, lines = [], []
         for line, content in batch:
             try:
                 whole = content.decode("utf-8-sig" if line == 1 else "utf-8")
@@ -47,10 +47,10 @@ def text_tables(buffers: Iterator[bytes], picker: Picker, by_paragraph: bool) ->
                 continue
             for document in whole.split(text.END_OF_TEXT):
                 if document and not document.isspace():
-                    rows.append({"text": document.strip("\n")})
+                    records.append({"text": document.strip("\n")})
                     lines.append(line)
                 line += document.count("\n")
-        yield picker.table(Objects(rows), lines)
+        yield picker.table(Objects(records), lines)
 
 
 def _paragraphs(batches: Iterator[tuple[int, list[bytes]]], picker: Picker) -> Iterator[list[tuple[int, bytes]]]:
@@ -62,10 +62,10 @@ def _paragraphs(batches: Iterator[tuple[int, list[bytes]]], picker: Picker) -> I
             if line.isspace():
                 ended += [(start, b"".join(held))] if held else []
                 held, size = [], 0
-            elif size <= text.ROW_BYTES:
+            elif size <= text.RECORD_BYTES:
                 start, size = start if size else number, size + len(line)
                 held.append(line)
-                if size > text.ROW_BYTES:
+                if size > text.RECORD_BYTES:
                     held = []
                     picker.reject(text.too_long(start, ' If no blank lines divide it, set document="line".'))
         yield ended

@@ -20,7 +20,7 @@ from lm_datamodule.encoding.chats.messages import (
 )
 from lm_datamodule.reading.columns import Columns, Table
 
-Row = dict[str, Any]
+Record = dict[str, Any]
 """A record's values that are not null, by the usual name of their column."""
 
 _OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
@@ -89,7 +89,7 @@ class ChatColumns:
         read, count = [name for _, name in self._columns_to_read()], len(self.required)
         return Columns(read[:count], optional=read[count:], named=named, as_text=False)
 
-    def rows(self, table: Table) -> Iterator[Row]:
+    def records(self, table: Table) -> Iterator[Record]:
         columns = [
             (usual, values)
             for (usual, _), values in zip(self._columns_to_read(), table.values)
@@ -101,7 +101,7 @@ class ChatColumns:
             record = {usual: value for usual, values in columns if (value := values[number]) is not None}
             yield _with_turns_parsed(record, text_columns) if len(text_columns) > 1 else record
 
-    def opening(self, record: Row) -> list[Message] | None:
+    def opening(self, record: Record) -> list[Message] | None:
         """Return the record's messages before any completion, or None if it has no column for them."""
         if "prompt" in record and ("messages" not in record or self.is_named("prompt")):
             return turns_of(record["prompt"], "user")
@@ -116,7 +116,7 @@ class ChatColumns:
         texts = [*(text for pair in history for text in pair), question]
         return [message_of({"role": ("user", "assistant")[i % 2], "content": text}) for i, text in enumerate(texts)]
 
-    def conversation(self, record: Row, messages: list[Message]) -> Conversation:
+    def conversation(self, record: Record, messages: list[Message]) -> Conversation:
         """Return these messages with the record's system prompt, tools and variables."""
         if not self.keeps_reasoning:
             messages = list(map(without_reasoning, messages))
@@ -150,7 +150,7 @@ class ChatColumns:
         return columns + [(name, name) for name in _FIXED]
 
 
-def chats_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+def chats_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """Return `Conversation.rendered`, and a list of the record's one chat. The list is empty if it has no messages."""
     if "label" in record and is_false(record["label"]):
         raise BadChat(
@@ -183,7 +183,7 @@ def chats_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]
     return chat.rendered, [chat] if messages else []
 
 
-def last_replies_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conversation]]:
+def last_replies_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """Return what `chats_in` does, with loss on the last reply alone."""
     rendered, chats = chats_in(record, columns)
     for messages, *_ in chats:
@@ -192,7 +192,7 @@ def last_replies_in(record: Row, columns: ChatColumns) -> tuple[str, list[Conver
     return rendered, chats
 
 
-def _with_turns_parsed(record: Row, names: list[str]) -> Row:
+def _with_turns_parsed(record: Record, names: list[str]) -> Record:
     """Parse the messages that a CSV file has as JSON text. If just one column looks so, it is text about JSON."""
     as_json = [name for name in names if isinstance(text := record.get(name), str) and _MESSAGES.match(text)]
     if len(as_json) < 2:
@@ -273,5 +273,5 @@ def _wrap_tool(tool: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": schema}
 
 
-def _text(record: Row, name: str) -> str:
+def _text(record: Record, name: str) -> str:
     return text_of(record.get(name, ""), name)

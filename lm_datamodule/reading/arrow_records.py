@@ -1,4 +1,4 @@
-"""Rows of Parquet and Arrow files, and of `datasets` objects."""
+"""Records of Parquet and Arrow files, and of `datasets` objects."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import FileError
 from lm_datamodule.reading.values import ABSENT
 
-_BATCH_ROWS = 1024
+_BATCH_RECORDS = 1024
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 _INDEX_BYTES = 4  # the most that a value takes in a column that is wholly dictionary-encoded
 
@@ -86,13 +86,13 @@ def needed_keys(keys: list[str], picker: Picker) -> list[str]:
 
 
 def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Picker, line: int) -> Iterator[Table]:
-    """`line` is the number of the first row."""
+    """`line` is the number of the first record."""
     for batch in map(_without_views, batches):
         size = sum(map(_decoded_bytes, batch.columns))
         if size > 4 * text.READ_BYTES and len(batch) > 1:
             halves = [batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)]
             yield from arrow_tables(halves, features, picker, line)
-        elif size > text.ROW_BYTES:
+        elif size > text.RECORD_BYTES:
             picker.reject(text.too_long(line))
         else:
             has_json = "arrow.json" in str(batch.schema.types)  # whose escapes may spell a lone surrogate
@@ -101,7 +101,7 @@ def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Pi
 
 
 def _without_views(batch: Any) -> Any:
-    """Polars writes text as views, from which Arrow cannot take rows."""
+    """Polars writes text as views, from which Arrow cannot take records."""
     if pa.string_view() not in batch.schema.types:
         return batch
     return batch.cast(
@@ -126,7 +126,7 @@ def _decoded_bytes(array: Any) -> int:
 
 
 def parquet_tables(file: File, picker: Picker, part: InputPart, by_bytes: bool) -> Iterator[Table]:
-    """The rows of a part's run of row groups: its share of them, or those that start in its share of the bytes."""
+    """The records of a part's run of row groups: its share of them, or those that start in its share of the bytes."""
     import pyarrow.parquet
 
     # Arrow buffers each column on its own. One buffer for the file would be dropped at each change of column.
@@ -145,7 +145,7 @@ def parquet_tables(file: File, picker: Picker, part: InputPart, by_bytes: bool) 
         shares = max(1, part.parquet_bytes * part.count / file.size)
         line = 1 + sum(group.num_rows for group in groups[:low])
         for number, group in enumerate(groups[low:high], low):
-            rows = max(1, min(_BATCH_ROWS, 2 * text.READ_BYTES * group.num_rows // max(1, group.total_byte_size)))
+            rows = max(1, min(_BATCH_RECORDS, 2 * text.READ_BYTES * group.num_rows // max(1, group.total_byte_size)))
             reader = open_parquet(metadata=parquet.metadata, read_dictionary=_dictionary_columns(group))
             batches = _counted(reader.iter_batches(rows, [number], keys, use_threads=False), part, shares)
             yield from arrow_tables(batches, features, picker, line)
@@ -165,7 +165,7 @@ def _first_byte(group: Any) -> int:
 
 
 def arrow_file_tables(file: File, picker: Picker, part: InputPart) -> Iterator[Table]:
-    """The rows of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
+    """The records of an Arrow stream, as `save_to_disk` writes, or of an Arrow file."""
     with file.open(part.request_bytes) as stream, _refusing_damage("Arrow"):
         if file.read(0, 6) == b"ARROW1":
             reader = pa.ipc.open_file(stream)
@@ -202,4 +202,4 @@ def _dictionary_columns(group: Any) -> list[str]:
 
 def dataset_batches(dataset: Any, keys: list[str], start: int, stop: int) -> Iterator[Any]:
     rows = dataset.select_columns(keys).with_format("arrow")
-    return (rows[at : min(at + _BATCH_ROWS, stop)] for at in range(start, stop, _BATCH_ROWS))
+    return (rows[at : min(at + _BATCH_RECORDS, stop)] for at in range(start, stop, _BATCH_RECORDS))
