@@ -23,15 +23,15 @@ def cache_dir(tmp_path):
 @pytest.fixture
 def encoded(monkeypatch):
     """The names of the files that get encoded, in order."""
-    from lm_datamodule.encoding import jobs
+    from lm_datamodule.encoding import chunks
 
-    names, encode = [], jobs._encode
+    names, encode = [], chunks._run_encoder
 
     def record(encoder, job, out):
         names.extend(os.path.basename(part.input.name) for part in job)
         encode(encoder, job, out)
 
-    monkeypatch.setattr(jobs, "_encode", record)
+    monkeypatch.setattr(chunks, "_run_encoder", record)
     return names
 
 

@@ -16,7 +16,7 @@ from lm_datamodule import DataError, Text
 from lm_datamodule.base import forked
 from lm_datamodule.cache.bounded import BoundedCache
 from lm_datamodule.cache.store import Cache
-from lm_datamodule.encoding import jobs
+from lm_datamodule.encoding import chunks
 from tests.remote.test_streams import from_hub, hub, publish  # noqa: F401
 from tests.servers import SECRET
 from tests.sources.test_stream import corpus, numbers, streamed, take
@@ -128,13 +128,13 @@ def test_a_server_with_no_ranges_leaves_no_temporary_file(web, monkeypatch):
 
 
 def test_downloads_that_wait_to_be_encoded_stay_under_cache_limit(web, cache_dir, monkeypatch):
-    sizes, encode = [], jobs._encode
+    sizes, encode = [], chunks._run_encoder
 
     def measure(*arguments):
         sizes.append(sum(path.stat().st_size for path in cache_dir.rglob("downloads/*/*")))
         encode(*arguments)
 
-    monkeypatch.setattr(jobs, "_encode", measure)
+    monkeypatch.setattr(chunks, "_run_encoder", measure)
     corpus()
     assert text_of(Text(f"{web.url}/data/"), cache_limit=10_000) == text_of(Text("data"))
     assert 5000 < max(sizes) <= 10_000

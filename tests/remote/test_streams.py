@@ -103,7 +103,7 @@ def test_a_large_download_is_announced_before_it_starts(web, monkeypatch):
     monkeypatch.setattr("lm_datamodule.sources.downloads.LARGE_BYTES", 1000)
     url = f"{web.url}/{jsonl('a.jsonl', [{'text': 'x' * 2000, 'question': 'q', 'answer': 'a'}])}"
     with pytest.warns(UserWarning) as caught, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lm_datamodule.base.storage.File.chunks", lambda _: pytest.fail("downloading"))
+        patch.setattr("lm_datamodule.base.storage.File.buffers", lambda _: pytest.fail("downloading"))
         with pytest.raises(pytest.fail.Exception):
             module(Text(url))
     assert "a.jsonl: 0.0 GB will be downloaded" in str(caught[0].message) and "stream=True" in str(caught[0].message)

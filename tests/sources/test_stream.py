@@ -293,9 +293,9 @@ def test_inspect_estimates_a_stream_and_cache_clears_it(capsys, cache_dir):
 
 
 def _hold_pieces(ready):
-    from lm_datamodule.encoding import jobs
+    from lm_datamodule.encoding import chunks
 
-    jobs._encode = lambda *_: (ready.set(), time.sleep(300))
+    chunks._run_encoder = lambda *_: (ready.set(), time.sleep(300))
     os.environ["LM_DATAMODULE_CACHE"] = os.path.abspath("shared")
     take(streamed(), 1)
 
