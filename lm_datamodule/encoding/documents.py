@@ -11,7 +11,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.hashing import HASHED_CHARS, text_hashes
 from lm_datamodule.base.prefetch import prefetch
-from lm_datamodule.encoding.encoder import DocumentWriter
+from lm_datamodule.encoding.encoder import DocumentWriter, ends_in
 from lm_datamodule.encoding.keys import SHORT_KEY, SHORT_TEXT, key_arrays, taken
 from lm_datamodule.encoding.text_encoder import TextEncoder
 from lm_datamodule.reading import text as reading
@@ -123,6 +123,8 @@ class DocumentEncoder(TextEncoder):
         if batch.continued:
             opens[0], closes[0] = False, batch.eos[0]
         eos = self.tokenizer.require_eos() if closes.any() else 0
+        if batch.marked or self.allowed:
+            closes &= ~ends_in(ids, edges, eos)
         # Each text has a slot per BOS id and one for EOS, in order; np.insert keeps that order.
         places = np.stack([*[edges[:-1]] * len(bos), edges[1:]], 1)
         lacks_bos = opens.copy()

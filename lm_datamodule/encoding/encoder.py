@@ -60,6 +60,8 @@ class EncodedExamples(NamedTuple):
     span_counts: Ints
     span_starts: Ints
     span_stops: Ints
+    span_ends: Array | None = None
+    """The token that ends each span if it is truncated. None means its own last."""
 
 
 class Prompt(NamedTuple):
@@ -106,7 +108,7 @@ class DocumentWriter:
 
         `opens_record` is for sources that make several examples of one record of a table.
         """
-        tokens, edges, counts, starts, stops = examples
+        tokens, edges, counts, starts, stops, ends = examples
         self.add(
             tokens,
             edges[:-1],
@@ -116,7 +118,14 @@ class DocumentWriter:
             span_counts=counts.astype(np.int32),
             span_starts=starts.astype(np.int32),
             span_stops=stops.astype(np.int32),
-            span_ends=tokens[edges[:-1].repeat(counts) + stops - 1],
+            span_ends=tokens[edges[:-1].repeat(counts) + stops - 1] if ends is None else ends,
             span_is_empty=np.asarray(are_empty, bool),
             **({} if opens_record is None else {"opens_record": np.asarray(opens_record, bool)}),
         )
+
+
+def ends_in(ids: Array, edges: Ints, token: int) -> Array:
+    """Return whether each text between these edges has this id as its last."""
+    is_filled = np.diff(edges) > 0
+    is_filled[is_filled] = ids[edges[1:][is_filled] - 1] == token
+    return is_filled

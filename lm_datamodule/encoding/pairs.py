@@ -2,29 +2,33 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from lm_datamodule.encoding.chats.encoder import ChatEncoder
+from lm_datamodule.base.arrays import Array
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.encoding.chats.encoder import ChatEncoder, refuse_unread
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.pair_records import SIDES, TextPair, is_text, is_two_texts, sides_in, texts_in
-from lm_datamodule.encoding.chats.records import ChatColumns, Record
+from lm_datamodule.encoding.chats.pair_records import SIDES, TextPair, is_text, is_two_texts, texts_in
+from lm_datamodule.encoding.chats.records import ChatColumns, Conversation, Record
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
+from lm_datamodule.reading.all_or_none import AllOrNone
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
 _PROMPT_WORDS = 3  # two replies may well start with fewer in common
-_Rule = Literal["chat", "qa", "two texts"]
+_Rule = Literal["chat", "qa", "rendered", "two texts"]
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,20 @@ class PairEncoder(TextEncoder):
 
     chat_columns: ChatColumns
     templates: Templates | None
+    sides_in: Callable[[Record, ChatColumns], tuple[str, list[Conversation]]]
+    is_literal: bool
+    """Nothing comes between a prompt and a side."""
 
     @property
     def options(self) -> dict[str, Any]:
         template = self.templates and self.templates.cache_key
-        return self._options("pairs", records=vars(self.chat_columns), template=template)
+        return self._options(
+            "pairs",
+            records=vars(self.chat_columns),
+            template=template,
+            rule=self.sides_in.__name__,
+            is_literal=self.is_literal,
+        )
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -51,13 +64,13 @@ class PairEncoder(TextEncoder):
     def _chats(self) -> ChatEncoder | None:
         if self.templates is None:
             return None
-        return ChatEncoder(self.tokenizer, self.allowed, self.chat_columns, self.templates, sides_in)
+        return ChatEncoder(self.tokenizer, self.allowed, self.chat_columns, self.templates, self.sides_in)
 
     def _split_keys(self, table: Table) -> list[str | None]:
         def split_key(record: Record) -> str | None:
             if not all(side in record for side in SIDES):
                 return None
-            if chats is not None and not is_two_texts(record):
+            if chats is not None and self._rule(record) == "chat":
                 return chats.split_key(record)
             with contextlib.suppress(BadChat):
                 return _split_key(texts_in(record, self.chat_columns))
@@ -74,55 +87,93 @@ class PairEncoder(TextEncoder):
                 chats.encode_tables(chunk, tables, out)
                 continue
             for origin, table in tables:
-                self._encode_texts(table, chunk[origin], origin, out)
+                self._encode_texts(table, rule, chunk[origin], origin, out)
+
+    @functools.cached_property
+    def _turn_tokens(self) -> tuple[str, ...]:
+        """The tokens of the template's turns that the data may spell."""
+        chats = self._chats if self.allowed else None
+        return tuple(chats.renderer().turn_tokens.intersection(self.allowed)) if chats else ()
+
+    def _rule(self, record: Record) -> _Rule:
+        if is_two_texts(record):
+            return "two texts"
+        prompt = record.get("prompt")
+        if (
+            self._turn_tokens
+            and isinstance(prompt, str)
+            and all(is_text(record[side]) for side in SIDES)
+            and any(token in prompt for token in self._turn_tokens)
+        ):
+            return "rendered"
+        return "chat" if self.templates else "qa"
 
     def _runs(self, chunk: Sequence[InputPart]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
-        """Tables whose records all follow one rule."""
-        usual: _Rule = "chat" if self.templates else "qa"
+        """Yield tables whose records all follow one rule."""
         for origin, part in enumerate(chunk):
+            prompts = AllOrNone(part, "prompt", "its sides would train as bare text")
             for table in part.tables(self.columns):
-                if not any(map(is_text, table.values[0])):  # the chosen sides
-                    yield usual, (origin, table)
-                    continue
-                are_two_texts = list(map(is_two_texts, self.chat_columns.records(table)))
-                for is_so, numbers in itertools.groupby(range(len(table.lines)), are_two_texts.__getitem__):
-                    yield "two texts" if is_so else usual, (origin, table.take(list(numbers)))
+                rules: list[_Rule] = ["chat" if self.templates else "qa"] * len(table.lines)
+                if any(map(is_text, table.values[0])):  # the chosen sides
+                    rules = list(map(self._rule, self.chat_columns.records(table)))
+                for rule, run in itertools.groupby(range(len(rules)), rules.__getitem__):
+                    numbers = list(run)
+                    prompts.see(table.lines[numbers[0]], rule != "two texts")
+                    yield rule, (origin, table if len(numbers) == len(rules) else table.take(numbers))
 
-    def _encode_texts(self, table: Table, part: InputPart, origin: int, out: DocumentWriter) -> None:
+    def _encode_texts(self, table: Table, rule: _Rule, part: InputPart, origin: int, out: DocumentWriter) -> None:
         pairs, kept = list[TextPair](), []
         for number, record in enumerate(self.chat_columns.records(table)):
             try:
-                pairs.append(texts_in(record, self.chat_columns))
-                kept.append(number)
+                pair = texts_in(record, self.chat_columns)
+                refuse_unread(pair.unread, part.input.rules.ignored or (), part.stats)
             except BadChat as error:
                 part.reject(LineError(table.lines[number], str(error)))
+            else:
+                pairs.append(pair)
+                kept.append(number)
         if not pairs:
             return
-        sides = [side for pair in pairs for side in pair[1:]]
-        prompts = [os.path.commonprefix(pair[1:]) if pair.prompt is None else pair.prompt for pair in pairs]
+        sides = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+        prompts = [
+            os.path.commonprefix([pair.chosen, pair.rejected]) if pair.prompt is None else pair.prompt for pair in pairs
+        ]
         self.tokenizer.spellings(self.allowed).count_in([prompts, sides[::2], sides[1::2]], part.stats)
-        if pairs[0].prompt is None:
-            examples = self._two_texts(sides)
+        qa = QAEncoder(self.tokenizer, self.allowed, "prompt", "answer", "{prompt}", None, None, self._turn_tokens)
+        if rule == "two texts":
+            examples = self._two_texts(sides, qa.are_ended(sides))
             part.stats.counts["unshared"] += sum(
                 len(prompt.split(maxsplit=_PROMPT_WORDS)) < _PROMPT_WORDS for prompt in prompts
             )
         else:
-            qa = QAEncoder(
-                self.tokenizer, self.allowed, "prompt", "answer", template=None, sep_token=None, end_token=None
-            )
-            examples = qa.examples([[prompt for prompt in prompts for _ in range(2)]], sides)
+            if rule == "qa" and not self.is_literal:
+                prompts = list(map(self._with_separator, pairs))
+            examples = qa.examples([[prompt for prompt in prompts for _ in SIDES]], sides)
             part.stats.counts["same sides"] += sum(pair.chosen == pair.rejected for pair in pairs)
         are_empty = np.array([not side for side in sides]).repeat(examples.span_counts)
         table, of_pair = table.take(kept), np.arange(len(pairs)).repeat(2)
         by_pair = key_arrays([list(map(_split_key, pairs))], [sides[::2], sides[1::2]], table)
         keys = taken(by_pair | {"rendered": by_pair["hashes"]}, of_pair)
+        keys["opens_example"] = np.ones(len(sides), bool)
         out.add_examples(examples, np.repeat(table.lines, 2), origin, keys, are_empty, [True, False] * len(pairs))
 
-    def _two_texts(self, sides: list[str]) -> EncodedExamples:
+    def _with_separator(self, pair: TextPair) -> str:
+        """Return the prompt with a newline, unless whitespace already sets it apart from a side."""
+        prompt = pair.prompt or ""
+        if any(edge.isspace() for edge in (prompt[-1:], pair.chosen[:1], pair.rejected[:1])):
+            return prompt
+        if not self.tokenizer.newline:
+            raise ConfigError(
+                "The tokenizer drops newlines, so nothing would mark where a side starts. Set chat_template=False to "
+                "join the texts as they stand."
+            )
+        return prompt + "\n"
+
+    def _two_texts(self, sides: list[str], are_ended: Array) -> EncodedExamples:
         """Loss starts at the first token that differs. Two texts that are the same have none."""
         tokenizer = self.tokenizer
         ids, edges = tokenizer.encode_all(sides, allowed=self.allowed)
-        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [tokenizer.require_eos()])
+        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [tokenizer.require_eos()], are_ended)
         lengths, firsts = np.diff(edges), []
         for start, middle, shorter in zip(edges[:-1:2], edges[1::2], np.minimum(lengths[::2], lengths[1::2])):
             differing = np.flatnonzero(tokens[start : start + shorter] != tokens[middle : middle + shorter])
@@ -135,4 +186,4 @@ def _split_key(pair: TextPair) -> str:
     if pair.prompt is not None:
         return pair.prompt
     # The line in which two texts part is likely the reply's. With no line before it, there is no prompt to go by.
-    return os.path.commonprefix(pair[1:]).rpartition("\n")[0].strip() or pair.chosen
+    return os.path.commonprefix([pair.chosen, pair.rejected]).rpartition("\n")[0].strip() or pair.chosen

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints
+from lm_datamodule.base.arrays import Array, Ints, edges_of
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.base.prefetch import prefetch
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples, Prompt
@@ -29,6 +29,8 @@ class QAEncoder(TextEncoder):
     template: str | None
     sep_token: str | None
     end_token: str | None
+    other_endings: tuple[str, ...] = ()
+    """Special tokens that also end an answer."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -74,7 +76,7 @@ class QAEncoder(TextEncoder):
 
     def prompt_ids(self, fields: Sequence[list[str]]) -> list[list[int]]:
         """For each record, the ids that have no loss before an answer that begins with a letter."""
-        tokens, edges, _, loss_starts, _ = self.examples(fields, ["A"] * len(fields[0]))
+        tokens, edges, _, loss_starts, *_ = self.examples(fields, ["A"] * len(fields[0]))
         return [tokens[start : start + length].tolist() for start, length in zip(edges, loss_starts)]
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
@@ -93,6 +95,7 @@ class QAEncoder(TextEncoder):
                     filled = [i for i, record in enumerate(zip(*table.values)) if any(record)]
                     part.stats.counts["empty"] += len(table.lines) - len(filled)
                     table = table.take(filled)
+                part.stats.counts["empty questions"] += table.values[0].count("") if self.template is None else 0
                 yield origin, table, _keys(table)
 
     def examples(self, fields: Sequence[list[str]], answers: list[str]) -> EncodedExamples:
@@ -113,9 +116,18 @@ class QAEncoder(TextEncoder):
             heads = prompts if ends_in_newline else [prompt.removesuffix(" ") for prompt in prompts]
             past = tokenizer.tokens_past(tokenizer.lengths_of(heads, marked, self.allowed), ids, edges[:-1])
             loss_starts = np.minimum(past, edges[1:]) - edges[:-1]
-        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id])
+        is_ended = self.are_ended(answers)
+        tokens, edges = framed(tokenizer.bos, ids.astype(tokenizer.dtype), edges, [self.end_id], is_ended)
         return EncodedExamples(
             tokens, edges, np.ones_like(loss_starts), loss_starts + len(tokenizer.bos), np.diff(edges)
+        )
+
+    def are_ended(self, answers: list[str]) -> Array:
+        """Return whether each answer spells its own end token, and so gets no second."""
+        endings = tuple(token for token in self.allowed if token == (self.end_token or self.tokenizer.eos_token))
+        endings += self.other_endings
+        return np.array(
+            [answer.rstrip().endswith(endings) for answer in answers] if endings else [False] * len(answers), bool
         )
 
     def _prompt_texts(self, fields: Sequence[list[str]]) -> tuple[list[str], bool]:
@@ -134,8 +146,13 @@ def _keys(table: Table) -> dict[str, Array]:
     return key_arrays(fields, [answers], table, rendered)
 
 
-def framed(before: list[int], ids: Array, edges: Ints, after: list[int]) -> tuple[Array, Ints]:
-    """The texts with these ids before and after each, and their new edges."""
-    places = np.stack([edges[:-1]] * len(before) + [edges[1:]] * len(after), 1).ravel()
-    added = np.tile(before + after, len(edges) - 1)
-    return np.insert(ids, places, added), edges + np.arange(len(edges)) * (len(before) + len(after))
+def framed(
+    before: list[int], ids: Array, edges: Ints, after: list[int], is_ended: Array | None = None
+) -> tuple[Array, Ints]:
+    """Return the texts with these ids before and after each, and their new edges. An ended text gets none after."""
+    places = np.stack([edges[:-1]] * len(before) + [edges[1:]] * len(after), 1)
+    is_used = np.ones(places.shape, bool)
+    if is_ended is not None:
+        is_used[is_ended, len(before) :] = False
+    added = np.broadcast_to(before + after, places.shape)[is_used]
+    return np.insert(ids, places[is_used], added), edges + edges_of(is_used.sum(1))

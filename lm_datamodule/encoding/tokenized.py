@@ -13,13 +13,14 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import HASHED_CHARS, byte_hashes
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import SHORT_IDS, SHORT_KEY, with_record_keys
+from lm_datamodule.reading.all_or_none import AllOrNone
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
 _NO_LOSS = -100
-_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-_OTHERS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths")
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask", "label_mask")
+_OTHERS = ("labels", *_MASKS, "attention_mask", "position_ids", "seq_lengths", "seq_start_id")
 
 
 class _Record(NamedTuple):
@@ -29,6 +30,7 @@ class _Record(NamedTuple):
     has_loss: Array
     lengths: list[int]
     """The lengths of its examples. There are several in a record that is packed already."""
+    has_mask: bool
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,13 @@ class TokenizedEncoder:
         with contextlib.suppress(LineError):
             if values[0] is not None and (record := self._record(values, 0)).lengths:
                 targets = 1 + np.flatnonzero(record.has_loss[1 : record.lengths[0]])
-                return (
-                    record.ids[: targets[0] if len(targets) and targets[0] > 1 else record.lengths[0]]
-                    .astype("<u4")
-                    .tobytes()
-                )
+                stop = targets[0] if len(targets) and targets[0] > 1 else record.lengths[0]
+                return record.ids[:stop].astype("<u4").tobytes()
         return None
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         for origin, part in enumerate(chunk):
+            masks = AllOrNone(part, "labels or mask", "all its tokens would have loss")
             for table in part.tables(self.columns):
                 records, numbers = [], []
                 for number, (line, *values) in enumerate(zip(table.lines, *table.values)):
@@ -76,6 +76,8 @@ class TokenizedEncoder:
                         part.reject(error)
                         continue
                     part.stats.counts["empty"] += not record.lengths
+                    if record.lengths:
+                        masks.see(line, record.has_mask)
                     records.append(record)
                     numbers += [number] * len(record.lengths)
                 if numbers:
@@ -86,6 +88,9 @@ class TokenizedEncoder:
             name: _numbers(value, name, line) for name, value in zip(self.columns.names, values) if value is not None
         }
         ids, lengths = given[self.column], given.pop("seq_lengths", None)
+        if (starts := given.pop("seq_start_id", None)) is not None:  # NeMo's packed records, whose mask is shifted
+            lengths = np.diff(starts, append=len(ids))
+            given |= {"loss_mask": np.roll(given["loss_mask"], 1)} if "loss_mask" in given else {}
         for name, array in given.items():
             if len(array) != len(ids):
                 problem = f'"{name}" has {len(array):,} values, and "{self.column}" has {len(ids):,}.'
@@ -100,11 +105,13 @@ class TokenizedEncoder:
             problem = f"id {bad} is outside the vocabulary (0 to {self.id_limit - 1:,})."
             raise LineError(line, f"{problem} Check vocab_size and the tokenizer, or fix the row.")
         if lengths is not None and (lengths.sum() != len(ids) or (lengths < 0).any()):
-            raise LineError(line, f'"seq_lengths" do not add up to the {len(ids):,} tokens. Fix or remove the row.')
+            name = "seq_lengths" if starts is None else "seq_start_id"
+            raise LineError(line, f'"{name}" do not add up to the {len(ids):,} tokens. Fix or remove the row.')
         if lengths is None and "position_ids" in given:
             lengths = np.diff(np.flatnonzero(given["position_ids"] == 0), prepend=0, append=len(ids))
         sizes = [len(ids)] if lengths is None else lengths.tolist()
-        return _Record(ids, _has_loss(ids, given, line), [size for size in sizes if size])
+        has_mask = not given.keys().isdisjoint(["labels", *_MASKS])
+        return _Record(ids, _has_loss(ids, given, line), [size for size in sizes if size], has_mask)
 
     def _write(self, records: list[_Record], table: Table, origin: int, out: DocumentWriter) -> None:
         """`table` has a record for each example."""

@@ -20,7 +20,7 @@ _COUNTED: dict[Count, tuple[str, str]] = {
     "opening replies": ("chat", "that the assistant opens, with no loss on that message"),
     "unshared": ("pair", "with no prompt, since the sides share hardly a word at their start"),
     "same sides": ("pair", "with the same reply on both sides"),
-    "weights": ("answer", "with a weight other than 0 or 1, which counts as 1"),
+    "empty questions": ("row", "with an empty question"),
 }
 
 
@@ -45,6 +45,10 @@ class TotalReadStats:
                 self.bad_files.setdefault(part.input.name, part.input.name + stats.bad_file)
         self.counts: Counter[Count] = Counter()
         self.carried_kinds = merged_kinds(stats.kinds for _, _, stats in of_parts)
+        total = ReadStats()
+        for _, _, stats in of_parts:
+            total.add(stats)
+        self.unread = total.unread
         self.bad_records: list[str] = []
         self.spelt: str | None = None
         """A special token that the data spells, and where."""
@@ -81,5 +85,7 @@ class TotalReadStats:
         if self.counts["bad"]:
             yield Note(self.counts["bad"], "row", "left out as bad", self.bad_records)
         yield from (Note(self.counts[name], *words) for name, words in _COUNTED.items() if self.counts[name])
+        for kind, names in self.unread.items():
+            yield Note(len(names), kind, f"not read: {', '.join(names)}")
         if self.spelt:
             yield Note(self.counts["spelt"], "document", "with a special token's spelling kept as text", [self.spelt])

@@ -14,7 +14,6 @@ from lm_datamodule.loading.example_keys import find_examples
 from lm_datamodule.loading.example_table import ExampleTable
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
-from lm_datamodule.rows.examples import DOCUMENT_STARTS
 
 
 class Batch(NamedTuple):
@@ -38,7 +37,8 @@ class BatchSpec:
     counts_examples: bool = False
     """The loss is a mean over examples or pairs, and not over targets."""
     examples: ExampleTable | None = None
-    """Where batches number their examples."""
+    """Where batches say which targets are of which example or pair."""
+    numbers_examples: bool = False
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
@@ -48,9 +48,9 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
     if request.row_ids is not None:
         block.named["row_ids"] = request.row_ids.repeat(lines_per_row)
     examples = None
-    if DOCUMENT_STARTS in block.named:
+    if spec.examples is not None:
         examples = find_examples(block, lines_per_batch, spec.examples)
-        names = ["side_ids"] * (spec.sides > 1) + ["example_ids"] * (spec.examples is not None)
+        names = ["side_ids"] * (spec.sides > 1) + ["example_ids"] * spec.numbers_examples
         block.named |= dict.fromkeys(names, examples.ids)
     # As in TRL, a batch of padded pairs has all its chosen sides first.
     order = np.arange(len(block.tokens)).reshape(-1, size, lines_per_row).transpose(0, 2, 1).ravel()
@@ -67,11 +67,11 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
         columns["eval_set"] = repeat(spec.eval_set)
     keys = tuple(columns)
     batches = (dict(zip(keys, values)) for values in zip(*columns.values()))
-    if examples is None or spec.examples is None:
+    if examples is None or not spec.numbers_examples:
         return batches
     lines = order.argsort() % lines_per_batch
     return (
-        batch | examples.keys_of(number, lines, batch["input_ids"].shape[1], spec.examples, spec.sides)
+        batch | examples.keys_of(number, lines, batch["input_ids"].shape[1], spec.sides)
         for number, batch in enumerate(batches)
     )
 

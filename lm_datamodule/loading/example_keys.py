@@ -16,6 +16,7 @@ from lm_datamodule.rows.examples import DOCUMENT_STARTS
 class BlockExamples:
     """The examples of a block, in the order of its rows."""
 
+    table: ExampleTable
     ids: Array
     """[lines, T]: at each target, which of its batch's examples it belongs to. Elsewhere -1."""
     batch_edges: Ints
@@ -29,7 +30,7 @@ class BlockExamples:
     def counts(self) -> Ints:
         return np.diff(self.batch_edges)
 
-    def keys_of(self, batch: int, lines: Ints, width: int, table: ExampleTable, sides: int) -> dict[str, Any]:
+    def keys_of(self, batch: int, lines: Ints, width: int, sides: int) -> dict[str, Any]:
         """`lines` says where in its batch each line of the block has come to stand."""
         span = slice(*self.batch_edges[batch : batch + 2])
         numbers = self.numbers[span]
@@ -37,12 +38,11 @@ class BlockExamples:
             "num_examples": len(numbers),
             "example_numbers": torch.tensor(numbers),
             "last_positions": torch.from_numpy(lines[self.last_lines[span]] * width + self.last_columns[span]),
-            **table.carried(numbers[::sides]),
+            **self.table.carried(numbers[::sides]),
         }
 
 
-def find_examples(block: Block, lines_per_batch: int, table: ExampleTable | None) -> BlockExamples:
-    """Without a table, each document is an example, and its start stands for its number."""
+def find_examples(block: Block, lines_per_batch: int, table: ExampleTable) -> BlockExamples:
     document_starts = block.named.pop(DOCUMENT_STARTS)
     line_count, width = document_starts.shape
     is_target = block.writable_targets() != IGNORE
@@ -51,9 +51,8 @@ def find_examples(block: Block, lines_per_batch: int, table: ExampleTable | None
     run_starts = np.flatnonzero(np.diff(document_starts, axis=1, prepend=-2))
     run_lengths = np.diff(run_starts, append=document_starts.size)
     counted = np.flatnonzero(np.logical_or.reduceat(is_target.ravel(), run_starts))
-    lines, numbers = run_starts[counted] // width, document_starts.ravel()[run_starts[counted]]
-    if table is not None:
-        numbers = table.numbers(block.named.get("source_ids", np.zeros(line_count, np.int64))[lines], numbers)
+    lines, sources = run_starts[counted] // width, block.named.get("source_ids", np.zeros(line_count, np.int64))
+    numbers = table.numbers(sources[lines], document_starts.ravel()[run_starts[counted]])
 
     # The documents of a divided chat follow each other in one line, and have one number.
     opens = (np.diff(lines, prepend=-1) != 0) | (np.diff(numbers, prepend=-1) != 0)
@@ -65,4 +64,4 @@ def find_examples(block: Block, lines_per_batch: int, table: ExampleTable | None
 
     last_runs = counted[np.roll(opens, -1)]
     last_lines, last_columns = np.divmod(run_starts[last_runs] + run_lengths[last_runs] - 1, width)
-    return BlockExamples(ids, batch_edges, numbers[opens], last_lines, last_columns)
+    return BlockExamples(table, ids, batch_edges, numbers[opens], last_lines, last_columns)

@@ -47,7 +47,7 @@ class ExampleTable:
                 encoded := opened.indexed_corpus, Encoded
             ):
                 index = encoded.index
-                firsts = opened.example_starts(index, data.source.group_size)
+                firsts = opened.example_starts(index)
                 self._members[source], counts[source] = (encoded, firsts, index["starts"][firsts]), len(firsts)
         self._edges = edges_of(counts)
 

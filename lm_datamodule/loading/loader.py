@@ -37,7 +37,7 @@ class Loader:
         is_streamed = split == "train" and data.source.is_streamed
         self._eval_set: str | None = None
         self.data, self._rows = data, rows
-        self._examples = ExampleTable(data, split) if data.source.numbers_examples(data.options) else None
+        self._examples = ExampleTable(data, split) if data.source.finds_examples(data.options) else None
         # A thread gains only where both sides make few and long calls. Elsewhere they would queue for the GIL.
         self._prefers_thread = batch_size * self._row_tokens >= _LARGE_BATCH_TOKENS and not data.has_masks
         # A stream is bound by encoding, so workers would gain nothing. The thread does the waiting for it.
@@ -101,6 +101,7 @@ class Loader:
             source.group_size,
             source.counts_examples(options),
             self._examples,
+            source.numbers_examples(options),
         )
 
     def _batches_by_block(

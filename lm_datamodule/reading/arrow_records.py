@@ -58,6 +58,9 @@ class _Batch:
     def keys(self, number: int) -> list[str]:
         return list(self.batch.schema.names)
 
+    def all_keys(self) -> list[str]:
+        return self.keys(0)
+
     def dicts(self) -> list[dict[str, Any]]:
         names = self.batch.schema.names
         return [dict(zip(names, values)) for values in zip(*map(self.values, names))]
@@ -82,7 +85,8 @@ def needed_keys(keys: list[str], picker: Picker) -> list[str]:
     picker.check_columns(keys, 1)
     if picker.columns.reads_all:
         return keys
-    return list(dict.fromkeys(path[0] for name in picker.all_names if (path := path_to(name, keys))))
+    read = (path[0] for name in picker.all_names if (path := path_to(name, keys)))
+    return list(dict.fromkeys([*read, *picker.to_inspect(keys)]))
 
 
 def arrow_tables(batches: Iterable[Any], features: Mapping[str, Any], picker: Picker, line: int) -> Iterator[Table]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 from lm_datamodule.base.errors import brief
+from lm_datamodule.reading.unread import folded
 from lm_datamodule.reading.values import ABSENT
 
 
@@ -83,6 +84,9 @@ class Records(Protocol):
     def keys(self, number: int) -> list[str]:
         """The columns of one record."""
 
+    def all_keys(self) -> Iterable[str]:
+        """The columns that any of the records has."""
+
     def dicts(self) -> list[dict[str, Any]]:
         """Each record with all its columns."""
 
@@ -94,8 +98,8 @@ class Records(Protocol):
 
 def match(name: str, keys: Iterable[str]) -> str | None:
     """The key that `name` means: itself, or else the only one that differs just in case and outer spaces."""
-    keys, folded = list(keys), _fold(name)
-    near = [key for key in keys if key == name] or [key for key in keys if _fold(key) == folded]
+    keys, wanted = list(keys), folded(name)
+    near = [key for key in keys if key == name] or [key for key in keys if folded(key) == wanted]
     return near[0] if len(near) == 1 else None
 
 
@@ -116,7 +120,7 @@ def reach(values: list[Any], steps: Sequence[str]) -> list[Any]:
 
 
 def no_column(name: str, keys: Sequence[str]) -> str:
-    if sum(_fold(key) == _fold(name) for key in keys) > 1:
+    if sum(folded(key) == folded(name) for key in keys) > 1:
         return f'several columns are called "{name}". Rename all but one.'
     if path := path_to(name, keys):
         return f'"{name}" is missing: "{path[0]}" holds no such thing. Fix or remove the row.'
@@ -129,7 +133,3 @@ def _inside(value: Any, step: str) -> Any:
         key = step if step in value else match(step, value)
         return ABSENT if key is None else value[key]
     return value[int(step)] if isinstance(value, list) and step.isdecimal() and int(step) < len(value) else ABSENT
-
-
-def _fold(name: str) -> str:
-    return name.strip().lstrip("\ufeff").casefold()

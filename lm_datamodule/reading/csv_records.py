@@ -36,6 +36,9 @@ class _Cells:
     def keys(self, number: int) -> list[str]:
         return self.header
 
+    def all_keys(self) -> list[str]:
+        return self.header
+
     def dicts(self) -> list[dict[str, Any]]:
         return [
             {name: cell or _BLANK for name, cell in zip(self.header, record) if name.strip()} for record in self.records

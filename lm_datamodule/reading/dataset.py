@@ -111,6 +111,7 @@ class DatasetSplits:
             keys = needed_keys(dataset.column_names, picker)
         main = [*columns.fields, *columns.required]
         names = main + [name for name in picker.all_names if name not in main and path_to(name, keys)]
+        names += picker.to_inspect(dataset.column_names)
         measure = partial(_hash_columns, dataset, keys, names, columns.as_text)
         # A fingerprint covers a function's code and not what it reads, so it says nothing of records held in memory.
         if storage.HAS_CHANGE_TIME and all(map(_is_on_disk, (dataset._data, dataset._indices))):
@@ -121,7 +122,7 @@ class DatasetSplits:
             digests, size = measure()
         first = names.index(next(name for name in columns.names if name in names))
         digest = xxhash.xxh3_128_hexdigest(bytes.fromhex("".join(digests[: len(main)] or [digests[first]])))
-        reading = content_key(names, digests, dataset.select_columns(keys).features.to_dict(), rules.key)
+        reading = content_key(names, digests, dataset.features.to_dict(), rules.key)
         return DatasetInput(dataset, name, rules, digest, size, reading, tuple(names))
 
 

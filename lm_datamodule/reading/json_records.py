@@ -45,6 +45,9 @@ class Objects:
     def keys(self, number: int) -> list[str]:
         return list(self.records[number])
 
+    def all_keys(self) -> list[str]:
+        return sorted(set().union(*self.records), key=str)
+
     def dicts(self) -> list[dict[str, Any]]:
         return self.records
 

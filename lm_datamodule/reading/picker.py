@@ -1,7 +1,7 @@
 """The one way from records of any format to an encoder: filters, columns, empty fields and bad records."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import length_hint
@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from lm_datamodule.base.hashing import content_key
-from lm_datamodule.reading import carried
+from lm_datamodule.reading import carried, unread
 from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.read_stats import LISTED, ReadStats
@@ -32,6 +32,8 @@ class RecordRules:
     is_streamed: bool = False
     split_by: str | None = None
     carry: tuple[str, ...] = ()
+    ignored: tuple[str, ...] | None = None
+    """The folded names of the fields that need not be read. None where any field may go unread."""
     transform: "Transform | None" = None
     subclass: str | None = None
     """A hash of the code of the source's class, where that is a user's."""
@@ -53,7 +55,7 @@ class RecordRules:
     @cached_property
     def key(self) -> str:
         filters, transform = self.filters.plain() if self.filters else None, self.transform and self.transform.key
-        return content_key(filters, self.skips, self.split_by, self.carry, transform, self.subclass)
+        return content_key(filters, self.skips, self.split_by, self.carry, self.ignored, transform, self.subclass)
 
     def reject(self, error: LineError, stats: ReadStats) -> None:
         """Raise the error of a bad record, or count the record."""
@@ -85,6 +87,9 @@ class _WithPartition:
 
     def keys(self, number: int) -> list[str]:
         return self.records.keys(number)
+
+    def all_keys(self) -> Iterable[str]:
+        return self.records.all_keys()
 
     def dicts(self) -> list[dict[str, Any]]:
         return [{**self.partition, **record} for record in self.records.dicts()]
@@ -125,6 +130,13 @@ class Picker:
             return self.columns.optional[0]
         return next((name for name in self.needed if path_to(name, keys) is None), None)
 
+    def to_inspect(self, keys: Sequence[str]) -> list[str]:
+        """Return the unread columns of a typed table whose values decide if a record is refused, and note the rest."""
+        names = self._unread_among(keys)
+        for name in (name for name in names if not unread.is_grave(name)):
+            unread.note(name, "column", self.stats)
+        return list(filter(unread.is_grave, names))
+
     def check_columns(self, keys: Sequence[str], line: int) -> None:
         """Raise if a column is missing, in a format that names its columns before its records."""
         if (name := self.lacking(keys)) is not None:
@@ -158,6 +170,7 @@ class Picker:
             table = table._replace(split_by=_column(name, Columns([name]), records, lines, problems))
         if self._rules.carry:
             table = table._replace(carried=self._carried(records, lines, problems))
+        self._check_unread(records, lines, problems)
         if self.columns.fields:
             self._find_empty_records(table, problems)
         if self.columns.as_text:
@@ -177,6 +190,23 @@ class Picker:
             else:
                 kept.append(number)
         return kept
+
+    def _unread_among(self, keys: Iterable[str]) -> list[str]:
+        if self._rules.ignored is None or self.columns.reads_all:
+            return []
+        keys = list(keys)
+        read = {path[0] for name in self.all_names if (path := path_to(name, keys))}
+        return [key for key in keys if key not in read and unread.folded(key) not in self._rules.ignored]
+
+    def _check_unread(self, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> None:
+        if self._rules.ignored is None:
+            return
+        for name in self._unread_among(records.all_keys()):
+            for number, value in enumerate(records.values(name)):
+                if problem := unread.problem_with(unread.Unread(name, value, "column"), (), self.stats):
+                    problems.setdefault(number, LineError(lines[number], problem))
+                elif unread.has_value(value):  # it is harmless, and one value is enough to name it
+                    break
 
     def _carried(self, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[bytes]:
         names = self._rules.carry

@@ -22,7 +22,7 @@ Count = Literal[
     "spelt",
     "cut prompts",
     "opening replies",
-    "weights",
+    "empty questions",
     "unshared",
     "same sides",
 ]
@@ -39,6 +39,8 @@ class ReadStats:
     """Why the whole input is left out, as a message that goes on from its name."""
     spelt: str | None = None
     """A special token that the data spells."""
+    unread: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the fields that hold a value and are not read, under "column" and "key"."""
     kinds: dict[str, Any] = field(default_factory=dict)
     """The `carried.Kind` of each carried column."""
 
@@ -49,6 +51,8 @@ class ReadStats:
     def add(self, other: "ReadStats") -> None:
         self.counts.update(other.counts)
         self.spelt = self.spelt or other.spelt
+        for kind, names in other.unread.items():
+            self.unread[kind] = list(dict.fromkeys([*self.unread.get(kind, ()), *names]))
 
     def stored(self) -> dict[str, Any]:
         return {name: value for name, value in (vars(self) | {"counts": dict(+self.counts)}).items() if value}

@@ -105,12 +105,15 @@ def _describe(data: OpenData, name: str, row: int, part: int = 0, parts: int = 1
     runs = runs_of_line(block, 0, codec)
     for line in range(1, len(block.tokens)):
         runs += [("boundary", ""), *runs_of_line(block, line, codec)]
-    places = (place for start, stop in rows.ranges(number) for place in group.indexed_corpus.places(start, stop))
+    ranges, index = rows.ranges(number), group.indexed_corpus.index
+    if data.source.group_size > 1 and index is not None:  # the documents of a pair have one place
+        ranges = [found for found in ranges if index["opens_record"][index["starts"].searchsorted(found[0])]]
+    places = (place for start, stop in ranges for place in group.indexed_corpus.places(start, stop))
     return {
         "source": name,
         "row": row,
         "part": part if parts > 1 else None,
-        "places": list(places)[:: data.source.group_size],
+        "places": list(places),
         "input_ids": block.tokens[:, :-1].ravel().tolist(),
         "targets": block.writable_targets().ravel().tolist(),
         "runs": runs,

@@ -130,8 +130,8 @@ def vocabulary_change(saved: Mapping[str, Any], now: Vocabulary) -> str:
 
 def _correction(old: Fingerprint, new: Fingerprint, member: OpenSource) -> str | None:
     """Why the same files and options may give other tokens than they gave the release that wrote the state."""
-    if old["version"] == 1 and member.correction is not None:
-        return member.correction
+    if later := [version for version in member.corrections if version >= old["version"]]:
+        return member.corrections[min(later)]
     is_date_unknown = old["version"] < 3 and new["conventions"]["today"] is not None
     return "the date that the chat template prints has changed" if is_date_unknown else None
 

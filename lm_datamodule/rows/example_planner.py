@@ -1,6 +1,7 @@
 """Decides which examples go into which row, and where their targets are."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.example_plan import PlacedExamples, RowTotals
-from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws
+from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws, sums_between
 from lm_datamodule.rows.packing import pack
 
 _AT_ONCE = 1 << 17  # even, so that no pair is divided
@@ -55,11 +56,14 @@ def _kept_documents(
     widths = np.empty(len(documents), np.min_scalar_type(fitting.seq_len))
     kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
     first_overlong: list[int] = []
-    for low in range(0, len(is_chosen), _AT_ONCE):
-        fitted = fit(low + np.flatnonzero(is_chosen[low : low + _AT_ONCE]))
+    lows = range(0, len(is_chosen), _AT_ONCE)
+    if fitting.sides > 1:  # no pair is divided
+        lows = np.flatnonzero(index["opens_record"])[::_AT_ONCE].tolist()
+    for low, high in itertools.pairwise([*lows, len(is_chosen)]):
+        fitted = fit(low + np.flatnonzero(is_chosen[low:high]))
         first, kept = kept, kept + len(fitted.kept)
         documents[first:kept], widths[first:kept] = fitted.documents[fitted.kept], fitted.widths
-        flaws += fitted.flaws(index, fitting.sides)
+        flaws += fitted.flaws(index)
         first_overlong = first_overlong or fitted.first_overlong(fitting)
     return documents[:kept], widths[:kept], {"flaws": flaws, "first_overlong": np.array(first_overlong, np.int64)}
 
@@ -72,13 +76,9 @@ def _opens_group(documents: Array, record_starts: Ints | None) -> Array:
     return opens
 
 
-def _group_widths(widths: Array, group_edges: Ints) -> Ints:
-    return np.diff(edges_of(widths.astype(np.int64))[group_edges])
-
-
 def _widest_scattered(documents: Array, widths: Array, group_edges: Ints, fitting: Fitting) -> list[int]:
     """Without packing, a row has a line for each side and no more."""
-    group_widths = _group_widths(widths, group_edges)
+    group_widths = sums_between(widths, group_edges)
     is_scattered = group_widths > fitting.seq_len if fitting.packs else np.diff(group_edges) > fitting.sides
     if not is_scattered.any():
         return []
@@ -93,7 +93,7 @@ def _in_rows(documents: Array, widths: Array, group_edges: Ints | None, fitting:
     if group_edges is None:
         order, row_edges = pack(widths, fitting.seq_len)
         return documents[order], row_edges
-    order, row_edges = pack(_group_widths(widths, group_edges).astype(widths.dtype), fitting.seq_len)
+    order, row_edges = pack(sums_between(widths, group_edges).astype(widths.dtype), fitting.seq_len)
     sizes = np.diff(group_edges)[order]
     return documents[ragged(group_edges[order], sizes)], edges_of(sizes)[row_edges]
 
@@ -102,7 +102,7 @@ def _placed(
     fitted: Fitted, row_edges: Ints, opens_group: Array, index: Arrays, corpus: Corpus, fitting: Fitting
 ) -> tuple[RowTotals, PlacedExamples, Ints]:
     """For examples that are all kept and in row order: the rows' running totals, the examples and the ranges."""
-    _, starts, _, is_overlong, spans, _, last_spans, widths = fitted
+    _, starts, _, is_overlong, spans, _, last_spans, widths, _ = fitted
     input_edges = edges_of(widths)
     columns = input_edges[:-1] - input_edges[row_edges[:-1]].repeat(np.diff(row_edges))
     # Token t is the target of column t - 1.

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, ragged
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
 from lm_datamodule.cache.entry import Arrays
 
 Overlong = Literal["cut", "truncate", "drop", "error"]
@@ -20,7 +20,7 @@ class Fitting(NamedTuple):
     """Every token is a target, and not only those of the answer. This needs examples of one span each."""
     packs: bool
     sides: int
-    """So many documents in turn are kept or dropped as one: 2 for pairs, and otherwise 1."""
+    """2 where a record is a pair, whose documents are kept or dropped as one. Otherwise 1."""
     keeps_groups: bool
     """The documents of one record must share a row."""
     keeps_end: bool
@@ -65,52 +65,59 @@ class Fitted(NamedTuple):
     """Which of them are not dropped. The two arrays below are of those alone."""
     last_spans: Ints
     widths: Ints
+    unit_edges: Ints
+    """The edges, among `documents`, of what is kept or dropped as one: a pair's documents, or else each by itself."""
 
     @classmethod
     def of(cls, index: Arrays, span_edges: Ints, corpus_size: int, fitting: Fitting, documents: Ints) -> Self:
         starts, count = index["starts"][documents], len(index["starts"])
         ends = np.where(documents + 1 < count, index["starts"].take(documents + 1, mode="clip"), corpus_size)
-        lengths, sides = ends - starts, fitting.sides
-        rooms = _rooms(lengths, fitting)
+        opens_unit = index["opens_record"][documents] if fitting.sides > 1 else np.ones(len(documents), bool)
+        lengths, unit_edges = ends - starts, np.append(np.flatnonzero(opens_unit), len(documents))
+        rooms = _rooms(lengths, unit_edges, fitting)
         is_overlong = lengths > rooms
         spans = _spans_that_fit(index, span_edges, documents, rooms, is_overlong, fitting)
         # An example with no span is dropped, and one that is too long ends with its last span that fits.
-        kept = np.flatnonzero(by_record(spans.counts > 0, sides).all(1).repeat(sides))
+        kept = np.flatnonzero((sums_between(spans.counts == 0, unit_edges) == 0).repeat(np.diff(unit_edges)))
         last_spans = spans.counts.cumsum()[kept] - 1
         widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - fitting.unused_tokens
-        return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths)
+        return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths, unit_edges)
 
-    def flaws(self, index: Arrays, sides: int) -> Flaws:
+    def flaws(self, index: Arrays) -> Flaws:
+        def in_any(values: Array) -> Array:
+            return sums_between(values, self.unit_edges) > 0
+
+        is_dropped = in_any(self.spans.counts == 0)
         return Flaws(
-            by_record(self.is_overlong[self.kept], sides).any(1).sum(),
-            (len(self.documents) - len(self.kept)) // sides,
-            index["span_is_empty"][self.spans.numbers].sum(),
-            by_record(index["span_counts"][self.documents] == 0, sides).any(1).sum(),
+            truncated=(in_any(self.is_overlong) & ~is_dropped).sum(),
+            dropped=is_dropped.sum(),
+            empty_answers=index["span_is_empty"][self.spans.numbers].sum(),
+            unanswered=in_any(index["span_counts"][self.documents] == 0).sum(),
         )
 
     def first_overlong(self, fitting: Fitting) -> list[int]:
         """See `ExamplePlan.first_overlong`."""
         if not self.is_overlong.any():
             return []
-        first, sharing_a_row = int(self.is_overlong.argmax()), fitting.sides if fitting.packs else 1
-        widths = by_record(self.lengths - fitting.unused_tokens, sharing_a_row)[first // sharing_a_row]
-        return [self.documents[first], widths.sum() + fitting.unused_tokens]
+        first, widths = int(self.is_overlong.argmax()), self.lengths - fitting.unused_tokens
+        unit = self.unit_edges.searchsorted(first, "right") - 1
+        width = sums_between(widths, self.unit_edges)[unit] if fitting.packs else widths[first]
+        return [self.documents[first], width + fitting.unused_tokens]
 
 
-def by_record(values: Array, sides: int) -> Array:
-    """Return a line for each record, with a value for each of its sides."""
-    return values.reshape(-1, sides)
+def sums_between(values: Array, edges: Ints) -> Ints:
+    return np.diff(edges_of(values.astype(np.int64))[edges])
 
 
-def _rooms(lengths: Ints, fitting: Fitting) -> Ints:
+def _rooms(lengths: Ints, unit_edges: Ints, fitting: Fitting) -> Ints:
     """Return the most tokens that each document may keep."""
-    whole_row = fitting.seq_len + fitting.unused_tokens
-    if fitting.sides == 1 or not fitting.packs:
-        return np.broadcast_to(whole_row, len(lengths))
-    # A side of a packed pair has half a row, and what the other side leaves of its half.
-    halves = fitting.seq_len // 2, fitting.seq_len - fitting.seq_len // 2
-    taken = np.minimum(by_record(lengths - fitting.unused_tokens, 2), halves)
-    return whole_row - taken[:, ::-1].ravel()
+    rooms = np.full(len(lengths), fitting.seq_len + fitting.unused_tokens)
+    if fitting.packs:
+        # A side of a packed pair has half a row, and what the other side leaves of its half.
+        pairs: Ints = unit_edges[:-1][np.diff(unit_edges) == 2, None] + np.arange(2)
+        halves = fitting.seq_len // 2, fitting.seq_len - fitting.seq_len // 2
+        rooms[pairs] -= np.minimum(lengths[pairs] - fitting.unused_tokens, halves)[:, ::-1]
+    return rooms
 
 
 def _spans_that_fit(

@@ -12,7 +12,6 @@ from lm_datamodule.options import Options
 from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.json_records import pick_record
 from lm_datamodule.reading.text import LineError
-from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
 
@@ -32,15 +31,12 @@ class Chat(ChatOptions):
     """A column, for records that have no list of messages. None means "prompt", or Alpaca's columns."""
     completion: str | None = None
     """The column of the reply to that. None means "completion", or Alpaca's "output"."""
-    train_on: Literal["all", "last"] = "all"
-    """Which of a chat's replies have loss."""
-    overlong: Overlong = "cut"
 
     def why_a_tokenizer_is_needed(self, options: Options) -> str:
         return "Chat, whose template comes with it"
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._changed("prompt", "completion", "train_on") | {"column": self.column}
+        return super().fingerprint() | self._changed("prompt", "completion") | {"column": self.column}
 
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         """`question` is a list of messages, a user's text, or a mapping of columns as in a record."""
@@ -60,8 +56,9 @@ class Chat(ChatOptions):
         return renderer.tokenizer.encode_all([text], marked=True)[0].tolist()  # type: ignore[no-any-return]
 
     @property
-    def _correction(self) -> str:
-        return "Chat has come to train each reply in the context that it has at inference"
+    def _corrections(self) -> dict[int, str]:
+        in_context = "Chat has come to train each reply in the context that it has at inference"
+        return {1: in_context, 2: "Chat has come to read more of the fields of a row"}
 
     def _encoder(self, context: OpenContext) -> ChatEncoder:
         filters = self._rules.filters

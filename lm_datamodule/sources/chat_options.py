@@ -3,19 +3,19 @@
 import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
-from lm_datamodule.encoding.chats.records import ChatColumns
+from lm_datamodule.encoding.chats.records import OTHER_NAMES, ChatColumns
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
-from lm_datamodule.sources.examples import ExampleSource
+from lm_datamodule.sources.strict import StrictSource
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ChatOptions(ExampleSource):
+class ChatOptions(StrictSource):
     """A source of examples whose records may be messages."""
 
     system: str | None = "system"
@@ -24,6 +24,8 @@ class ChatOptions(ExampleSource):
     """A column of tool schemas, used where records have it. None ignores it."""
     reasoning: bool = True
     """False drops the reasoning of replies."""
+    train_on: Literal["all", "last"] = "all"
+    """Which replies have loss."""
     chat_template: str | None = None
     """Jinja text, in place of the tokenizer's own template."""
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
@@ -31,7 +33,7 @@ class ChatOptions(ExampleSource):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.chat_template is not None and "{" not in self.chat_template:
+        if isinstance(self.chat_template, str) and "{" not in self.chat_template:
             raise ConfigError("chat_template must be the template's text, not a name or a path.")
 
     def conventions(self, context: OpenContext) -> Conventions:
@@ -47,7 +49,12 @@ class ChatOptions(ExampleSource):
         return Conventions(today=context.cache.memo.recall(key, lambda: datetime.date.today().isoformat()))
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._changed("system", "tools", "reasoning")
+        return super().fingerprint() | self._changed("system", "tools", "reasoning", "train_on")
+
+    @property
+    def _turned_off(self) -> list[str]:
+        options = [option for option in ("system", "tools") if getattr(self, option) is None]
+        return [*options, *(OTHER_NAMES[option] for option in options)]
 
     def _chat_columns(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
         return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning, required)

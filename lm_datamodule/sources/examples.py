@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lm_datamodule.base.arrays import Array
-from lm_datamodule.base.errors import ConfigError, DataError
+from lm_datamodule.base.errors import ConfigError, DataError, counted
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
@@ -66,7 +66,7 @@ class ExampleSource(TableSource):
         self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
         fingerprint = encoder.fingerprint | self._fingerprint_of_rows(splits["train"], context) | fractions.fingerprint
         may_overlap_itself = not self._split_rule(context).goes_by_keys
-        opened = OpenSource(splits, fingerprint, correction=self._correction, may_overlap_itself=may_overlap_itself)
+        opened = OpenSource(splits, fingerprint, may_overlap_itself=may_overlap_itself)
         return self._with_notes(opened, selection)
 
     def prompts(self, opened: OpenSplit, context: OpenContext) -> Iterator[Prompt]:
@@ -84,11 +84,6 @@ class ExampleSource(TableSource):
     def _trains_on_all(self) -> bool:
         """Whether every token is a target, whatever spans the encoder gives."""
         return False
-
-    @property
-    def _correction(self) -> str | None:
-        """See `OpenSource.correction`."""
-        return None
 
     @property
     def _needs_tables(self) -> bool:
@@ -113,7 +108,8 @@ class ExampleSource(TableSource):
         }
         # carry and loss_unit change the rows only where they hold the examples of a divided chat together.
         if (
-            self.numbers_examples(context.options)
+            self.sides == 1
+            and self.numbers_examples(context.options)
             and train.indexed_corpus.documents > self.sides * train.indexed_corpus.records_read
         ):
             fingerprint["whole chats in a row"] = True
@@ -141,6 +137,13 @@ class ExampleSource(TableSource):
             warnings.warn(
                 f"{files(unanswered)}: {count:,} rows are dropped, since nothing in them has loss. "
                 "Check that each has a reply with loss, and that the sides of a pair differ.",
+                stacklevel=2,
+            )
+        corpora = {split.indexed_corpus for split in splits.values() if isinstance(split.indexed_corpus, Encoded)}
+        for encoded in (encoded for encoded in corpora if encoded.stats.counts["empty questions"]):
+            count = encoded.stats.counts["empty questions"]
+            warnings.warn(
+                f"{encoded.contents[0][0]}: the question is empty in {counted(count, 'row')}. Check the column.",
                 stacklevel=2,
             )
         if empty := [opened for opened in splits.values() if opened.empty_answers]:
@@ -184,9 +187,10 @@ def _refuse_what_does_not_fit(plan: ExamplePlan, encoded: Encoded, fitting: Fitt
     if plan.widest_scattered:
         document, width = plan.widest_scattered
         needs = ["pack=True"] * (not fitting.packs) + [f"{option}={width} or more"] * (width > fitting.seq_len)
+        subject = "a side of this pair, and" if fitting.sides > 1 else "this chat, and with carry or loss_unit"
         raise DataError(
-            f"{encoded.place(document)}: the template divides this chat, and with carry or loss_unit its parts must "
-            f'share a row. Set {" and ".join(needs)}, or set train_on="last".'
+            f"{encoded.place(document)}: the template divides {subject} its parts must share a row. "
+            f'Set {" and ".join(needs)}, or set train_on="last".'
         )
 
 

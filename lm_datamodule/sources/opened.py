@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from lm_datamodule.base.arrays import Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.indexed_corpus import FileFingerprints, IndexedCorpus
@@ -55,9 +53,10 @@ class OpenSplit:
         """The numbers of those that have a token in the split. `index` is the corpus's."""
         return ragged(*self.tokens.documents(index["starts"]))
 
-    def example_starts(self, index: Arrays, group_size: int) -> Ints:
-        """Return the first document of each example in the split. Each side of a record is an example."""
-        return (self.record_starts(index)[:, None] + np.arange(group_size)).ravel()
+    def example_starts(self, index: Arrays) -> Ints:
+        """Return the first document of each example in the split. A template may divide a chat, or a pair's side."""
+        documents = self.documents(index)
+        return documents[index["opens_example"][documents]] if "opens_example" in index else documents
 
     def record_starts(self, index: Arrays) -> Ints:
         """Return the first document of each record in the split. A chat or a pair may have several."""
@@ -74,8 +73,8 @@ class OpenSource:
     """Everything but the files that decides the training rows. Checkpoints store it."""
     file_fingerprints: dict[str, FileFingerprints] = field(default_factory=dict)
     """What a resume may compare beyond that, by kind."""
-    correction: str | None = None
-    """What changed in this source's encoding since state version 1, if anything did, for the warning at resume."""
+    corrections: dict[int, str] = field(default_factory=dict)
+    """What has changed in this source's encoding, by the last version of the state that is from before the change."""
     whole_path: list[str] | None = None
     """The value of `path` that would read its folder as state version 1 did, if that is not how it is read now."""
     cardless_path: str | None = None

@@ -2,11 +2,12 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from lm_datamodule.encoding.chats.pair_records import last_sides_in, sides_in
+from lm_datamodule.encoding.chats.records import OTHER_NAMES
 from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.pairs import PairEncoder
-from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.opened import OpenSource
@@ -25,10 +26,15 @@ class Pairs(ChatOptions):
     """A column, used where records have it. Without one, the prompt is what the sides share."""
     chosen: str = "chosen"
     rejected: str = "rejected"
-    overlong: Overlong = "cut"
+    chat_template: Annotated[Any, str | Literal[False] | None] = None
+    """As for Chat. False takes the texts as they stand."""
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._column_names
+        return (
+            super().fingerprint()
+            | self._column_names
+            | ({"as they stand": True} if self.chat_template is False else {})
+        )
 
     def open(self, context: OpenContext) -> OpenSource:
         opened = super().open(context)
@@ -46,8 +52,18 @@ class Pairs(ChatOptions):
     def _column_names(self) -> dict[str, str | None]:
         return {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
 
+    @property
+    def _turned_off(self) -> list[str]:
+        return super()._turned_off + (["prompt", OTHER_NAMES["prompt"]] if self.prompt is None else [])
+
+    @property
+    def _corrections(self) -> dict[int, str]:
+        return {2: "Pairs has come to train every reply from the first that differs, and to read more forms of text"}
+
     def _encoder(self, context: OpenContext) -> PairEncoder:
         tokenizer = context.tokenizer
         columns = self._chat_columns(self._column_names | {"messages": "messages"}, required=("chosen", "rejected"))
-        templates = self._templates(context) if self._has_template(tokenizer) else None
-        return PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), columns, templates)
+        is_literal = self.chat_template is False
+        templates = self._templates(context) if not is_literal and self._has_template(tokenizer) else None
+        rule = last_sides_in if self.train_on == "last" else sides_in
+        return PairEncoder(tokenizer, tokenizer.allowed(self.allowed_special), columns, templates, rule, is_literal)

@@ -64,8 +64,9 @@ class QA(ExampleSource):
         return self.train_on_question
 
     @property
-    def _correction(self) -> str | None:
-        return None if self.sep_token else "QA has come to encode a prompt and its answer as one text"
+    def _corrections(self) -> dict[int, str]:
+        as_one_text = {} if self.sep_token else {1: "QA has come to encode a prompt and its answer as one text"}
+        return as_one_text | super()._corrections
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         has_template = {"question": "template takes its place. Leave it out."} if self.template is not None else {}

@@ -91,11 +91,16 @@ class TableSource(TextFileSource):
     def _split_rule(self, context: OpenContext) -> SplitRule:
         return SplitRule(self.split_by, is_rendered=context.conventions.split_keys == "rendered")
 
+    @property
+    def _corrections(self) -> dict[int, str]:
+        """See `OpenSource.corrections`."""
+        return {2: "a text that ends in EOS has come to get no second"} if self.allowed_special else {}
+
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
-        train = opened.train.indexed_corpus
-        if opened.correction is None and isinstance(train, Encoded) and train.stats.counts["decoded"]:
-            opened = dataclasses.replace(opened, correction="Json and ClassLabel columns have come to be decoded")
-        return super()._with_notes(opened, selection)
+        train, corrections = opened.train.indexed_corpus, self._corrections
+        if isinstance(train, Encoded) and train.stats.counts["decoded"]:
+            corrections = {1: "Json and ClassLabel columns have come to be decoded"} | corrections
+        return super()._with_notes(dataclasses.replace(opened, corrections=corrections), selection)
 
     def _split_choice(self) -> SplitChoice:
         """With `dataset`, these options have already chosen the paths."""

@@ -24,6 +24,7 @@ from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.read_stats import ReadStats
 from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.unread import Unread, problem_with
 
 _UNKNOWN = "a message encodes to a special token (the unknown token?), so its replies cannot be found. Fix the row."
 
@@ -37,22 +38,25 @@ class Rendered:
     keys: dict[str, Array] = field(default_factory=dict)
     opens_record: list[bool] = field(default_factory=list)
     """Whether it is the first of its record's examples."""
+    opens_example: list[bool] = field(default_factory=list)
+    """Whether it is the first of its chat's, of which a pair has two."""
     are_empty: list[bool] = field(default_factory=list)
     """Whether each reply is empty."""
     stats: ReadStats = field(default_factory=ReadStats)
     bad_records: list[tuple[int, str]] = field(default_factory=list)
 
-    def add(self, example: Example, messages: Sequence[Message], line: int, opens_record: bool) -> None:
+    def add(
+        self, example: Example, messages: Sequence[Message], line: int, opens_record: bool, opens_example: bool
+    ) -> None:
         self.texts.add(example)
         self.lines.append(line)
         self.opens_record.append(opens_record)
+        self.opens_example.append(opens_example)
         for span in example.spans:
             reply = messages[span.message]
             self.are_empty.append(not (reply.content or reply.calls or reply.reasoning))
             if span.lacks_prompt:
                 self.stats.counts["cut prompts"] += 1
-            if reply.weight != 1:
-                self.stats.counts["weights"] += 1
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class ChatEncoder(TextEncoder):
     ) -> None:
         """Each table comes with its part's place in the chunk."""
         renderer = self.renderer()
-        render = functools.partial(self._render, renderer)
+        render = functools.partial(self._render, renderer, chunk[0].input.rules.ignored or ())
         with forked_map(lambda item: render(item[1]), tables) as results:
             for (origin, table), rendered in results:
                 try:
@@ -116,27 +120,28 @@ class ChatEncoder(TextEncoder):
         return Renderer(self.tokenizer, self.templates, self.allowed)
 
     def prompts(self, tables: Iterable[Table]) -> Iterator[Prompt]:
-        """Yield for each example what a server would give the model, and its last reply."""
+        """Yield for each chat its last reply that has loss, and what a server would give the model before that."""
         renderer = self.renderer()
         for table in tables:
             texts, references, carried = [], [], []
             for record, values in zip(self.chat_columns.records(table), table.carried or itertools.repeat(None)):
                 for chat in self.chats_in(record, self.chat_columns)[1]:
-                    examples, _ = renderer.examples(chat)
-                    for reply in (example.spans[-1].message for example in examples if example.spans):
+                    for reply in [n for n, message in enumerate(chat.messages) if n and message.has_loss][-1:]:
                         texts.append(renderer.prompt(chat._replace(messages=chat.messages[:reply])))
                         references.append(chat.messages[reply].as_reference)
                         carried.append(values)
             ids, edges = renderer.tokenizer.encode_all(texts, marked=True)
             yield from map(Prompt, (prompt.tolist() for prompt in np.split(ids, edges[1:-1])), references, carried)
 
-    def _render(self, renderer: Renderer, table: Table) -> Rendered:
+    def _render(self, renderer: Renderer, ignored: Sequence[str], table: Table) -> Rendered:
         rendered, count = Rendered(), len(table.lines)
         keys, rests, earlier_keys, example_counts = [""] * count, [""] * count, [""] * count, [0] * count
         for number, (line, record) in enumerate(zip(table.lines, self.chat_columns.records(table))):
             before = len(rendered.lines)
             try:
                 earlier_keys[number], chats = self.chats_in(record, self.chat_columns)
+                for chat in chats:
+                    refuse_unread(renderer.unread(chat), ignored, rendered.stats)
                 self._render_record(chats, line, renderer, rendered)
             except BadChat as error:
                 rendered.bad_records.append((line, str(error)))
@@ -147,20 +152,27 @@ class ChatEncoder(TextEncoder):
                 example_counts[number] = examples
         by_record = key_arrays([keys], [rests], table, earlier_keys)
         rendered.keys = taken(by_record, np.arange(count).repeat(example_counts))
+        rendered.keys["opens_example"] = np.array(rendered.opens_example, bool)
         return rendered
 
     def _render_record(self, chats: list[Conversation], line: int, renderer: Renderer, rendered: Rendered) -> None:
         made = [(chat.messages, *renderer.examples(chat)) for chat in chats]  # all of them, before any is added
         first, counts, spelt = len(rendered.lines), rendered.stats.counts, None
         for messages, examples, spelt_in_chat in made:
-            for example in examples:
-                rendered.add(example, messages, line, opens_record=len(rendered.lines) == first)
+            for number, example in enumerate(examples):
+                rendered.add(example, messages, line, len(rendered.lines) == first, opens_example=number == 0)
             spelt = spelt or spelt_in_chat
             if messages[0].has_loss:
                 counts["opening replies"] += 1
         if spelt:
             rendered.stats.count_spelt(spelt)
-        if len(chats) == 2 and chats[0].messages[-1] == chats[1].messages[-1]:
+        if len(chats) == 2 and chats[0].messages == chats[1].messages:
             counts["same sides"] += 1
         if not chats:
             counts["empty"] += 1
+
+
+def refuse_unread(fields: Iterable[Unread], ignored: Sequence[str], stats: ReadStats) -> None:
+    for unread in fields:
+        if problem := problem_with(unread, ignored, stats):
+            raise BadChat(problem)

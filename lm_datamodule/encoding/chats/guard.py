@@ -25,7 +25,7 @@ class Guard:
     """Protects a chat before it is rendered, and marks its text afterwards, for one tokenizer and one template."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, allowed: Allowed) -> None:
-        turn_tokens = _turn_tokens(tokenizer, template)
+        self.turn_tokens = turn_tokens = _turn_tokens(tokenizer, template)
         self.tokenizer = tokenizer.with_specials(turn_tokens)
         """A tokenizer in which every token that opens or closes a turn is special, as not all have it."""
         self._spellings = self.tokenizer.spellings(tuple(token for token in allowed if token not in turn_tokens))

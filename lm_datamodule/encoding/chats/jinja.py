@@ -23,6 +23,16 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     return template.render  # type: ignore[no-any-return]
 
 
+@functools.lru_cache(maxsize=8)
+def names_in(source: str) -> frozenset[str]:
+    """Return every word that a template's code could use for a variable, or for a key of a message."""
+    sandbox = import_extra("transformers.utils.chat_template_utils", "chat")._compile_jinja_template("").environment
+    nodes = import_extra("jinja2.nodes", "chat")
+    tree = sandbox.parse(source)
+    names = [node.name for node in tree.find_all(nodes.Name)] + [node.attr for node in tree.find_all(nodes.Getattr)]
+    return frozenset([*names, *(node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))])
+
+
 def _cached_getattr(sandbox: Any) -> Callable[[Any, str], Any]:
     """Return the sandbox's `getattr`, without its checks for a key of a dict or for an attribute that has passed them.
 

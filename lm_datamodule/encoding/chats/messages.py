@@ -1,22 +1,25 @@
 """Reads a message from any of the forms that data sets give it."""
 
+import itertools
 import json
 import operator
 import re
 from collections.abc import Iterable, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.reading.text import LineError
+from lm_datamodule.reading.unread import Unread, has_value
 from lm_datamodule.reading.values import JSON, as_text, is_null, without_surrogates
 
 THINK_TAGS = ("<think>", "</think>")
 
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-_ROLES |= {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", "function_call"), "assistant")}
-_ROLES |= dict.fromkeys(("observation", "function", "function_response"), "tool")
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "train", "training", "trainable")
+_ROLES |= {"human": "user", **dict.fromkeys(("gpt", "chatgpt", "model", *_CALL_ROLES), "assistant")}
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "loss_mask", "loss_scale", "train", "training", "trainable")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _ABOUT_A_CALL = ("name", "id", "type", "index", "function")
 # Where a model's prompt opened the tag, its output has only the closing one, at the edge of a line.
@@ -48,7 +51,7 @@ class Message:
     content: str | None
     """The text of the message. Only a message that has calls may have None."""
     weight: float = 1.0
-    """0 means that a reply has no loss."""
+    """1, or 0 where a reply has no loss."""
     reasoning: str = ""
     inline: tuple[str, str] | None = None
     """What stood before and after the reasoning, if it was the start of the content."""
@@ -57,6 +60,10 @@ class Message:
     """The message's other keys, such as `name`, which go to the template as they are."""
     is_plain: bool = False
     """Whether it is known to have only a role, content and a weight. Most messages do, and take faster paths."""
+    masked: tuple[tuple[int, int], ...] = ()
+    """The ranges of a reply's content that have no loss."""
+    unread: tuple[Unread, ...] = ()
+    """What its parts and calls hold beyond what is read, and any weight that cannot be followed."""
 
     @property
     def has_loss(self) -> bool:
@@ -66,9 +73,9 @@ class Message:
         """Return the message with this weight. `dataclasses.replace` would take five times as long."""
         if weight == self.weight:
             return self
-        return Message(
-            self.role, self.content, weight, self.reasoning, self.inline, self.calls, self.extras, self.is_plain
-        )
+        if self.is_plain:
+            return Message(self.role, self.content, weight, "", None, (), None, True)
+        return replace(self, weight=weight)
 
     @property
     def as_reference(self) -> str:
@@ -105,7 +112,56 @@ def messages_of(value: Any) -> list[Message]:
     listed = parsed(value, "a list of messages") or []
     if not isinstance(listed, list):
         raise BadChat(f"{brief(value)} is not a list of messages. Fix or remove the row.")
-    return list(map(message_of, listed))
+    if all(
+        type(given) is dict
+        and len(given) == 2
+        and given.get("role") in _PLAIN_ROLES
+        and type(given.get("content")) is str
+        for given in listed
+    ):
+        return list(map(message_of, listed))
+    messages: list[Message] = []
+    for given in (split for whole in listed for split in _with_results_apart(whole)):
+        message = message_of(given)
+        # Calls that stand as messages of their own are one turn, with any reply just before them.
+        if (
+            messages
+            and _role_name(given) in _CALL_ROLES
+            and messages[-1].role == "assistant"
+            and messages[-1].weight == message.weight
+        ):
+            turn = messages.pop()
+            extras = {**(message.extras or {}), **(turn.extras or {})} or None
+            calls, unread = turn.calls + message.calls, turn.unread + message.unread
+            message = replace(turn, calls=calls, extras=extras, unread=unread, is_plain=False)
+        messages.append(message)
+    return messages
+
+
+def _role_name(given: dict[str, Any]) -> str:
+    names = (value for key, value in given.items() if key.strip().lower() in ("role", "from") and not is_null(value))
+    return str(next(names, "")).strip().lower()
+
+
+def _with_results_apart(given: Any) -> list[Any]:
+    """Make a message of each part of the type "tool_result", which some data sets put in a turn of the user's."""
+    parts = given.get("content") if isinstance(given, dict) else None
+    if not isinstance(parts, list) or not any(_type_of(part) == "tool_result" for part in parts):
+        return [given]
+    others = [part for part in parts if _type_of(part) != "tool_result"]
+    shared = {} if others else {key: value for key, value in given.items() if key != "content"}
+    results = [
+        {
+            **shared,
+            "content": "",
+            **_without(part, "type", "tool_use_id"),
+            "role": "tool",
+            "tool_call_id": part.get("tool_use_id"),
+        }
+        for part in parts
+        if _type_of(part) == "tool_result"
+    ]
+    return results + ([given | {"content": others}] if others else [])
 
 
 def message_of(given: Any) -> Message:
@@ -120,31 +176,122 @@ def message_of(given: Any) -> Message:
 def _parse_message(given: dict[str, Any]) -> Message:
     """Read a message of any form. Each key that is understood is taken out of `rest`, which leaves the extras."""
     rest = {key.strip().lower(): value for key, value in given.items() if not is_null(value)}
-    named_role = str(_pop_first(rest, "role", "from")).strip().lower()
-    content = _pop_first(rest, "content", "value")
+    if not (named_role := str(_pop_first(rest, "role", "from") or "").strip().lower()):
+        raise BadChat(
+            f'a message has no "role", but the keys {brief(list(given))}. Write a transform that gives each turn a '
+            '"role" and a "content".'
+        )
     if (role := _ROLES.get(named_role)) is None:
         raise BadChat(f"a message has the role {brief(named_role)}. Use one of: {', '.join(_ROLES)}.")
-    weight = _pop_weight(rest)
-    reasoning = next(filter(None, [text_of(rest.pop(key, "")) for key in _REASONING_KEYS]), "")
-    calls = _parse_calls(rest.pop("tool_calls", None)) + _parse_calls(rest.pop("function_call", None))
-    if isinstance(content, list) and (role != "tool" or all(map(_is_text_part, content))):
-        content, thought, called = _from_parts(content)
-        reasoning, calls = reasoning or thought, calls + called
-    elif isinstance(content, list | dict) and (role == "tool" or named_role == "function_call"):
+    content, read = _pop_first(rest, "content", "value"), _Contents()
+    weight = read.pop_weight(rest)
+    for key in _REASONING_KEYS:
+        read.add_reasoning(key, rest.pop(key, ""))
+    for key in ("tool_calls", "function_call"):
+        read.add_calls(rest.pop(key, None))
+    if (
+        isinstance(content, list)
+        and named_role not in _CALL_ROLES
+        and (role != "tool" or all(_type_of(part) == "text" for part in content))
+    ):
+        content = read.add_parts(content)
+    elif isinstance(content, list | dict) and (role == "tool" or named_role in _CALL_ROLES):
         content = json_text(content)
     elif content is not None:
         content = text_of(content)
-    elif not calls:
+    elif not read.calls:
         raise BadChat(f"a message of the {role} has no content. Fix or remove the row.")
-    inline = None
+    inline, reasoning = None, read.reasoning
     if role == "assistant" and not reasoning and content and (found := _inline_reasoning(content)):
+        if read.masked:
+            raise BadChat("a reply has both <think> and parts with no loss. Give its reasoning a key of its own.")
         reasoning, inline, content = found[2], (found[1], found[3]), content[found.end() :]
-    if named_role == "function_call":
-        content, calls = "", calls + _parse_calls(content)
-    if role != "assistant" and (calls or reasoning):
+    if named_role in _CALL_ROLES:
+        read.add_calls(content)
+        content = ""
+    if role != "assistant" and (read.calls or reasoning):
         raise BadChat(f"a message of the {role} has a call or reasoning, as only a reply may. Fix or remove the row.")
-    is_plain = not (reasoning or inline or calls or rest)
-    return Message(role, content, weight, reasoning, inline, calls, rest or None, is_plain)
+    masked = tuple(read.masked) if role == "assistant" else ()
+    if masked and sum(stop - start for start, stop in masked) == len(content or "") and not (read.calls or reasoning):
+        weight, masked = 0.0, ()
+    is_plain = not (reasoning or inline or read.calls or rest or masked or read.unread)
+    calls, unread = tuple(read.calls), tuple(read.unread)
+    return Message(role, content, weight, reasoning, inline, calls, rest or None, is_plain, masked, unread)
+
+
+@dataclass
+class _Contents:
+    """Gathers what one message holds, from its keys and its parts."""
+
+    reasoning: str = ""
+    calls: list[Call] = field(default_factory=list)
+    masked: list[tuple[int, int]] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+
+    def pop_weight(self, fields: dict[str, Any]) -> float:
+        """Remove every mark of loss, and return 0 if any says that there is none."""
+        weights = {key: fields.pop(key) for key in _WEIGHT_KEYS if has_value(fields.get(key))}
+        for key, weight in weights.items():
+            if not is_false(weight) and str(weight).strip().lower() not in ("true", "1", "1.0"):
+                self.unread.append(Unread(key, weight, why="is a weight other than 0 or 1"))
+        is_masked = has_value(masked := fields.pop("masked", None)) and not is_false(masked)
+        return 0.0 if is_masked or any(map(is_false, weights.values())) else 1.0
+
+    def add_reasoning(self, key: str, value: Any) -> None:
+        """The first key that has any counts."""
+        if isinstance(value, list):
+            inner = _Contents(unread=self.unread)
+            value = inner.add_parts(value) + inner.reasoning
+        if (text := text_of(value, key)) and self.reasoning not in ("", text):
+            self.unread.append(Unread(key, text))
+        self.reasoning = self.reasoning or text
+
+    def add_parts(self, parts: list[Any]) -> str:
+        """Take the reasoning and the calls out of a list of typed parts, and return its text."""
+        content, thought = "", ""
+        for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
+            if (kind := _type_of(part)) not in ("text", "reasoning", "thinking", "tool_call", "tool_use"):
+                raise BadChat(f"a message has a part that is not text: {brief(part)}. Drop it with a transform.")
+            rest = {key: value for key, value in part.items() if key != "type" and value is not None}
+            value = _pop_first(rest, "text", "value", kind)
+            if kind in ("tool_call", "tool_use"):
+                self.add_calls(part if value is None else value)
+                rest = {} if value is None else rest
+            elif kind == "text":
+                start, content = len(content), content + text_of(value)
+                self.masked += [] if self.pop_weight(rest) or start == len(content) else [(start, len(content))]
+            else:
+                thought += text_of(value)
+            self.unread += itertools.starmap(Unread, rest.items())
+        self.add_reasoning("content", thought)
+        return content
+
+    def add_calls(self, value: Any) -> None:
+        found = parsed(value, "a tool call") or []
+        for given in found if isinstance(found, list) else [found]:
+            self._add_call(parsed(given, "a tool call"))
+
+    def _add_call(self, given: Any) -> None:
+        function = (given.get("function") or given) if isinstance(given, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise BadChat(f'{brief(given)} is no tool call with a "name". Fix or remove the row.')
+        rest = {key: value for key, value in _without(given | function, *_ABOUT_A_CALL).items() if value is not None}
+        arguments = _pop_first(rest, "arguments", "parameters", "args", "input")
+        if rest and arguments is None:
+            raise BadChat(
+                f'the call {brief(given)} has no "arguments", but other keys. Rename the one that holds them.'
+            )
+        self.unread += itertools.starmap(Unread, rest.items())
+        as_given = None
+        for _ in range(2):  # some data sets encode them twice
+            if isinstance(arguments, str):
+                as_given, arguments = (
+                    arguments if arguments.strip() else None,
+                    parsed(arguments, "the arguments of a call"),
+                )
+        if not isinstance(arguments or {}, dict):
+            raise BadChat(f"the arguments of a call are {brief(arguments)}, and no mapping. Fix or remove the row.")
+        self.calls.append(Call(function["name"], arguments or {}, as_given, given.get("id")))
 
 
 def without_reasoning(message: Message) -> Message:
@@ -176,50 +323,9 @@ def _pop_first(message: dict[str, Any], *names: str) -> Any:
     return next((message.pop(name) for name in names if name in message), None)
 
 
-def _pop_weight(message: dict[str, Any]) -> float:
-    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
-    if not is_false(message.pop("masked", False)) or any(map(is_false, weights)):
-        return 0.0
-    return next((float(weight) for weight in weights if isinstance(weight, int | float) and weight != 1), 1.0)
+def _type_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text"
-
-
-def _from_parts(parts: list[Any]) -> tuple[str, str, tuple[Call, ...]]:
-    """Return the content, the reasoning and the calls in a list of typed parts."""
-    content, reasoning, calls = "", "", list[Call]()
-    for part in ({"type": "text", "text": part} if isinstance(part, str) else part for part in parts):
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "reasoning", "thinking", "tool_call"):
-            raise BadChat(f"a message has a part that is not text: {brief(part)}. Fix or remove the row.")
-        value = next((part[key] for key in ("text", "value", kind) if part.get(key) is not None), None)
-        if kind == "tool_call":
-            calls += _parse_calls(part if value is None else value)
-        elif kind == "text":
-            content += text_of(value)
-        else:
-            reasoning += text_of(value)
-    return content, reasoning, tuple(calls)
-
-
-def _parse_calls(value: Any) -> tuple[Call, ...]:
-    found = parsed(value, "a tool call") or []
-    return tuple(map(_parse_call, found if isinstance(found, list) else [found]))
-
-
-def _parse_call(given: Any) -> Call:
-    given = parsed(given, "a tool call")
-    function = (given.get("function") or given) if isinstance(given, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadChat(f'{brief(given)} is no tool call with a "name". Fix or remove the row.')
-    rest = {key: value for key, value in (given | function).items() if key not in _ABOUT_A_CALL and value is not None}
-    arguments = next((rest[key] for key in ("arguments", "parameters", "args", "input") if key in rest), None)
-    if rest and arguments is None:
-        raise BadChat(f'the call {brief(given)} has no "arguments", but other keys. Rename the one that holds them.')
-    as_given = arguments if isinstance(arguments, str) and arguments.strip() else None
-    arguments = parsed(arguments, "the arguments of a call") or {}
-    if not isinstance(arguments, dict):
-        raise BadChat(f"the arguments of a call are {brief(arguments)}, and no mapping. Fix or remove the row.")
-    return Call(function["name"], arguments, as_given, given.get("id"))
+def _without(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in keys}

@@ -1,7 +1,7 @@
 """Reads a chat from a record, in any of the sets of columns that data sets give it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,17 +18,20 @@ from lm_datamodule.encoding.chats.messages import (
     text_of,
     without_reasoning,
 )
+from lm_datamodule.encoding.chats.tools import tools_of, without_padding
 from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.unread import Unread, has_value
 
 Record = dict[str, Any]
 """A record's values that are not null, by the usual name of their column."""
 
-_OTHER_NAMES = {"messages": "conversations", "system": "system_prompt"}
+OTHER_NAMES = {"messages": "conversations", "system": "system_prompt", "tools": "functions", "prompt": "question"}
 _MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
 _TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
-_BESIDE_MESSAGES = frozenset(("system", "tools", "chat_template_kwargs"))
+_BESIDE_MESSAGES = frozenset(("system", "tools", "chat_template_kwargs", "enable_thinking"))
+_CALL_ID = "tool_call_id"  # it is as harmless as the id of the call, which a template may also leave out
 _PRINTED = ("[{'role': ", "[{'content': ", "[{'from': ")  # as pandas writes them into a CSV file
-_FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs")
+_FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs", "enable_thinking")
 
 
 class Conversation(NamedTuple):
@@ -39,6 +42,20 @@ class Conversation(NamedTuple):
     variables: dict[str, Any] | None = None
     has_system_column: bool = False
     """Whether the first message comes from the system column."""
+    unread: tuple[Unread, ...] = ()
+    """The record's columns that some form of chat has, and that this one does not use."""
+
+    def unread_keys(self, read_by_template: Collection[str]) -> Iterator[Unread]:
+        """Yield the keys of its messages and its variables that neither we nor the template read."""
+        passed_on = [self.variables, *(message.extras for message in self.messages if not message.is_plain)]
+        for fields in filter(None, passed_on):
+            yield from (
+                Unread(name, value)
+                for name, value in fields.items()
+                if name not in read_by_template and name != _CALL_ID
+            )
+        for message in self.messages:
+            yield from message.unread
 
     @property
     def split_key(self) -> str:
@@ -91,30 +108,44 @@ class ChatColumns:
 
     def records(self, table: Table) -> Iterator[Record]:
         columns = [
-            (usual, values)
-            for (usual, _), values in zip(self._columns_to_read(), table.values)
+            (usual, name, values)
+            for (usual, name), values in zip(self._columns_to_read(), table.values)
             if set(map(type, values)) != {type(None)}
         ]
-        columns.reverse()  # so that "messages" wins over "conversations"
-        text_columns = [usual for usual, values in columns if usual in _TURNS and str in map(type, values)]
+        text_columns = list(
+            {usual: None for usual, _, values in columns if usual in _TURNS and str in map(type, values)}
+        )
         for number in range(len(table.lines)):
-            record = {usual: value for usual, values in columns if (value := values[number]) is not None}
+            record: Record = {}
+            for usual, name, values in columns:
+                if (value := values[number]) is not None:
+                    record[name if usual in record else usual] = value  # "messages" wins over "conversations"
             yield _with_turns_parsed(record, text_columns) if len(text_columns) > 1 else record
+
+    def opening_columns(self, record: Record) -> tuple[str, ...]:
+        """Return the usual names of the columns that hold the record's messages before any completion."""
+        if "prompt" in record and ("messages" not in record or self.is_named("prompt")):
+            return "prompt", "history"
+        if "messages" in record:
+            return ("messages",)
+        return ("instruction", "input", "history") if "instruction" in record else ()
 
     def opening(self, record: Record) -> list[Message] | None:
         """Return the record's messages before any completion, or None if it has no column for them."""
-        if "prompt" in record and ("messages" not in record or self.is_named("prompt")):
-            return turns_of(record["prompt"], "user")
-        if "messages" in record:
-            return messages_of(record["messages"])
-        if "instruction" not in record:
-            return None
-        history = parsed(record.get("history"), '"history"') or []
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise BadChat(f'"history" is {brief(history)}, and no list of [question, answer]. Fix or remove the row.')
-        question = "\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
-        texts = [*(text for pair in history for text in pair), question]
-        return [message_of({"role": ("user", "assistant")[i % 2], "content": text}) for i, text in enumerate(texts)]
+        match self.opening_columns(record):
+            case ("messages",):
+                return messages_of(record["messages"])
+            case ("prompt", _):
+                return _history(record) + turns_of(record["prompt"], "user")
+            case ("instruction", *_):
+                question = "\n".join(filter(None, (_text(record, "instruction"), _text(record, "input"))))
+                return [*_history(record), message_of({"role": "user", "content": question})]
+        return None
+
+    def unread(self, record: Record, *used: str) -> tuple[Unread, ...]:
+        """Return the record's columns that are neither these, nor its opening, nor beside its messages."""
+        unused = record.keys() - {*used, *self.opening_columns(record)} - _BESIDE_MESSAGES
+        return tuple(Unread(self.names.get(usual) or usual, record[usual], "column") for usual in sorted(unused))
 
     def conversation(self, record: Record, messages: list[Message]) -> Conversation:
         """Return these messages with the record's system prompt, tools and variables."""
@@ -132,8 +163,11 @@ class ChatColumns:
         variables = parsed(record.get("chat_template_kwargs"), '"chat_template_kwargs"') or None
         if not isinstance(variables, dict | None):
             raise BadChat(f'"chat_template_kwargs" is {brief(variables)}, and no mapping. Fix or remove the row.')
+        if has_value(thinks := record.get("enable_thinking")):
+            variables = {"enable_thinking": not is_false(thinks), **(variables or {})}
         first = [Message("system", system, is_plain=True)] if system and messages else []
-        return Conversation(first + messages, tools_of(record.get("tools")), variables, bool(first))
+        messages, tools = without_padding(first + messages, tools_of(record.get("tools")))
+        return Conversation(messages, tools, variables, bool(first))
 
     def is_named(self, usual: str) -> bool:
         """Whether the user has named another column for this part."""
@@ -145,8 +179,8 @@ class ChatColumns:
         for usual, name in self.names.items():
             if name is not None:
                 columns.append((usual, name))
-            if name == usual and usual in _OTHER_NAMES:
-                columns.append((usual, _OTHER_NAMES[usual]))
+            if name == usual and usual in OTHER_NAMES and (usual != "prompt" or "completion" not in self.names):
+                columns.append((usual, OTHER_NAMES[usual]))
         return columns + [(name, name) for name in _FIXED]
 
 
@@ -163,13 +197,15 @@ def chats_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversati
     is_whole = (
         is_answered and "messages" in record and not (columns.is_named("prompt") or columns.is_named("completion"))
     )
+    used = ["label"]
     if completion is not None and not is_whole:
+        used.append("completion" if "completion" in record else "output")
         if not messages and not isinstance(completion, list):
             raise BadChat("the row has a completion, and no prompt. Name its column with prompt, or fix the row.")
-        has_history = "history" in record and "instruction" in record
+        earlier = len(_history(record)) if "history" in columns.opening_columns(record) else 0
         replies = turns_of(completion, "assistant")
         prompt = without_final_reply(messages or [], replies)
-        messages = joined([message if has_history else message.weighted(0) for message in prompt], replies)
+        messages = joined([*prompt[:earlier], *(message.weighted(0) for message in prompt[earlier:])], replies)
     elif not (is_answered or columns.is_named("completion")) and "chosen" in record and "rejected" in record:
         raise BadChat(
             'this is a preference pair, with no reply of its own. Read it with Pairs, or set completion="chosen".'
@@ -180,16 +216,30 @@ def chats_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversati
             f"the row has no {wanted}. Fix or remove it, or name its columns with column, prompt and completion."
         )
     chat = columns.conversation(record, messages)
+    chat = chat._replace(unread=columns.unread(record, *used)) if len(record) > 1 else chat
     return chat.rendered, [chat] if messages else []
 
 
 def last_replies_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversation]]:
     """Return what `chats_in` does, with loss on the last reply alone."""
-    rendered, chats = chats_in(record, columns)
+    return with_loss_on_last(*chats_in(record, columns))
+
+
+def with_loss_on_last(rendered: str, chats: list[Conversation]) -> tuple[str, list[Conversation]]:
     for messages, *_ in chats:
         last = max((number for number, message in enumerate(messages) if message.role == "assistant"), default=0)
         messages[:last] = [message.weighted(0) for message in messages[:last]]
     return rendered, chats
+
+
+def _history(record: Record) -> list[Message]:
+    history = parsed(record.get("history"), '"history"') or []
+    if isinstance(history, list) and all(isinstance(turn, dict) for turn in history):
+        return messages_of(history)
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadChat(f'"history" is {brief(history)}, and no list of [question, answer]. Fix or remove the row.')
+    turns = (zip(("user", "assistant"), pair) for pair in history)
+    return [message_of({"role": role, "content": text}) for turn in turns for role, text in turn]
 
 
 def _with_turns_parsed(record: Record, names: list[str]) -> Record:
@@ -243,34 +293,6 @@ def joined(prompt: list[Message], completion: list[Message]) -> list[Message]:
         last = repeated[-1] if questions[-1] else 0
     system = prompt[:1] if prompt[0].role == "system" and completion[0].role != "system" else []
     return [*system, *(message.weighted(0) for message in completion[:last]), *completion[last:]]
-
-
-def tools_of(value: Any) -> list[Any] | None:
-    """Return the tools in the wrapped form that templates take.
-
-    An empty list gives None, since some templates would print their boilerplate for it.
-    """
-    found = parsed(value, '"tools"') or []
-    tools = [parsed(tool, "a tool") for tool in (found if isinstance(found, list) else [found])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadChat(f'"tools" is {brief(found)}, and no list of schemas. Fix the row, or set tools=None.')
-    return list(map(_wrap_tool, tools)) or None
-
-
-def _wrap_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    function = tool.get("function", tool)
-    if not isinstance(function, dict) or "name" not in function:
-        return tool  # only its template knows this kind of tool
-    schema = {}
-    for key, value in function.items():
-        if key == "parameters":
-            value = parsed(value, '"parameters"')
-        schema["parameters" if key == "input_schema" else key] = value
-    if function is not tool:
-        return tool | {"function": schema}
-    if schema.get("type") == "function":
-        del schema["type"]
-    return {"type": "function", "function": schema}
 
 
 def _text(record: Record, name: str) -> str:

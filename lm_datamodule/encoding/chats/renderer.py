@@ -10,11 +10,15 @@ import orjson
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.encoding.chats.examples import Example
 from lm_datamodule.encoding.chats.guard import Guard
+from lm_datamodule.encoding.chats.jinja import names_in
+from lm_datamodule.encoding.chats.masked_parts import without_masked_parts
+from lm_datamodule.encoding.chats.messages import are_plain
 from lm_datamodule.encoding.chats.outline import Outlines
 from lm_datamodule.encoding.chats.records import Conversation
 from lm_datamodule.encoding.chats.replies import Replies
 from lm_datamodule.encoding.chats.template import ChatTemplate
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
+from lm_datamodule.reading.unread import Unread
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,22 @@ class Renderer:
 
     def examples(self, chat: Conversation) -> tuple[list[Example], str | None]:
         """Return the chat's examples, and a special token that its text spells, if there is one."""
-        chat = self._guard.protect(chat)
-        return self._outlines_for(chat).examples(chat), self._guard.spelt
+        given, chat = chat.messages, self._guard.protect(chat)
+        outlines = self._outlines_for(chat)
+        examples = outlines.examples(chat)
+        if not are_plain(chat.messages) and any(message.masked for message in given):
+            examples = [without_masked_parts(example, chat, given, outlines.replies) for example in examples]
+        return examples, self._guard.spelt
+
+    def unread(self, chat: Conversation) -> list[Unread]:
+        """Return the fields of a chat's record that neither we nor its template read."""
+        if not chat.variables and are_plain(chat.messages):
+            return list(chat.unread)
+        return [*chat.unread, *chat.unread_keys(names_in(self._outlines_for(chat).replies.template.source))]
+
+    @property
+    def turn_tokens(self) -> set[str]:
+        return self._guard.turn_tokens
 
     def prompt(self, chat: Conversation) -> str:
         """Return what a server would give the model after these messages."""
