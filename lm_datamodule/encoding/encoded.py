@@ -99,6 +99,10 @@ class Encoded:
         return self._cache.derive(kind, self.key, arrays_by_entry, keep=self.is_large)
 
     @property
+    def is_transformed(self) -> bool:
+        return any(chunk[0].input.rules.transform for chunk in self._chunks[:1])
+
+    @property
     def parts(self) -> list[InputPart]:
         return [part for chunk in self._chunks for part in chunk]
 

@@ -1,6 +1,7 @@
 """The plain way to write an encoder of examples: a function from one record to one document."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lm_datamodule.base.arrays import edges_of
+from lm_datamodule.base.errors import DataError
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import key_arrays
 from lm_datamodule.encoding.text_encoder import TextEncoder
+from lm_datamodule.reading.code_hash import code_hash
 from lm_datamodule.reading.columns import Columns, Table
 from lm_datamodule.reading.inputs import InputPart
-from lm_datamodule.reading.transform import source_code
 
 
 class Document(NamedTuple):
@@ -40,7 +42,7 @@ class Formatter(TextEncoder):
 
     @property
     def options(self) -> dict[str, Any]:
-        return self._options(type(self).__name__, code=source_code(type(self)), **self._fields)
+        return self._options(type(self).__name__, code=code_hash(type(self), with_globals=True), **self._fields)
 
     @property
     def fingerprint(self) -> dict[str, Any]:
@@ -49,7 +51,7 @@ class Formatter(TextEncoder):
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         for origin, part in enumerate(chunk):
             for table in part.tables(self.columns):
-                self._write(table, origin, out)
+                self._write(table, part, origin, out)
 
     @property
     def _fields(self) -> dict[str, Any]:
@@ -57,8 +59,15 @@ class Formatter(TextEncoder):
             field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "tokenizer"
         }
 
-    def _write(self, table: Table, origin: int, out: DocumentWriter) -> None:
+    def _write(self, table: Table, part: InputPart, origin: int, out: DocumentWriter) -> None:
         documents = list(map(self.format, *table.values))
+        for line, (ids, ranges) in zip(table.lines, documents):
+            edges = [0, *itertools.chain.from_iterable(ranges), len(ids)]
+            if not ids or edges != sorted(edges):
+                raise DataError(
+                    f"{part.input.place(line, part.start)}: {type(self).__name__} gave the spans {ranges} for "
+                    f"{len(ids)} ids. A document needs ids, and spans that lie within them, in ascending order."
+                )
         spans = np.array([span for document in documents for span in document.spans], np.int64).reshape(-1, 2)
         examples = EncodedExamples(
             tokens=np.array([token for document in documents for token in document.ids], self.tokenizer.dtype),

@@ -29,6 +29,8 @@ SHORT_CHARS, SHORT_IDS = 50, 13
 """Shorter keys, such as "Go on.", are often the same by chance."""
 SHORT_KEY, SHORT_TEXT, SHORT_SPLIT_BY = 1, 2, 4
 """The flags. A short document of Text has the first two: it may be a heading, so even an equal one is no overlap."""
+LATER_OUTPUT = 8
+"""The flag of a document that a transform has made of a record, after the first."""
 
 _CONTENT_CHARS = 8 * HASHED_CHARS  # a long plain text is encoded in parts, and the first has at least so many
 
@@ -58,8 +60,9 @@ def with_record_keys(arrays: dict[str, Array], records: Table) -> dict[str, Arra
     hashes, flags = arrays["hashes"], arrays["key_flags"]
     if records.split_keys is not None:
         pairs = zip(records.split_keys, hashes.tolist())
-        given = np.array([key or (fallback, 0) for key, fallback in pairs], np.uint64).reshape(-1, 2)
+        given = np.array([key or (fallback, 0, False) for key, fallback in pairs], np.uint64).reshape(-1, 3)
         hashes, flags = given[:, 0], (flags & SHORT_TEXT) | (given[:, 1] < SHORT_CHARS) * np.uint8(SHORT_KEY)
+        flags |= (given[:, 2] > 0) * np.uint8(LATER_OUTPUT)
     ids = np.fromiter(records.record_ids, np.uint64, len(records.record_ids))
     added = {"hashes": hashes, "record_ids": np.where(ids == 0, hashes, ids)}
     if records.carried is not None:

@@ -18,7 +18,7 @@ from lm_datamodule.reading.features import decoder_for, features_in
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.picker import Picker
 from lm_datamodule.reading.text import FileError
-from lm_datamodule.reading.values import ABSENT
+from lm_datamodule.reading.values import ABSENT, with_label_numbers
 
 _BATCH_RECORDS = 1024
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
@@ -63,7 +63,8 @@ class _Batch:
 
     def dicts(self) -> list[dict[str, Any]]:
         names = self.batch.schema.names
-        return [dict(zip(names, values)) for values in zip(*map(self.values, names))]
+        columns = (map(with_label_numbers, self.values(name)) for name in names)
+        return [dict(zip(names, values)) for values in zip(*columns)]
 
     def take(self, numbers: list[int]) -> "_Batch":
         return replace(self, batch=self.batch.take(pa.array(numbers, pa.int32())))

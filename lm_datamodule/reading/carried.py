@@ -1,30 +1,44 @@
 """The columns that travel to the batch as they are. A record's values are stored as one JSON list."""
 
 import contextlib
+import datetime
+import decimal
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from lm_datamodule.reading.values import Label
+from lm_datamodule.reading.values import with_label_numbers
 
 Kind = tuple[str, tuple[int, ...]] | None
 """The dtype and the shape of a column's values, or None where they make no tensor."""
 
 _DTYPES = {"b": "bool", "i": "int64", "f": "float32"}  # in the order in which each can hold those before it
-_SCALARS: dict[type, Kind] = {bool: ("bool", ()), float: ("float32", ()), str: None}
+_SCALARS: dict[type, Kind] = {bool: ("bool", ()), float: ("float32", ()), decimal.Decimal: ("float32", ()), str: None}
+_NUMBER = re.compile(r"[+-]?(?!0\d)(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|[+-]?inf|nan")  # "007" is a name
 
 
-def stored(columns: list[list[Any]]) -> list[bytes]:
-    """Return each record's values, from a list for each column."""
-    encode = json.JSONEncoder(default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value)).encode
-    return [encode(list(map(_number_of_label, values))).encode() for values in zip(*columns)]
+def stored(values: Iterable[Any]) -> bytes:
+    """Return the bytes of one record's values. Raise a TypeError if JSON cannot hold them."""
+    return _ENCODER.encode(list(map(with_label_numbers, values))).encode()
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time):
+        return float(value) if isinstance(value, decimal.Decimal) else value.isoformat()
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it is of the type {type(value).__name__}")
+    return value.tolist()
+
+
+_ENCODER = json.JSONEncoder(default=_as_json)
 
 
 def kind_of(values: Iterable[Any], are_cells: bool) -> Kind:
     """`are_cells` is for CSV, which spells its numbers as text."""
-    values = map(_number_of_label, values)
+    values = map(with_label_numbers, values)
     return common_kind(set(map(_kind_of_one, map(parsed, values) if are_cells else values)))
 
 
@@ -49,11 +63,9 @@ def parsed(value: Any) -> Any:
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value.lower())
+        if _NUMBER.fullmatch(value.strip().lower()):
+            return float(value)
     return value
-
-
-def _number_of_label(value: Any) -> Any:
-    return value.number if isinstance(value, Label) else value
 
 
 def _kind_of_one(value: Any) -> Kind:

@@ -39,6 +39,8 @@ class SplitKey(NamedTuple):
 
     hash: int
     length: int
+    is_repeated: bool = False
+    """An earlier output of the same record has it too."""
 
 
 class Table(NamedTuple):

@@ -90,8 +90,8 @@ class DatasetSplits:
             isinstance(s, datasets.Dataset) for s in self._splits.values()
         ):
             raise ConfigError(
-                f"dataset must be a Hub name, a saved folder, a Dataset or a DatasetDict, "
-                f"not {type(dataset).__name__}. "
+                "dataset must be a Hub name, a saved folder, a Dataset, a DatasetDict or a list of dicts, "
+                f'not {type(dataset).__name__.removeprefix("Frozen")}. Of a DataFrame, take to_dict("records"). '
                 "A streaming data set has no row numbers to resume from: load it without streaming=True."
             )
 

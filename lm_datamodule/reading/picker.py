@@ -211,11 +211,20 @@ class Picker:
     def _carried(self, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[bytes]:
         names = self._rules.carry
         columns = [_column(name, Columns([name], as_text=False), records, lines, problems) for name in names]
+        stored = [b""] * len(lines)
+        for number, values in enumerate(zip(*columns)):
+            try:
+                if records.are_cells and "" in values:
+                    raise TypeError(f'the cell of "{names[values.index("")]}" is empty')
+                stored[number] = b"" if number in problems else carried.stored(values)
+            except (TypeError, ValueError) as error:
+                problem = f"a value cannot be carried, since {error}. Give it another with a transform."
+                problems.setdefault(number, LineError(lines[number], problem))
         if len(problems) < len(lines):
             kept = ([value for number, value in enumerate(values) if number not in problems] for values in columns)
             kinds = {name: carried.kind_of(values, records.are_cells) for name, values in zip(names, kept)}
             self.stats.kinds = carried.merged_kinds([self.stats.kinds, kinds])
-        return carried.stored(columns)
+        return stored
 
     def _find_empty_records(self, table: Table, problems: dict[int, LineError]) -> None:
         fields = table.values[: len(self.columns.fields)]

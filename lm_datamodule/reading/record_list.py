@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from lm_datamodule.base.errors import ConfigError, quoted_option
@@ -17,9 +18,17 @@ from lm_datamodule.reading.picker import Picker, RecordRules
 _BATCH_RECORDS = 1024
 
 
+class _Pickler(pickle.Pickler):
+    """Pickles a tensor as an array, whose bytes do not depend on where it lies in memory."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_tensor = type(value).__module__ == "torch" and hasattr(value, "detach")
+        return (np.array, (value.tolist(),)) if is_tensor else NotImplemented
+
+
 def pickled(value: Any) -> bytes:
     """Pickle without the memo, so that equal values give equal bytes whichever of their parts are one object."""
-    pickler = pickle.Pickler(buffer := io.BytesIO(), 5)
+    pickler = _Pickler(buffer := io.BytesIO(), 5)
     pickler.fast = True
     pickler.dump(value)
     return buffer.getvalue()
@@ -32,7 +41,10 @@ class RecordList:
         for record in (record for record in records if not isinstance(record, Mapping)):
             raise ConfigError(f"dataset holds {quoted_option(record)}. Give it dicts, or name files with path.")
         starts = range(0, len(records), _BATCH_RECORDS)
-        self.batches = [pickled(list(map(dict, records[start : start + _BATCH_RECORDS]))) for start in starts]
+        try:
+            self.batches = [pickled(list(map(dict, records[start : start + _BATCH_RECORDS]))) for start in starts]
+        except (pickle.PicklingError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise ConfigError(f"dataset holds a value that cannot be copied ({error}). Take it out.") from None
         self.digest = xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, self.batches)))
 
     def __eq__(self, other: object) -> bool:

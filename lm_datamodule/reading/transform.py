@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 import pickle
 import tempfile
@@ -18,6 +17,7 @@ import xxhash
 from lm_datamodule.base.errors import DataError, brief
 from lm_datamodule.base.forked import forked_map
 from lm_datamodule.base.hashing import content_key
+from lm_datamodule.reading.code_hash import code_hash
 from lm_datamodule.reading.columns import Columns, SplitKey, Table
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.inputs import InputPart
@@ -59,7 +59,7 @@ class Transform:
     @functools.cached_property
     def key(self) -> str:
         """For the cache. Without a version, an entry is also keyed on all that the function returned."""
-        return content_key(self.version, None if self.version is None else source_code(self.function))
+        return content_key(self.version, None if self.version is None else code_hash(self.function))
 
     def tables(self, chunk: Sequence[InputPart], columns: Columns) -> Iterator[tuple[int, Table]]:
         """Yield the wanted columns of the outputs. Each table comes with its part's place in the chunk."""
@@ -88,10 +88,11 @@ class Transform:
                 place = part.input.place(batch.lines[number], part.start)
                 raise DataError(f"{place}: transform {problem}") from failure.__cause__
 
-        def run_elsewhere(item: tuple[int, Table]) -> _Outputs | None:
-            with contextlib.suppress(_Failed):
-                return run(item[1])
-            return None  # it then fails again in the parent, with its traceback
+        def run_elsewhere(item: tuple[int, Table]) -> bytes | None:
+            """None has the parent run it again: to fail with a traceback, or for outputs that cannot be sent."""
+            with contextlib.suppress(Exception):
+                return pickle.dumps(run(item[1]))
+            return None
 
         batches, start, spent = _batches(chunk, columns), time.perf_counter(), 0.0
         may_fork = threading.current_thread() is threading.main_thread()
@@ -103,7 +104,7 @@ class Transform:
             if may_fork and spent > max(_TRIAL_SECONDS, _WORTH_FORKING * (time.perf_counter() - start - spent)):
                 break
         with forked_map(run_elsewhere, batches) as results:
-            yield from ((item, found or run_here(*item)) for item, found in results)
+            yield from ((item, pickle.loads(found) if found else run_here(*item)) for item, found in results)
 
     def _run(self, columns: Columns, split_by: str | None, batch: Table) -> _Outputs:
         # The function may edit a record in place, so the keys are taken first.
@@ -119,37 +120,16 @@ class Transform:
     def _call(self, number: int, record: Record) -> list[Record]:
         try:
             result = self.function(record)
-            if type(result) is dict:
-                return [result]
-            made = [] if result is None else list(result) if isinstance(result, list | tuple | Iterator) else [result]
+            several = () if result is None else result if isinstance(result, list | tuple | Iterator) else [result]
+            # Each is copied as it comes, since the function may use the same dict for the next.
+            made = [dict(output) if isinstance(output, Mapping) else None for output in several]
         except Exception as error:  # the user's code may raise anything
             raise _Failed(
                 number, f"raised {type(error).__name__}: {error}. Fix the function, or the record."
             ) from error
-        if not all(isinstance(output, Mapping) for output in made):
+        if None in made:
             raise _Failed(number, f"returned {brief(result)}. Return a dict, a list of dicts, or None to drop it.")
-        return list(map(dict, made))
-
-
-def source_code(function: Any) -> str:
-    """Return the text of a function or a class. Where Python has none, as at a prompt, return what it compiled."""
-    if isinstance(function, functools.partial):
-        return f"{source_code(function.func)} {function.args} {function.keywords}"
-    subject = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
-    # The text of a lambda is its whole line, which may hold others.
-    if inspect.iscode(code := getattr(subject, "__code__", function)) and code.co_name == "<lambda>":
-        return _compiled(code)
-    try:
-        return inspect.getsource(subject)
-    except (OSError, TypeError):
-        functions = vars(subject).values() if inspect.isclass(subject) else [subject]
-        codes = (_compiled(part.__code__) for part in functions if hasattr(part, "__code__"))
-        return " ".join([subject.__qualname__, *codes])
-
-
-def _compiled(code: Any) -> str:
-    constants = (_compiled(value) if inspect.iscode(value) else repr(value) for value in code.co_consts)
-    return " ".join([code.co_code.hex(), *code.co_names, *constants])
+        return made  # type: ignore[return-value]
 
 
 @contextlib.contextmanager
@@ -206,4 +186,8 @@ def _table_of(outputs: _Outputs, batch: Table, picker: Picker, split_by: str | N
                 picker.reject(LineError(line, f'"{split_by}" is missing or null, also after transform. Fix the row.'))
         table = table.take([n for n, owner in enumerate(table.record_ids) if outputs.split_by[owner] is not None])
     origins = Table(batch.lines, [], batch.record_ids, outputs.split_by, outputs.split_keys).take(table.record_ids)  # type: ignore[arg-type]
-    return table._replace(record_ids=origins.record_ids, split_by=origins.split_by, split_keys=origins.split_keys)
+    keys = list(origins.split_keys or ())
+    for number, (before, owner) in enumerate(itertools.pairwise(table.record_ids), 1):
+        if owner == before and (key := keys[number]) is not None:
+            keys[number] = key._replace(is_repeated=True)
+    return table._replace(record_ids=origins.record_ids, split_by=origins.split_by, split_keys=keys)

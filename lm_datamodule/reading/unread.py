@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
 from lm_datamodule.reading.read_stats import ReadStats
-from lm_datamodule.reading.values import ABSENT
+from lm_datamodule.reading.values import is_null
 
 _GRAVE_WORD = re.compile(
     "loss(es)?|histor(y|ies)|(mask|weight|train|channel|tool|function|image|audio|video)s?", re.IGNORECASE
@@ -29,9 +29,9 @@ class Unread(NamedTuple):
 
 
 def has_value(value: Any) -> bool:
-    if isinstance(value, Sized):
+    if isinstance(value, Sized) and getattr(value, "ndim", None) != 0:
         return len(value) > 0
-    return not (value is None or value is ABSENT or value != value)
+    return not is_null(value)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,8 @@ import decimal
 import json
 from typing import Any, Self
 
+import numpy as np
+
 from lm_datamodule.base.errors import brief
 from lm_datamodule.reading.text import LineError
 
@@ -36,13 +38,31 @@ class Label(str):
     number: int
 
 
+class LabelNumber(int):
+    """The number of a class, as a transform is given it. As text it is still the class's name."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def with_label_numbers(value: Any) -> Any:
+    if isinstance(value, Label):
+        number = LabelNumber(value.number)
+        number.name = str(value)
+        return number
+    return list(map(with_label_numbers, value)) if type(value) is list and Label in map(type, value[:1]) else value
+
+
 # Unlike orjson, these take what Python's own `json.dump` writes: NaN, and half of a surrogate pair.
 JSON = json.JSONDecoder()
 JSON_AS_SPELT = json.JSONDecoder(parse_float=SpeltNumber, parse_constant=SpeltNumber)
 
 
 def is_null(value: Any) -> bool:
-    return value is None or value is ABSENT or value != value  # pandas writes a missing value as NaN
+    """NaN is null too, since pandas writes a missing value so."""
+    return value is None or value is ABSENT or (isinstance(value, float | np.floating) and value != value)
 
 
 def as_text(value: Any, name: str, line: int) -> str:

@@ -114,6 +114,8 @@ def merged_blocks(places: Sequence[Ints], blocks: Sequence[Block]) -> Block:
     if any(block.lengths is not None for block in blocks):
         full = np.array(whole.tokens.shape[1] - 1)
         whole.lengths = merged([full if block.lengths is None else block.lengths for block in blocks])
+    if differing := {name for block in blocks for name in block.named.keys() ^ blocks[0].named.keys()}:
+        raise ValueError(f"Only some of the sources of a Mix give {sorted(differing)}, and all must.")
     whole.named = {name: merged([block.named[name] for block in blocks]) for name in blocks[0].named}
     return whole
 

@@ -179,7 +179,11 @@ def encode_splits(
     encoded = {split: Encoded.of(found, encoder, context.cache, context.runner) for split, found in inputs.items()}
     for split, indexed_corpus in encoded.items():
         if not indexed_corpus.corpus.size:
-            filtered = indexed_corpus.stats.counts["filtered"]
-            fix = f"filters left out {filtered:,} rows: loosen them." if filtered else f"Check {PATH_OPTIONS[split]}."
+            counts = indexed_corpus.stats.counts
+            fix = f"Check {'dataset' if inputs[split][0].name.startswith('dataset') else PATH_OPTIONS[split]}."
+            if counts["dropped by transform"]:
+                fix = f"transform dropped {counts['dropped by transform']:,} rows, by returning None or an empty list."
+            elif counts["filtered"]:
+                fix = f"filters left out {counts['filtered']:,} rows: loosen them."
             raise DataError(f"The {split} data ({inputs[split][0].name}) is empty. {fix}")
     return encoded

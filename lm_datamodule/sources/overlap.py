@@ -118,8 +118,9 @@ class Overlap:
         is_found, held_marks = np.zeros(encoded.documents, bool), [np.empty(0, np.uint64)]
         for held, documents in (pair for pair in held_out if len(pair[1])):
             kinds = marks_of(held.encoded, documents)
-            if held.is_share_of(self.member):  # with split_by, the user has said which of its records belong together
-                kinds = {kind: kinds[kind] for kind in (["contents"] if "split_by" in kinds else ["contents", "key"])}
+            if held.is_share_of(self.member):  # split_by or a transform has said which of its records belong together
+                is_grouped = "split_by" in kinds or encoded.is_transformed
+                kinds = {kind: kinds[kind] for kind in (["contents"] if is_grouped else ["contents", "key"])}
             else:
                 is_found |= same_records(encoded, held.encoded, documents)
                 is_found |= same_dataset_records(encoded, held.encoded, documents)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import DataError, counted
 from lm_datamodule.corpus.splits import SplitFractions, held_out
 from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.encoding.keys import LATER_OUTPUT
 
 MANY_RECORDS = 100
 
@@ -49,7 +51,10 @@ def common_keys(encoded: Encoded, records: int | None = None) -> Array:
     number, where `encoded` has only some.
     """
     index = encoded.index
-    hashes = index["hashes"][index["opens_record"]] if "opens_record" in index else index["hashes"]
+    is_first: Any = index.get("opens_record", True)
+    if encoded.is_transformed:
+        is_first = is_first & (encoded.keys["key_flags"] & LATER_OUTPUT == 0)
+    hashes = index["hashes"] if is_first is True else index["hashes"][is_first]
     records = records or len(hashes)
     least = max(2, min(records // 2 + 1, max(math.ceil(records / 10), MANY_RECORDS)))
     # Counting by the first 12 bits rules out nearly all hashes, and is far quicker than sorting them.

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,13 +15,14 @@ from lm_datamodule.base.storage import File
 from lm_datamodule.base.validation import OBJECT_MARKER, refuse_marker
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.encoder import Encoder
+from lm_datamodule.reading.code_hash import code_hash
 from lm_datamodule.reading.file_input import Document, FileInput
 from lm_datamodule.reading.file_names import BINARY_TABLES, NOT_TEXT, TABLE_FORMATS, Format, extensions
 from lm_datamodule.reading.first_bytes import head_of, is_json_lines
 from lm_datamodule.reading.folders import Wanted
 from lm_datamodule.reading.picker import RecordRules
 from lm_datamodule.reading.selection import Selection
-from lm_datamodule.reading.transform import Transform, source_code
+from lm_datamodule.reading.transform import Transform
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.downloads import Downloads
 from lm_datamodule.sources.files import FileSource
@@ -60,7 +62,9 @@ class TextFileSource(FileSource):
         version = None if self.transform_version is None else str(self.transform_version)
         transform = None if self.transform is None else Transform(_function(self.transform), version)
         subclasses = [kind for kind in type(self).__mro__[:-1] if not kind.__module__.startswith("lm_datamodule.")]
-        code = content_key(list(map(source_code, subclasses))) if subclasses else None
+        code = (
+            content_key(list(map(functools.partial(code_hash, with_globals=True), subclasses))) if subclasses else None
+        )
         return RecordRules(on_error=self.on_error, transform=transform, subclass=code)
 
     @property
@@ -116,8 +120,10 @@ class TextFileSource(FileSource):
 
     def _with_notes(self, opened: OpenSource, selection: Selection) -> OpenSource:
         idle = list(self._without_effect(selection))
-        fingerprint = opened.fingerprint | ({} if self.transform is None else {"transform": True})
-        return super()._with_notes(dataclasses.replace(opened, idle_options=idle, fingerprint=fingerprint), selection)
+        if self.transform is not None:  # it may make equal documents of records whose keys differ
+            fingerprint = opened.fingerprint | {"transform": True}
+            opened = dataclasses.replace(opened, fingerprint=fingerprint, may_overlap_itself=True)
+        return super()._with_notes(dataclasses.replace(opened, idle_options=idle), selection)
 
     def _without_effect(self, selection: Selection) -> dict[str, str]:
         """The options that do nothing to these files, each with the reason and the fix."""

@@ -261,6 +261,13 @@ def test_carry_changes_no_row_and_may_be_added_at_resume():
         (lambda: QA("a.jsonl", carry=["scor"]), {}, DataError, 'line 1: there is no column "scor"'),
         (lambda: QA(dataset=[record(1), record(2) | {"n": None}], carry=["n"]), {}, DataError, 'row 2: "n" is null'),
         (lambda: Mix({"a": QA("a.jsonl", carry=[]), "b": Text("a.txt")}), {}, ConfigError, "carry the same columns"),
+        (
+            lambda: QA(write("a.csv", "question,answer,n\nq,a,.5\nq,a,\n"), carry=["n"]),
+            {},
+            DataError,
+            'line 3: .* "n" is empty',
+        ),
+        (lambda: QA(dataset=[record(1) | {"n": b"x"}], carry=["n"]), {}, DataError, "is of the type bytes"),
         (lambda: Text("a.txt"), {"loss_unit": "example"}, ConfigError, "Text has no examples"),
         (lambda: QA("a.jsonl", carry=[]), {"batch_format": "tuple"}, ConfigError, "of which example"),
         (lambda: Chat("a.jsonl", chat_template=DIVIDING, carry=[]), {}, DataError, "line 3: .* Set pack=True, or"),

@@ -201,6 +201,7 @@ def test_a_slow_function_runs_on_other_processes_and_its_outputs_stay_in_order(f
         ({"transform": lambda record: "text"}, DataError, "line 1: transform returned 'text'. Return a dict"),
         ({"transform": lambda record: {"txt": "a"}}, DataError, 'line 1: there is no column "text"'),
         ({"transform": same, "template": "{body}{titel}"}, DataError, 'there is no column "titel"'),
+        ({"transform": lambda record: None}, DataError, "transform dropped 3 rows, by returning None"),
         ({"transform": "nowhere.clean"}, ConfigError, "cannot be imported"),
         ({"transform": "os.sep"}, ConfigError, "is no function"),
         ({"transform": 3}, ConfigError, "must be a function or text"),
@@ -319,3 +320,77 @@ def test_yaml_names_it_by_its_import_path_and_a_checkpoint_neither_holds_nor_imp
     assert (
         LMDataModule.load_from_checkpoint("a.ckpt", source=Mix({"a": Text(path, transform=shouted)})).tokens_seen == 4
     )
+
+
+def test_outputs_that_equal_a_held_out_one_are_masked():
+    records = [{"text": f"<{n // 2}> is a notice that is long enough to be no heading at all {n}"} for n in range(400)]
+    source = Text(dataset=records, pack=True, transform=lambda record: {"text": record["text"].rpartition(" ")[0]})
+    with pytest.warns(UserWarning, match="are masked"):
+        data = module(source, seq_len=80, val_fraction=0.04)
+    held, trained = (
+        {spelt(row).strip(".") for row in rows(loader, "targets")}
+        for loader in (data.val_dataloader(), data.train_dataloader())
+    )
+    assert len(held) > 5 and not held & trained
+
+
+def test_a_few_records_of_very_many_outputs_each_stay_in_one_split():
+    for book in range(5):
+        write(f"books/{book}.txt", "\n\n".join(f"<{book}> {number}" for number in range(200)))
+    source = Text("books", transform=lambda record: [{"text": text} for text in record["text"].split("\n\n")])
+    held, trained = (set(re.findall("<.>", text_of(source, split, val_fraction=0.2))) for split in ("val", "train"))
+    assert held and trained and not held & trained
+
+
+def test_with_a_version_functions_that_differ_in_what_is_bound_to_them_have_entries_of_their_own():
+    def closure(text):
+        count = 0
+
+        def function(record):
+            nonlocal count
+            count += 1
+            calls.append(record)
+            return {"text": text}
+
+        return function
+
+    class Instance:
+        def __init__(self, text):
+            self.text = text
+
+        def __call__(self, record):
+            return {"text": self.text}
+
+    def decorated(function):
+        return lambda record: function(record)
+
+    functions = [*map(closure, "ab"), *map(Instance, "cd"), *(lambda _, text=text: {"text": text} for text in "ef")]
+    functions += [decorated(lambda _: {"text": "g"}), decorated(lambda _: {"text": "h"})]
+    path = jsonl("a.jsonl", [{"text": "x"}])
+    found = [text_of(Text(path, transform=function, transform_version=1)) for function in functions * 2]
+    assert "".join(found) == "a|b|c|d|e|f|g|h|" * 2 and len(calls) == 2
+
+
+def test_a_dict_that_is_used_again_and_a_value_that_cannot_be_sent_do_no_harm():
+    def twice(record):
+        time.sleep(0.0002)
+        for letter in "ab":
+            record.update(text=letter, match=re.match("", ""))
+            yield record
+
+    assert text_of(Text(dataset=[{"n": 0}] * 1500, transform=twice)) == "a|b|" * 1500
+
+
+def test_a_class_label_is_its_number_and_as_text_its_name():
+    features = datasets.Features({"label": datasets.ClassLabel(names=["bad", "good"])})
+    table = datasets.Dataset.from_dict({"label": [0, 1]}, features)
+    source = Text(dataset=table, template="{label}{sign}", transform=lambda r: r | {"sign": "-+"[r["label"]]})
+    assert text_of(source) == "bad-|good+|"
+
+
+def test_a_list_may_hold_tensors_and_an_equal_one_resumes():
+    def made():
+        return module(Tokenized(dataset=[{"input_ids": torch.arange(5), "v": torch.ones(2)}], carry=["v"]))
+
+    (data := made()).load_state_dict(made().state_dict())
+    assert plain(data.train_dataloader())[0]["v"] == [[1, 1]]
