@@ -15,15 +15,14 @@ from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.encoder import ChatEncoder, refuse_unread
 from lm_datamodule.encoding.chats.messages import BadChat
-from lm_datamodule.encoding.chats.pair_records import SIDES, TextPair, is_text, is_two_texts, texts_in
+from lm_datamodule.encoding.chats.pair_records import PROMPTS, SIDES, TextPair, is_text, is_two_texts, texts_in
 from lm_datamodule.encoding.chats.records import ChatColumns, Conversation, Record
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import key_arrays, taken
 from lm_datamodule.encoding.qa import QAEncoder, framed
 from lm_datamodule.encoding.text_encoder import TextEncoder
-from lm_datamodule.reading.all_or_none import AllOrNone
-from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.columns import Columns, NullHarm, Table
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
@@ -58,7 +57,9 @@ class PairEncoder(TextEncoder):
 
     @property
     def columns(self) -> Columns:
-        return dataclasses.replace(self.chat_columns.wanted, split_keys=self._split_keys)
+        wanted, names = self.chat_columns.wanted, self.chat_columns.columns_for(PROMPTS)
+        prompts = NullHarm(names, "the sides would train as bare text", only_if_text=wanted.required[0])
+        return dataclasses.replace(wanted, split_keys=self._split_keys, null_harm=prompts)
 
     @property
     def _chats(self) -> ChatEncoder | None:
@@ -111,14 +112,12 @@ class PairEncoder(TextEncoder):
     def _runs(self, chunk: Sequence[InputPart]) -> Iterator[tuple[_Rule, tuple[int, Table]]]:
         """Yield tables whose records all follow one rule."""
         for origin, part in enumerate(chunk):
-            prompts = AllOrNone(part, "prompt", "its sides would train as bare text")
             for table in part.tables(self.columns):
                 rules: list[_Rule] = ["chat" if self.templates else "qa"] * len(table.lines)
                 if any(map(is_text, table.values[0])):  # the chosen sides
                     rules = list(map(self._rule, self.chat_columns.records(table)))
                 for rule, run in itertools.groupby(range(len(rules)), rules.__getitem__):
                     numbers = list(run)
-                    prompts.see(table.lines[numbers[0]], rule != "two texts")
                     yield rule, (origin, table if len(numbers) == len(rules) else table.take(numbers))
 
     def _encode_texts(self, table: Table, rule: _Rule, part: InputPart, origin: int, out: DocumentWriter) -> None:

@@ -13,8 +13,7 @@ from lm_datamodule.base.errors import brief
 from lm_datamodule.base.hashing import HASHED_CHARS, byte_hashes
 from lm_datamodule.encoding.encoder import DocumentWriter, EncodedExamples
 from lm_datamodule.encoding.keys import SHORT_IDS, SHORT_KEY, with_record_keys
-from lm_datamodule.reading.all_or_none import AllOrNone
-from lm_datamodule.reading.columns import Columns, Table
+from lm_datamodule.reading.columns import Columns, NullHarm, Table
 from lm_datamodule.reading.inputs import InputPart
 from lm_datamodule.reading.text import LineError
 
@@ -30,7 +29,6 @@ class _Record(NamedTuple):
     has_loss: Array
     lengths: list[int]
     """The lengths of its examples. There are several in a record that is packed already."""
-    has_mask: bool
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,8 @@ class TokenizedEncoder:
 
     @property
     def columns(self) -> Columns:
-        return Columns([self.column], optional=_OTHERS, as_text=False, split_keys=self._split_keys)
+        masks = NullHarm(["labels", *_MASKS], "all its tokens would have loss")
+        return Columns([self.column], optional=_OTHERS, as_text=False, split_keys=self._split_keys, null_harm=masks)
 
     def _split_keys(self, table: Table) -> list[bytes | None]:
         return [self._split_key(values) for (*values,) in zip(*table.values)]
@@ -66,7 +65,6 @@ class TokenizedEncoder:
 
     def encode(self, chunk: Sequence[InputPart], out: DocumentWriter) -> None:
         for origin, part in enumerate(chunk):
-            masks = AllOrNone(part, "labels or mask", "all its tokens would have loss")
             for table in part.tables(self.columns):
                 records, numbers = [], []
                 for number, (line, *values) in enumerate(zip(table.lines, *table.values)):
@@ -76,8 +74,6 @@ class TokenizedEncoder:
                         part.reject(error)
                         continue
                     part.stats.counts["empty"] += not record.lengths
-                    if record.lengths:
-                        masks.see(line, record.has_mask)
                     records.append(record)
                     numbers += [number] * len(record.lengths)
                 if numbers:
@@ -110,8 +106,7 @@ class TokenizedEncoder:
         if lengths is None and "position_ids" in given:
             lengths = np.diff(np.flatnonzero(given["position_ids"] == 0), prepend=0, append=len(ids))
         sizes = [len(ids)] if lengths is None else lengths.tolist()
-        has_mask = not given.keys().isdisjoint(["labels", *_MASKS])
-        return _Record(ids, _has_loss(ids, given, line), [size for size in sizes if size], has_mask)
+        return _Record(ids, _has_loss(ids, given, line), [size for size in sizes if size])
 
     def _write(self, records: list[_Record], table: Table, origin: int, out: DocumentWriter) -> None:
         """`table` has a record for each example."""

@@ -9,6 +9,16 @@ from lm_datamodule.reading.unread import folded
 from lm_datamodule.reading.values import ABSENT
 
 
+class NullHarm(NamedTuple):
+    """Optional columns that stand in for each other. A record in which one is null and none has a value is refused."""
+
+    names: Sequence[str]
+    harm: str
+    """What would happen otherwise."""
+    only_if_text: str | None = None
+    """A column that must hold text for that to happen."""
+
+
 @dataclass(frozen=True)
 class Columns:
     """The columns that an encoder wants of each record."""
@@ -25,6 +35,7 @@ class Columns:
     split_keys: Callable[["Table"], list[Any]] | None = None
     """Gives each record's split key as text or bytes, or None where it has none. The default is the longest field, or
     else the first required column. Only a transform calls this, on records that may lack any column."""
+    null_harm: NullHarm | None = None
     reads_all: bool = False
     """For a transform: a table's one list of values has each record as a dict, and the names above are only hints."""
 

@@ -12,7 +12,7 @@ import orjson
 
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.reading import carried, unread
-from lm_datamodule.reading.columns import Columns, Records, Table, no_column, path_to
+from lm_datamodule.reading.columns import Columns, NullHarm, Records, Table, no_column, path_to
 from lm_datamodule.reading.filters import Filters
 from lm_datamodule.reading.read_stats import LISTED, ReadStats
 from lm_datamodule.reading.text import WORD_CHARS, LineError, has_no_gap, no_gap
@@ -171,6 +171,8 @@ class Picker:
         if self._rules.carry:
             table = table._replace(carried=self._carried(records, lines, problems))
         self._check_unread(records, lines, problems)
+        if self.columns.null_harm is not None:
+            self._check_nulls(self.columns.null_harm, records, table, problems)
         if self.columns.fields:
             self._find_empty_records(table, problems)
         if self.columns.as_text:
@@ -207,6 +209,22 @@ class Picker:
                     problems.setdefault(number, LineError(lines[number], problem))
                 elif unread.has_value(value):  # it is harmless, and one value is enough to name it
                     break
+
+    def _check_nulls(self, rule: NullHarm, records: Records, table: Table, problems: dict[int, LineError]) -> None:
+        columns = dict(zip(self.columns.names, table.values))
+        lacking = [
+            n for n, values in enumerate(zip(*(columns[name] for name in rule.names))) if all(v is None for v in values)
+        ]
+        if rule.only_if_text is not None:
+            lacking = [number for number in lacking if isinstance(columns[rule.only_if_text][number], str)]
+        for name in rule.names if lacking else ():
+            values = [] if unread.folded(name) in (self._rules.ignored or ()) else records.values(name)
+            for number in (number for number in lacking if values and values[number] is not ABSENT):
+                problem = (
+                    f'"{name}" is null, so {rule.harm}. Fill it in or drop the row with a transform, or if that is '
+                    f'meant, set ignore=["{name}"].'
+                )
+                problems.setdefault(number, LineError(table.lines[number], problem))
 
     def _carried(self, records: Records, lines: Sequence[int], problems: dict[int, LineError]) -> list[bytes]:
         names = self._rules.carry

@@ -1,7 +1,7 @@
 """The options of the sources that render records with a chat template."""
 
 import datetime
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,13 +9,14 @@ from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.records import OTHER_NAMES, ChatColumns
 from lm_datamodule.encoding.chats.renderer import Templates
 from lm_datamodule.encoding.tokenizer import Tokenizer
+from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.conventions import Conventions
-from lm_datamodule.sources.strict import StrictSource
+from lm_datamodule.sources.examples import ExampleSource
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class ChatOptions(StrictSource):
+class ChatOptions(ExampleSource):
     """A source of examples whose records may be messages."""
 
     system: str | None = "system"
@@ -30,6 +31,9 @@ class ChatOptions(StrictSource):
     """Jinja text, in place of the tokenizer's own template."""
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `enable_thinking`."""
+    overlong: Overlong = "cut"
+    ignore: Sequence[str] | None = field(default=None, hash=False)
+    """Columns and keys that are not read, and may be dropped."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,9 +56,9 @@ class ChatOptions(StrictSource):
         return super().fingerprint() | self._changed("system", "tools", "reasoning", "train_on")
 
     @property
-    def _turned_off(self) -> list[str]:
+    def _ignored(self) -> list[str]:
         options = [option for option in ("system", "tools") if getattr(self, option) is None]
-        return [*options, *(OTHER_NAMES[option] for option in options)]
+        return [*(self.ignore or ()), *options, *(OTHER_NAMES[option] for option in options)]
 
     def _chat_columns(self, names: Mapping[str, str | None], required: tuple[str, ...] = ()) -> ChatColumns:
         return ChatColumns({**names, "system": self.system, "tools": self.tools}, self.reasoning, required)

@@ -1,15 +1,14 @@
 """What the sources of examples share: those are fitted to rows."""
 
 import dataclasses
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lm_datamodule.base.arrays import Array
-from lm_datamodule.base.errors import ConfigError, DataError, counted
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.cache.entry import Arrays, Writer
 from lm_datamodule.cache.store import Cache, CannotWrite
 from lm_datamodule.corpus.corpus import Corpus
@@ -20,12 +19,14 @@ from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.encoding.encoder import ExampleEncoder, Prompt
 from lm_datamodule.options import Options
 from lm_datamodule.reading.picker import RecordRules
+from lm_datamodule.reading.unread import folded
 from lm_datamodule.rows.block import BATCH_KEYS
 from lm_datamodule.rows.example_plan import ExamplePlan
 from lm_datamodule.rows.example_planner import plan_examples
 from lm_datamodule.rows.examples import Examples
 from lm_datamodule.rows.fitting import Fitting, Overlong
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.example_warnings import warn_of_fields, warn_of_flaws
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
 from lm_datamodule.sources.tables import TableSource
 
@@ -63,7 +64,8 @@ class ExampleSource(TableSource):
                 splits[split] = self._open_split(encoded["train"], fractions, split, context, fitting)
             elif split in encoded:  # with nothing held out, all its documents are in the "train" part of its own files
                 splits[split] = self._open_split(encoded[split], SplitFractions(), "train", context, fitting)
-        self._warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
+        warn_of_flaws({context.use_of(split): opened for split, opened in splits.items()}, context.options)
+        warn_of_fields(list(encoded.values()))
         fingerprint = encoder.fingerprint | self._fingerprint_of_rows(splits["train"], context) | fractions.fingerprint
         may_overlap_itself = not self._split_rule(context).goes_by_keys
         opened = OpenSource(splits, fingerprint, may_overlap_itself=may_overlap_itself)
@@ -90,8 +92,18 @@ class ExampleSource(TableSource):
         return True
 
     @property
+    def _ignored(self) -> list[str] | None:
+        """The fields that the user has dropped on purpose. None turns the rule of `reading.unread` off."""
+        return None
+
+    @property
     def _rules(self) -> RecordRules:
-        return dataclasses.replace(super()._rules, carry=tuple(self.carried_columns or ()))
+        rules = dataclasses.replace(super()._rules, carry=tuple(self.carried_columns or ()))
+        if self._ignored is None:
+            return rules
+        used = [*(rules.filters.columns if rules.filters else ()), *filter(None, [self.split_by]), *rules.carry]
+        names = [*self._ignored, *used, *(name.partition(".")[0] for name in used)]
+        return dataclasses.replace(rules, ignored=tuple(sorted(set(map(folded, names)))))
 
     def _fitting(self, context: OpenContext, split: Split) -> Fitting:
         seq_len, keeps_groups = context.options.seq_len_of(context.use_of(split)), self.finds_examples(context.options)
@@ -114,43 +126,6 @@ class ExampleSource(TableSource):
         ):
             fingerprint["whole chats in a row"] = True
         return fingerprint
-
-    def _warn_of_flaws(self, splits: Mapping[Split, OpenSplit], options: Options) -> None:
-        """Each warning starts with the first file of the splits that it is about."""
-
-        def files(concerned: list[OpenSplit]) -> str:
-            return ", ".join(dict.fromkeys(opened.indexed_corpus.contents[0][0] for opened in concerned))
-
-        if unfit := [opened for opened in splits.values() if opened.truncated or opened.dropped > opened.unanswered]:
-            counts = "; ".join(
-                f"{split}: {s.truncated:,} truncated, {s.dropped - s.unanswered:,} dropped"
-                for split, s in splits.items()
-            )
-            lengths = f"seq_len={options.seq_len}"
-            lengths += f" or eval_seq_len={options.eval_seq_len}" if options.eval_seq_len else ""
-            warnings.warn(
-                f"{files(unfit)}: some examples do not fit {lengths} ({counts}). A larger seq_len keeps more.",
-                stacklevel=2,
-            )
-        if unanswered := [opened for opened in splits.values() if opened.unanswered]:
-            count = sum(opened.unanswered for opened in unanswered)
-            warnings.warn(
-                f"{files(unanswered)}: {count:,} rows are dropped, since nothing in them has loss. "
-                "Check that each has a reply with loss, and that the sides of a pair differ.",
-                stacklevel=2,
-            )
-        corpora = {split.indexed_corpus for split in splits.values() if isinstance(split.indexed_corpus, Encoded)}
-        for encoded in (encoded for encoded in corpora if encoded.stats.counts["empty questions"]):
-            count = encoded.stats.counts["empty questions"]
-            warnings.warn(
-                f"{encoded.contents[0][0]}: the question is empty in {counted(count, 'row')}. Check the column.",
-                stacklevel=2,
-            )
-        if empty := [opened for opened in splits.values() if opened.empty_answers]:
-            count = sum(opened.empty_answers for opened in empty)
-            warnings.warn(
-                f"{files(empty)}: {count:,} answers are empty, which teaches a model to end at once.", stacklevel=2
-            )
 
     def _open_split(
         self, encoded: Encoded, fractions: SplitFractions, split: Split, context: OpenContext, fitting: Fitting

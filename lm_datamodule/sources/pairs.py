@@ -53,8 +53,8 @@ class Pairs(ChatOptions):
         return {"chosen": self.chosen, "rejected": self.rejected, "prompt": self.prompt}
 
     @property
-    def _turned_off(self) -> list[str]:
-        return super()._turned_off + (["prompt", OTHER_NAMES["prompt"]] if self.prompt is None else [])
+    def _ignored(self) -> list[str]:
+        return super()._ignored + (["prompt", OTHER_NAMES["prompt"]] if self.prompt is None else [])
 
     @property
     def _corrections(self) -> dict[int, str]:

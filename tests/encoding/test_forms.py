@@ -168,14 +168,14 @@ def test_a_truncated_reply_with_a_part_that_has_no_loss_ends_in_its_stop_token()
         (
             Pairs,
             [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in ("A?", None)],
-            "row 2: this row has no prompt, though others have",
+            'row 2: "prompt" is null, so the sides would train as bare text',
             lambda record: record if record["prompt"] else None,
             "user:A?|assistant:a|user:A?|assistant:b|",
         ),
         (
             Tokenized,
             [{"input_ids": [97, 98], "labels": labels} for labels in (None, [-100, 98])],
-            "row 1: this row has no labels or mask, though others have",
+            'row 1: "labels" is null, so all its tokens would have loss',
             lambda record: record | {"labels": record["labels"] or record["input_ids"]},
             "abab",
         ),
@@ -186,6 +186,12 @@ def test_a_refusal_names_the_cause_and_its_advice_works(kind, records, message, 
     with pytest.raises(DataError, match=f"{message}.*transform"):
         module(kind(dataset=records, **options), seq_len=64)
     assert text_of(kind(dataset=records, transform=transform, **options), seq_len=64) == expected
+
+
+def test_a_null_mask_is_fine_beside_another_or_if_it_is_ignored():
+    record = {"input_ids": list(b"abc"), "labels": None}
+    assert marked(Tokenized, record | {"loss_mask": [0, 0, 1]}) == ["ab[c]"]
+    assert marked(Tokenized, record, ignore=["labels"]) == ["a[bc]"]
 
 
 def test_other_names_for_the_masks_and_edges_of_ids():

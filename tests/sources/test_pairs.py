@@ -103,7 +103,7 @@ def test_two_texts_stand_as_they_are_with_loss_from_where_they_differ():
         "Q: a b<|endoftext|>Q: a cd"
     )
     with pytest.warns(UserWarning, match="name that with prompt"):
-        module(Pairs(jsonl("b.jsonl", [{"question": "Q", "chosen": "aa", "rejected": "bb"}])))
+        module(Pairs(jsonl("b.jsonl", [{"query": "Q", "chosen": "aa", "rejected": "bb"}])))
     with pytest.raises(DataError, match="system=None"):
         module(Pairs(jsonl("b.jsonl", [{"system": "S", "prompt": "Q", "chosen": "a", "rejected": "b"}])))
 

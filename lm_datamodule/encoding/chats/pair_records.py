@@ -16,7 +16,7 @@ from lm_datamodule.encoding.chats.records import (
 from lm_datamodule.reading.unread import Unread
 
 SIDES = ("chosen", "rejected")
-_PROMPTS = ("prompt", "messages", "instruction")
+PROMPTS = ("prompt", "messages", "instruction")
 
 
 class TextPair(NamedTuple):
@@ -31,7 +31,7 @@ class TextPair(NamedTuple):
 
 def is_two_texts(record: Record) -> bool:
     """Whether the sides are strings and there is no prompt, so that they are encoded as they stand."""
-    return not any(name in record for name in _PROMPTS) and all(is_text(record[side]) for side in SIDES)
+    return not any(name in record for name in PROMPTS) and all(is_text(record[side]) for side in SIDES)
 
 
 def sides_in(record: Record, columns: ChatColumns) -> tuple[str, list[Conversation]]:

@@ -29,7 +29,7 @@ OTHER_NAMES = {"messages": "conversations", "system": "system_prompt", "tools": 
 _MESSAGES = re.compile(r'\s*(\[\s*)?\{\s*"(role|content|from)"\s*:')
 _TURNS = ("messages", "prompt", "completion", "chosen", "rejected")
 _BESIDE_MESSAGES = frozenset(("system", "tools", "chat_template_kwargs", "enable_thinking"))
-_CALL_ID = "tool_call_id"  # it is as harmless as the id of the call, which a template may also leave out
+_OF_A_RESULT = ("tool_call_id", "name")  # they only say again which call a result follows
 _PRINTED = ("[{'role': ", "[{'content': ", "[{'from': ")  # as pandas writes them into a CSV file
 _FIXED = ("instruction", "input", "output", "history", "chat_template_kwargs", "enable_thinking")
 
@@ -47,14 +47,12 @@ class Conversation(NamedTuple):
 
     def unread_keys(self, read_by_template: Collection[str]) -> Iterator[Unread]:
         """Yield the keys of its messages and its variables that neither we nor the template read."""
-        passed_on = [self.variables, *(message.extras for message in self.messages if not message.is_plain)]
-        for fields in filter(None, passed_on):
-            yield from (
-                Unread(name, value)
-                for name, value in fields.items()
-                if name not in read_by_template and name != _CALL_ID
-            )
+        yield from (Unread(*field) for field in (self.variables or {}).items() if field[0] not in read_by_template)
         for message in self.messages:
+            harmless = _OF_A_RESULT if message.role == "tool" else ()
+            for name, value in (message.extras or {}).items():
+                if name not in read_by_template and name not in harmless:
+                    yield Unread(name, value)
             yield from message.unread
 
     @property
@@ -168,6 +166,9 @@ class ChatColumns:
         first = [Message("system", system, is_plain=True)] if system and messages else []
         messages, tools = without_padding(first + messages, tools_of(record.get("tools")))
         return Conversation(messages, tools, variables, bool(first))
+
+    def columns_for(self, usual_names: Collection[str]) -> list[str]:
+        return [name for usual, name in self._columns_to_read() if usual in usual_names]
 
     def is_named(self, usual: str) -> bool:
         """Whether the user has named another column for this part."""
