@@ -13,7 +13,7 @@ from lm_datamodule.options import Options
 from lm_datamodule.order.batching import START, Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Topology
-from lm_datamodule.resume.conventions import conventions_for
+from lm_datamodule.resume.conventions import context_for, conventions_for
 from lm_datamodule.resume.fingerprints import vocabulary_change
 from lm_datamodule.resume.names import with_todays_names
 from lm_datamodule.resume.restore import new_run, refuse_missed_skips, restored_run
@@ -77,13 +77,14 @@ class Feed:
 
     def data_for(self, state: Mapping[str, Any] | None) -> OpenData:
         """The data as the run of this state has it, or as a new run would."""
-        data = self._data
+        context = context_for(self.context, state)
+        data = self._data if self._data and self._data.context.conventions == context.conventions else None
         if state is not None and self.source.is_mix:  # it takes open data to know a source under a new name
             if data is None and not self.source.members.keys() <= {stored["name"] for stored in state["sources"]}:
-                data = self.data_for(None)
+                data = OpenData(context, conventions_for(context, None))
             state = state if data is None else with_todays_names(state, data)
-        conventions = conventions_for(self.context, state)
-        return data if data is not None and data.conventions == conventions else OpenData(self.context, conventions)
+        conventions = conventions_for(context, state)
+        return data if data is not None and data.conventions == conventions else OpenData(context, conventions)
 
     @property
     def eval_data(self) -> OpenData:
@@ -93,7 +94,12 @@ class Feed:
     @property
     def vocabulary(self) -> Vocabulary:
         """Known without encoding anything."""
-        return self.context.vocabulary
+        return self._run_context.vocabulary
+
+    @property
+    def _run_context(self) -> OpenContext:
+        """The context of the open data, or else the one that it will be opened with."""
+        return self._data.context if self._data else context_for(self.context, self._held_state)
 
     @property
     def eval_sets(self) -> Mapping[str, Source]:
@@ -124,10 +130,9 @@ class Feed:
         if len(found) != 1:
             problem = f"prompt() needs one QA or Chat source and finds {len(found)}."
             raise ConfigError(f"{problem} In a Mix, name it with source=.")
-        conventions = self._data.conventions if self._data else conventions_for(self.context, self._held_state)
-        return members[found[0]].prompt_ids(
-            question, dataclasses.replace(self.context, conventions=conventions[found[0]])
-        )
+        context = self._run_context
+        conventions = self._data.conventions if self._data else conventions_for(context, self._held_state)
+        return members[found[0]].prompt_ids(question, dataclasses.replace(context, conventions=conventions[found[0]]))
 
     # The loaders
 
@@ -235,8 +240,11 @@ class Feed:
     def check_evaluable(self, state: Mapping[str, Any] | None = None) -> None:
         """A model can be evaluated on any data with its vocabulary. By default `state` is the one that is held."""
         saved = state or self._held_state
-        if saved is not None and not self.vocabulary.agrees_with(*vocabulary_in(saved)):
-            change = vocabulary_change(saved["vocabulary"], self.vocabulary)
+        if saved is None:
+            return
+        vocabulary = context_for(self.context, saved).vocabulary
+        if not vocabulary.agrees_with(*vocabulary_in(saved)):
+            change = vocabulary_change(saved["vocabulary"], vocabulary)
             raise ResumeError(
                 f"The checkpoint cannot be evaluated on this data: {change}. Use the one it trained with."
             )

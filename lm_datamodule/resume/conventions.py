@@ -21,8 +21,24 @@ _MAX_HELD_OUT_CHUNKS = 4
 _MAX_CHUNK_SHARE = 0.3  # of the stream's bytes. A larger chunk is not held out
 
 
+def context_for(context: OpenContext, state: Mapping[str, Any] | None) -> OpenContext:
+    """Return the context in which the tokenizer's name means what it did in the state's run.
+
+    A model has one tokenizer, so this holds for sources that are added too, unless no kind of source remains.
+    """
+    backends = {member.backend for member in context.source.members.values()}
+    for fingerprint in reversed(state["sources"] if state else ()):  # sources that have left a Mix come earlier
+        if fingerprint["backend"] in backends:
+            shared = Conventions(tokenizer=fingerprint["conventions"]["tokenizer"])
+            return dataclasses.replace(context, conventions=shared)
+    return context
+
+
 def conventions_for(context: OpenContext, state: Mapping[str, Any] | None) -> dict[str, Conventions]:
-    """Return each member's conventions. A member that the state does not know gets those of a new run."""
+    """Return each member's conventions, in the context that `context_for` gives.
+
+    A member that the state does not know gets those of a new run.
+    """
     source = context.source
     stored = {fingerprint["name"]: fingerprint for fingerprint in state["sources"]} if state else {}
     found = {}
@@ -31,7 +47,7 @@ def conventions_for(context: OpenContext, state: Mapping[str, Any] | None) -> di
         fingerprint = stored.get(source.stored_name(name), {})
         if (fingerprint.get("backend"), fingerprint.get("stream", False)) == (member.backend, member.is_streamed):
             today = new.today and (fingerprint["conventions"].get("today") or new.today)
-            kept = fingerprint["conventions"] | {"today": today}
+            kept = fingerprint["conventions"] | {"today": today, "tokenizer": new.tokenizer}
             found[name] = dataclasses.replace(new, **kept, hold_out_chunks=_hold_out_chunks)
     return found
 

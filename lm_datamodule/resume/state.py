@@ -25,7 +25,7 @@ VERSION = 3
 STATE_FILE = "data_state.json"
 """The file that holds the state in the checkpoint folders of TransformersTrainer."""
 _KEYS = {"cursor", "changes", "sources", "vocabulary"}
-_CONVENTIONS_OF_VERSION_2 = {"split_keys": "rendered", "stream_validation": "pieces"}
+_CONVENTIONS_OF_VERSION_2 = {"split_keys": "rendered", "stream_validation": "pieces", "tokenizer": "file"}
 
 
 def current_state(state: Any) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """The options of the sources that render records with a chat template."""
 
 import datetime
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.records import OTHER_NAMES, ChatColumns
 from lm_datamodule.encoding.chats.renderer import Templates
+from lm_datamodule.encoding.definition import template_in
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.rows.fitting import Overlong
 from lm_datamodule.sources.context import OpenContext
@@ -19,6 +21,8 @@ from lm_datamodule.sources.examples import ExampleSource
 class ChatOptions(ExampleSource):
     """A source of examples whose records may be messages."""
 
+    takes_messages = True
+
     system: str | None = "system"
     """A column, used where records have it. None ignores it."""
     tools: str | None = "tools"
@@ -27,8 +31,8 @@ class ChatOptions(ExampleSource):
     """False drops the reasoning of replies."""
     train_on: Literal["all", "last"] = "all"
     """Which replies have loss."""
-    chat_template: str | None = None
-    """Jinja text, in place of the tokenizer's own template."""
+    chat_template: str | os.PathLike[str] | None = None
+    """Jinja text or the path of a file of it, in place of the tokenizer's own template. A file is read at once."""
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `enable_thinking`."""
     overlong: Overlong = "cut"
@@ -38,7 +42,7 @@ class ChatOptions(ExampleSource):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.chat_template, str) and "{" not in self.chat_template:
-            raise ConfigError("chat_template must be the template's text, not a name or a path.")
+            object.__setattr__(self, "chat_template", template_in(self.chat_template))
 
     def conventions(self, context: OpenContext) -> Conventions:
         """The date is that of the source's first use with this cache, so that it is not encoded again each day."""
@@ -48,9 +52,10 @@ class ChatOptions(ExampleSource):
             self.chat_template or settings.get("tool_use_template"),
         ]
         if "today" in (self.template_options or {}) or not any("strftime_now" in (text or "") for text in texts):
-            return Conventions()
+            return context.conventions
         key = ["date of a template", texts, self.as_hparams()]
-        return Conventions(today=context.cache.memo.recall(key, lambda: datetime.date.today().isoformat()))
+        today = context.cache.memo.recall(key, lambda: datetime.date.today().isoformat())
+        return replace(context.conventions, today=today)
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | self._changed("system", "tools", "reasoning", "train_on")

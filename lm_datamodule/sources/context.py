@@ -1,6 +1,7 @@
 """What a source is given to open itself."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,7 @@ from lm_datamodule.cache.copies import Copies
 from lm_datamodule.cache.store import Cache
 from lm_datamodule.corpus.splits import Split
 from lm_datamodule.encoding.chunks import Runner
-from lm_datamodule.encoding.definition import define
+from lm_datamodule.encoding.definition import Meaning, define
 from lm_datamodule.encoding.tokenizer import Tokenizer
 from lm_datamodule.options import Options
 from lm_datamodule.sources.conventions import Conventions
@@ -28,6 +29,16 @@ def run_here(function: Any, items: Any) -> Iterator[Any]:
     return map(function, items)
 
 
+def new_conventions(source: "Source", options: Options) -> Conventions:
+    """Return the conventions that all members of a new run share.
+
+    Chats and "hf" batches are for models that transformers serves, so they take a tokenizer's name as it does.
+    """
+    is_for_transformers = source.has_chats or options.batch_format == "hf"
+    is_installed = importlib.util.find_spec("transformers") is not None
+    return Conventions(tokenizer="transformers" if is_for_transformers and is_installed else "file")
+
+
 @dataclass
 class _Shared:
     """What is made once for a DataModule, whichever of its sources asks."""
@@ -35,7 +46,8 @@ class _Shared:
     source: "Source"
     options: Options
     runner: Runner = run_here
-    vocabulary: Vocabulary | None = None
+    tokenizers: dict[Meaning, Tokenizer] = field(default_factory=dict)
+    vocabularies: dict[Meaning, Vocabulary] = field(default_factory=dict)
 
     @cached_property
     def cache(self) -> Cache:
@@ -45,10 +57,12 @@ class _Shared:
     def copies(self) -> Copies:
         return Copies(self.cache, self.options.cache_bytes)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self, meaning: Meaning) -> Tokenizer:
         chosen = "gpt2" if self.options.tokenizer is None else self.options.tokenizer
-        return Tokenizer(define(chosen, self.cache), self.options.eos_token, self.cache)
+        if meaning not in self.tokenizers:
+            tokenizer = Tokenizer(define(chosen, self.cache, meaning), self.options.eos_token, self.cache)
+            self.tokenizers.setdefault(meaning, tokenizer)  # another thread may have been first
+        return self.tokenizers[meaning]
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,8 @@ class OpenContext:
     source: "Source"
     options: Options
     _shared: _Shared
-    conventions: Conventions = field(default_factory=Conventions)
+    conventions: Conventions
+    """A member's conventions. In the context of a whole source, they are those that its members share."""
     is_eval_set: bool = False
     """The source is one of `eval_sets`, so what it calls its training split is evaluated."""
     hashed_sizes: list[int] = field(default_factory=list)
@@ -66,7 +81,7 @@ class OpenContext:
 
     @classmethod
     def of(cls, source: "Source", options: Options) -> Self:
-        return cls(source, options, _Shared(source, options))
+        return cls(source, options, _Shared(source, options), new_conventions(source, options))
 
     @property
     def keeps_documents_apart(self) -> bool:
@@ -84,9 +99,10 @@ class OpenContext:
     @property
     def vocabulary(self) -> Vocabulary:
         """The vocabulary of all members together."""
-        shared = self._shared
-        shared.vocabulary = shared.vocabulary or shared.source.vocabulary(self)
-        return shared.vocabulary
+        shared, meaning = self._shared, self.conventions.tokenizer
+        if meaning not in shared.vocabularies:
+            shared.vocabularies[meaning] = shared.source.vocabulary(self)
+        return shared.vocabularies[meaning]
 
     @property
     def runner(self) -> Runner:
@@ -117,7 +133,7 @@ class OpenContext:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._shared.tokenizer
+        return self._shared.tokenizer(self.conventions.tokenizer)
 
     def vocabulary_of_ids(self, vocab_size: int | None) -> Vocabulary:
         """For data that is tokenized already. A tokenizer tells of its ids only if the user named one."""

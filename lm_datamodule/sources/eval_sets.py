@@ -9,7 +9,7 @@ from lm_datamodule.base.errors import ConfigError, DataError, brief
 from lm_datamodule.corpus.splits import SPLITS
 from lm_datamodule.options import Options
 from lm_datamodule.sources.backends import source_from
-from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.context import OpenContext, new_conventions
 from lm_datamodule.sources.source import Source
 from lm_datamodule.sources.tables import TableSource
 
@@ -31,8 +31,12 @@ def set_contexts(context: OpenContext) -> Mapping[str, OpenContext]:
     """Return what each set is opened with. Refuse one with another vocabulary, before anything is encoded."""
     found = {}
     for name, source in (context.options.eval_sets or {}).items():
+        options = _of_a_set(context.options, source)
+        # A set takes the tokenizer's name as training does, unless only the set has chats.
+        is_only_chat = source.has_chats and not context.source.has_chats
+        conventions = new_conventions(source, options) if is_only_chat else context.conventions
         found[name] = dataclasses.replace(
-            context, source=source, options=_of_a_set(context.options, source), is_eval_set=True
+            context, source=source, options=options, conventions=conventions, is_eval_set=True
         )
         with naming(name):
             vocabulary = source.vocabulary(found[name])

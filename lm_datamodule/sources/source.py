@@ -40,6 +40,8 @@ class Source(Checked):
     has_split_keys: ClassVar[bool] = False
     """Its documents can be recognised in other sources. Without that, only whole files can."""
     has_prompts: ClassVar[bool] = False
+    takes_messages: ClassVar[bool] = False
+    """Its records may be messages, which a chat template renders."""
     has_examples: ClassVar[bool] = False
     """Its documents are examples, in which only some tokens have loss."""
     sides: ClassVar[int] = 1
@@ -58,7 +60,7 @@ class Source(Checked):
 
     def conventions(self, context: OpenContext) -> Conventions:
         """Return the conventions that a new run gives this source."""
-        return Conventions()
+        return context.conventions
 
     def fingerprint(self) -> dict[str, Any]:
         """Return what checkpoints know this source by, beyond what `open` gives."""
@@ -100,6 +102,11 @@ class Source(Checked):
     def is_padded(self) -> bool:
         """Whether rows can end in padding."""
         return any(member.pack or member.has_examples for member in self.members.values())
+
+    @property
+    def has_chats(self) -> bool:
+        """Whether some member may render its records with a chat template."""
+        return any(member.takes_messages for member in self.members.values())
 
     @property
     def group_size(self) -> int:
