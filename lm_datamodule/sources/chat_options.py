@@ -1,7 +1,6 @@
 """The options of the sources that render records with a chat template."""
 
 import datetime
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -31,7 +30,7 @@ class ChatOptions(ExampleSource):
     """False drops the reasoning of replies."""
     train_on: Literal["all", "last"] = "all"
     """Which replies have loss."""
-    chat_template: str | os.PathLike[str] | None = None
+    chat_template: str | None = None
     """Jinja text or the path of a file of it, in place of the tokenizer's own template. A file is read at once."""
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `enable_thinking`."""

@@ -1,6 +1,7 @@
 """The options of the sources that read the records of tables and data sets, and tokenize them."""
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -131,15 +132,17 @@ class TableSource(TextFileSource):
                         inputs[split] = [dataset.input(name, encoder.columns, self._rules, context.cache.memo)]
             encoded = encode_splits(inputs, encoder, context)
         if self.allowed_special is None:
-            refuse_many_spellings(encoded["train"])
+            check_spellings(encoded["train"])
         return encoded, selection
 
 
-def refuse_many_spellings(encoded: Encoded) -> None:
-    """A few documents may be about a special token. Where many spell one, they are likely to mean it."""
-    count = encoded.stats.counts["spelt"]
-    if count >= _FEW_SPELLINGS and 10 * count >= (total := encoded.records_read):
-        raise DataError(
-            f"{count:,} of {total:,} documents spell a special token, such as {encoded.stats.spelt}. Set "
-            'allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'
-        )
+def check_spellings(encoded: Encoded) -> None:
+    """Warn of documents that spell a special token, which may be about it. Refuse many, which are likely to mean it."""
+    if not (count := encoded.stats.counts["spelt"]):
+        return
+    total = encoded.records_read
+    problem = f"{count:,} of {total:,} documents spell a special token, such as {encoded.stats.spelt}."
+    fix = 'Set allowed_special="all" to make those the tokens, or allowed_special=[] to keep them as text.'
+    if count >= _FEW_SPELLINGS and 10 * count >= total:
+        raise DataError(f"{problem} {fix}")
+    warnings.warn(f"{problem} The model sees the spelling as ordinary text, and not the token. {fix}", stacklevel=2)

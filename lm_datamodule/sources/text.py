@@ -21,7 +21,7 @@ from lm_datamodule.sources.downloads import announce_data_set
 from lm_datamodule.sources.files import encode_splits
 from lm_datamodule.sources.opened import OpenSource
 from lm_datamodule.sources.streamed import open_stream
-from lm_datamodule.sources.tables import TableSource, refuse_many_spellings
+from lm_datamodule.sources.tables import TableSource, check_spellings
 from lm_datamodule.sources.windowed import RowCutter, tail_splits
 
 _FEW_DOCUMENTS, _GROUP_CHUNKS = 100, 8
@@ -113,7 +113,7 @@ class Text(TableSource):
             raise DataError(f"The train data ({inputs[0].name}) is empty. Check path.")
         with self._hashed_inputs(files, selection, context, encoder) as found:
             held_out = encode_splits(found, encoder, context)
-        check = refuse_many_spellings if self.allowed_special is None else None
+        check = check_spellings if self.allowed_special is None else None
         cutter, fingerprint = self._cutter(context), self._encoding_fingerprint(context)
         rule, group_size = self._split_rule(context), self.shuffle_shards or _GROUP_CHUNKS
         opened = open_stream(inputs, held_out, encoder, cutter, rule, context, group_size, check)

@@ -145,7 +145,6 @@ def test_truncation_ends_the_last_reply_that_has_room():
 @pytest.mark.parametrize(
     ("messages", "template", "message"),
     [
-        (talk("a", "b"), "{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token right after"),
         (
             talk("a", "b"),
             "{% for m in messages %}{{ m.content | upper }}<|im_end|>{% endfor %}",

@@ -17,6 +17,7 @@ from lm_datamodule.encoding.spellings import spellings_of
 from lm_datamodule.encoding.tokenizer import Allowed, Tokenizer
 
 _ENDS = re.compile(r"(?i)(?<![a-z])eo[mst](?![a-z])")
+_TOKEN_LIKE = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _TEXT_FIELDS = ("content", "reasoning", "calls", "extras")
 _NONSENSE = "q" + secrets.token_hex(6)
 
@@ -65,6 +66,19 @@ class Guard:
         spelling = match[0]
         self.spelt = self.spelt or spelling
         return f"{spelling[0]}{_NONSENSE}{self._break_spellings(spelling[1:])}"
+
+
+def missing_tokens_problem(marked_chat: str, ending: str) -> str | None:
+    """Return what to tell the user if a reply's ending looks like a token, though it is none of this tokenizer's."""
+    if not (stops := _TOKEN_LIKE.findall(ending)):
+        return None
+    missing = sorted(set(_TOKEN_LIKE.findall(marked_chat)))
+    return (
+        f"The chat template ends a reply with {stops[0]}, which is not a special token of this tokenizer, so a model "
+        f"could not learn to stop. Call tokenizer.add_tokens({missing}, special_tokens=True) and "
+        "model.resize_token_embeddings(len(tokenizer)), pass that object as tokenizer, and stop generation at "
+        f"{stops[0]}. Or give a chat_template that ends each reply with eos_token."
+    )
 
 
 def _turn_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> set[str]:

@@ -58,6 +58,7 @@ class Renderer:
         self.tokenizer = self._guard.tokenizer
         """The tokenizer that must encode the rendered texts."""
         self._cached_outlines = functools.lru_cache(maxsize=64)(self._make_outlines)
+        self._cached_outlines(False, b"{}").replies.refuse_missing_stop()
 
     def examples(self, chat: Conversation) -> tuple[list[Example], str | None]:
         """Return the chat's examples, and a special token that its text spells, if there is one."""

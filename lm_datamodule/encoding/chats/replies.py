@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lm_datamodule.encoding.chats.guard import Guard
+from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.encoding.chats.guard import Guard, missing_tokens_problem
 from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.template import (
     ANSWER,
@@ -87,6 +88,13 @@ class Replies:
     def last_with_short_context(self, messages: Sequence[Written], tools: list[Any] | None) -> Reply:
         """Return the last reply, with only what follows the message before it as its context."""
         return self._align(*self._render_tails(messages, tools))
+
+    def refuse_missing_stop(self) -> None:
+        """Raise if no special token follows a made-up reply. That is a fault of the template or the tokenizer."""
+        whole = self._trial([ASKED, ANSWERED])
+        _, answer, ending = whole.rpartition(ANSWER)
+        if answer and not MARK.search(ending) and not self._ending.next_role:
+            raise ConfigError(missing_tokens_problem(whole, ending) or _NO_STOP[0].upper() + _NO_STOP[1:])
 
     def refuse_cut_content(self, message: Message, reply: Reply) -> None:
         """Raise if the reply lacks some of the message's content.
