@@ -160,7 +160,7 @@ def test_hparams_are_plain_and_hold_no_credentials():
         (lambda: LMDataModule(Text("a"), batch_format="tupel"), 'Did you mean "tuple"'),
         (lambda: LMDataModule(Text("a"), batch_format="hf"), "Set tokenizer"),
         (lambda: LMDataModule(Text("a"), cache_limit="lots"), "not a size"),
-        (lambda: Text(), "either path"),
+        (lambda: Text(), "either path .files. or dataset. Give one of them.$"),
         (lambda: Text("a", dataset="b"), "not both"),
         (lambda: Text("a", revision="b"), "goes with dataset"),
         (lambda: Text("a", fraction=0), "fraction must be above 0"),

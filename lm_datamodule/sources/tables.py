@@ -71,7 +71,8 @@ class TableSource(TextFileSource):
     def _check_location(self) -> None:
         refuse_marker(self.dataset, "The source's dataset", "source")
         if (self.path is None) == (self.dataset is None):
-            raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset, and not both.")
+            ending = ". Give one of them." if self.path is None else ", and not both."
+            raise ConfigError(f"{type(self).__name__} needs either path (files) or dataset{ending}")
         if self.dataset is None and self.revision is not None:
             raise ConfigError("revision goes with dataset. In a URL of the Hub, write it after the name and an @.")
         if isinstance(self.dataset, RecordList) and (named := list(self._changed("subset", "revision", *_SPLITS))):
