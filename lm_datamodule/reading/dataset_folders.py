@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from lm_datamodule.base.errors import DataError
-from lm_datamodule.reading.file_names import BINARY_TABLES
+from lm_datamodule.reading.cards import SplitPaths, cards_in, data_among, subsets_in
+from lm_datamodule.reading.file_names import BINARY_TABLES, extensions, is_card
 
 
 def is_a_download(dataset: Any) -> bool:
@@ -19,14 +20,26 @@ def downloaded_files(folder: str, subset: str | None) -> dict[str, list[str]] | 
     """
     import datasets
 
+    root = os.path.realpath(os.path.expanduser(folder))
     try:
-        builder = datasets.load_dataset_builder(os.path.abspath(os.path.expanduser(folder)), subset)
+        builder = datasets.load_dataset_builder(root, subset)
     except Exception as error:
         fix = f"Check subset, or read its files with path={folder + '/**/*'!r}."
         raise DataError(f"dataset={folder!r} cannot be loaded: {error} {fix}") from None
     if builder.name not in BINARY_TABLES and "ClassLabel" in str(builder.info.features):
         return None
-    return {str(split): list(found) for split, found in builder.config.data_files.items()}
+    chosen = subsets_in(cards_in(root)).get(builder.config.name)
+    spelt_out = {os.path.basename(path) for paths in chosen.patterns.values() for path in paths} if chosen else set()
+    splits = {str(split): _only_data(paths, spelt_out) for split, paths in builder.config.data_files.items()}
+    return {split: paths for split, paths in splits.items() if paths}
+
+
+def _only_data(paths: list[str], spelt_out: set[str]) -> SplitPaths:
+    """Leave out files such as "LICENSE.txt" and "a.jsonl.md5", which `datasets` fails on or reads as rows."""
+    names = list(map(os.path.basename, paths))
+    data = data_among([name for name in names if name in spelt_out or not is_card(name, extensions(name)[0])])
+    kept = [path for path, name in zip(paths, names) if name in data]
+    return SplitPaths(kept, left_out=[path for path, name in zip(paths, names) if name not in data])
 
 
 def is_saved(folder: str) -> bool:

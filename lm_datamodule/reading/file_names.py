@@ -42,6 +42,11 @@ def is_card(name: str, extension: str) -> bool:
     return is_named_so or "_temporary/" in name or "_delta_log/" in name or "__MACOSX/" in name
 
 
+def is_named_as_data(name: str) -> bool:
+    """Return whether a name is that of a table or of a .txt file."""
+    return extensions(name)[0] in (*TABLE_FORMATS, ".txt")
+
+
 def extensions(name: str) -> tuple[str, str]:
     """Return the extension that gives the format, and the one that gives the compression, if any."""
     last = name[name.rfind(".") :]

@@ -51,7 +51,7 @@ def card_may_be_passed_over(listing: Listing) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if listing.card is None:
+        if not listing.cards:
             raise
         raise ConfigError(
             f"{error} To go by the names of the files alone, write {listing.option}={listing.path + '/**/*'!r}."
@@ -69,7 +69,7 @@ def tables_among_text(listing: Listing, largest: File) -> ConfigError:
 def mostly_archives(listing: Listing, largest: File) -> DataError:
     return DataError(
         f"{listing.label} is mostly archives, and {largest.name} is not text, a table or tokens. To train on what they "
-        f"hold, unpack them. To leave them out, set exclude={_glob_of_kind(largest)!r}."
+        f"hold, unpack them into a new folder and name that. To leave them out, set exclude={_glob_of_kind(largest)!r}."
     )
 
 

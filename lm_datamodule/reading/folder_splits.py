@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lm_datamodule.base.errors import ConfigError
+from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
-from lm_datamodule.reading.cards import Subset, chosen_subset, subsets_in
+from lm_datamodule.reading.cards import Subset, chosen_subset, is_taken, subsets_in
 from lm_datamodule.reading.folder_errors import card_may_be_passed_over
 from lm_datamodule.reading.folders import Folder
 from lm_datamodule.reading.paths import Listing
@@ -30,7 +30,7 @@ class FolderSplits:
 
 def folder_splits(listing: Listing, subset: str | None, read_folder: Callable[[Listing], Folder]) -> FolderSplits:
     """Divide a folder into splits. A subset that matches no file is passed over, and so is a card with only such."""
-    subsets = subsets_in(listing.card)
+    subsets = subsets_in(listing.cards)
     names = [listing.below(file.name) for file in listing.files] if subsets else []
     # A card may list hundreds of subsets, so only as many are matched as it takes to choose.
     wanted = {name: found for name, found in subsets.items() if (name == subset if subset else found.is_default)}
@@ -53,10 +53,11 @@ def _splits_by_card(
         path=f"{listing.path.rstrip('/')}/{subset.folder}".rstrip("/"),
         folder=f"{listing.folder}/{subset.folder}".rstrip("/"),
         files=[listing.files[number] for number in sorted(listed)],
+        is_data_set=True,
     )
     found = _splits_by_names(subset_listing, read_folder)
     found.has_card = True
-    found.unlisted = [file for n, file in enumerate(listing.files) if n not in listed and file != listing.card]
+    found.unlisted = [file for n, file in enumerate(listing.files) if n not in listed and file not in listing.cards]
     if subset.patterns:  # then names only say which files are data, and the card gives each its split
         data = {file for files in found.files.values() for file in files}
         found.files, found.folder.doubts = {}, {}
@@ -77,8 +78,14 @@ def _subsets_with_files(subsets: dict[str, Subset], names: list[str]) -> dict[st
 
 def _files_by_split(subset: Subset, names: list[str]) -> dict[str, list[int]]:
     """Return the numbers of each split's files. A subset that only names a folder has them all under ""."""
-    found = {}
-    for split, patterns in (subset.patterns or {"": [subset.folder + "**"]}).items():
-        matchers = map(glob_matcher, patterns)
-        found[split] = list(dict.fromkeys(n for matches in matchers for n, name in enumerate(names) if matches(name)))
-    return found
+    splits = subset.patterns or {"": [subset.folder + "**"]}
+    return {split: [n for pattern in patterns for n in _files_of(pattern, names)] for split, patterns in splits.items()}
+
+
+def _files_of(pattern: str, names: list[str]) -> list[int]:
+    """Return the numbers of the files that one of a card's patterns takes."""
+    try:
+        matches = glob_matcher(pattern)
+    except ValueError as error:
+        raise DataError(f"A card lists {pattern!r}. {error}. Fix it, or name the files with a glob.") from None
+    return [number for number, name in enumerate(names) if matches(name) and is_taken(name, pattern)]

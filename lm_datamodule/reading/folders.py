@@ -72,9 +72,10 @@ def read_folder(listing: Listing, wanted: Wanted, are_binary: AreBinary) -> Fold
     entries = []
     for file in listing.files:
         name, extension = listing.below(file.name), extensions(file.name)[0]
-        entries.append(_Entry(file, name, extension, is_card(name, extension)))
+        entries.append(_Entry(file, name, extension, not listing.is_data_set and is_card(name, extension)))
     _refuse_archives(listing, entries)
-    folder = Folder(is_text=wanted in _TEXT and _is_folder_of_text(entries, wanted, are_binary))
+    is_data_set = listing.is_data_set and wanted == "text" and any(_is_data(e.extension, wanted) for e in entries)
+    folder = Folder(is_text=wanted in _TEXT and not is_data_set and _is_folder_of_text(entries, wanted, are_binary))
     if folder.is_text:
         texts = _leave_out_binary(entries, are_binary)
         _refuse_split_layout(listing, [entry for entry in texts if not entry.is_card])

@@ -15,10 +15,11 @@ from lm_datamodule.base.errors import DataError, printable
 from lm_datamodule.base.fast_s3 import Bucket
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.urls import StorageOptions
+from lm_datamodule.reading.cards import CARD_NAMES
 from lm_datamodule.reading.patterns import IsExcluded, glob_matcher, without_braces
 
 _NUMBER = re.compile(r"([0-9]+)")
-_CARD = "README.md"
+_HIDDEN_CARD = f"/{CARD_NAMES[1]}"  # the only hidden file that a remote listing keeps
 _MAX_WEB_DEPTH = 32  # links on the server may lead in a circle
 
 
@@ -36,8 +37,10 @@ class Listing:
     """The files and whole folders that `exclude` has left out."""
     unreadable: list[str] = field(default_factory=list)
     """An error message for each file that was skipped."""
-    card: File | None = None
-    """The README at its top, where the path is a folder and no glob. `exclude` does not hide it."""
+    cards: list[File] = field(default_factory=list)
+    """The files of its card, where the path is a folder and no glob. `exclude` does not hide them."""
+    is_data_set: bool = False
+    """Whether a card has chosen these files. Then none is a marker, and a script does not make them a repository."""
 
     @property
     def label(self) -> str:
@@ -66,9 +69,11 @@ def list_files(
 
     if urls.is_url(path) and not path.startswith("file://"):
         listing.folder, found = _list_remote(path, options)
-        files = [file for file in found if is_kept(file.name)]
         if listing.folder == listing.path.rstrip("/"):
-            listing.card = next((file for file in found if file.name == f"{listing.folder}/{_CARD}"), None)
+            cards = (f"{listing.folder}/{name}" for name in CARD_NAMES)
+            listing.cards = [file for card in cards for file in found if file.name == card]
+        visible = (file for file in found if listing.folder is None or not file.name.endswith(_HIDDEN_CARD))
+        files = [file for file in visible if is_kept(file.name)]
     else:
         path = os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
         listing.folder, matches = _match_local(path)
@@ -77,12 +82,19 @@ def list_files(
         if listing.folder is not None and not path.startswith(in_cache := cache + os.sep):
             names = [name for name in names if not name.startswith(in_cache)]
         files = _local_files(dict.fromkeys(names), listing, skips)
-        if os.path.isfile(card := os.path.join(path, _CARD)):
-            listing.card = storage.local_file(card)
+        cards = (os.path.join(path, name) for name in CARD_NAMES)
+        listing.cards = [storage.local_file(card) for card in cards if os.path.isfile(card)]
     listing.files = _in_natural_order(files)
     if not files and not listing.excluded:
         raise DataError(f"{listing.label} gives no files (looked from {os.getcwd()}). Check the path.")
     return listing
+
+
+def remote_matches(url: str, options: StorageOptions) -> list[File]:
+    """Return the files that a remote glob matches, in natural order. There may be none."""
+    if not storage.exists(_fixed_folder(url), options):
+        return []
+    return _in_natural_order([file for file in _list_remote(url, options)[1] if not file.name.endswith(_HIDDEN_CARD)])
 
 
 def _local_files(names: Iterable[str], listing: Listing, skips: bool) -> list[File]:
@@ -185,7 +197,7 @@ def _names_in_web_folder(folder: str, options: StorageOptions) -> list[str]:
     """Return the entries that are not hidden. An index page also links to its parent and to other sortings."""
     links = remote.request(folder, options, lambda web, path: web.ls(path, detail=False), patient=False, fresh=True)
     names = (link.removeprefix(folder).removeprefix("./") for link in links if link.startswith(folder))
-    return sorted({name for name in names if re.fullmatch(r"(?!mailto:)[^./?#][^/?#]*/?", name)})
+    return sorted({name for name in names if name in CARD_NAMES or re.fullmatch(r"(?!mailto:)[^./?#][^/?#]*/?", name)})
 
 
 def _list_storage(url: str, options: StorageOptions) -> File | list[File]:
@@ -202,7 +214,7 @@ def _list_storage(url: str, options: StorageOptions) -> File | list[File]:
     files = []
     for path, info in found.items():
         relative = path.removeprefix(root)
-        if info["type"] == "file" and "/." not in relative and not path.endswith("/"):
+        if info["type"] == "file" and "/." not in relative.removesuffix(_HIDDEN_CARD) and not path.endswith("/"):
             is_complete = any(info.get(key) for key in ("ETag", "etag", "blob_id"))
             location = base + relative
             files.append(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lm_datamodule.base.errors import ConfigError, DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.corpus.splits import Split
+from lm_datamodule.reading.cards import SplitPaths
 from lm_datamodule.reading.dataset import chosen_splits
 from lm_datamodule.reading.file_names import Format
 from lm_datamodule.reading.folder_errors import card_may_be_passed_over, several_splits, unclear_splits
@@ -77,6 +78,9 @@ def select_files(
             selection.paths |= {file.name: below(file.name) for file in listing.files}
         excluded += [name for listing in listings for name in listing.excluded]
         selection.note("left out as unreadable", [message for listing in listings for message in listing.unreadable])
+        if isinstance(given, SplitPaths):
+            selection.note("left out as no data", given.left_out)
+            selection.is_divided, selection.cardless_path = bool(given.left_out), given.cardless_path
         if not any(listing.files for listing in listings):
             raise DataError(f"exclude leaves no file of {listings[0].label}. Narrow it.")
         if isinstance(given, str) and listings[0].folder is not None:

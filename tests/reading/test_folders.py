@@ -4,6 +4,7 @@ import os
 import py_compile
 import re
 import sysconfig
+import tarfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -333,3 +334,13 @@ def test_this_package_and_part_of_the_standard_library_are_corpora():
     assert module(Text(ROOT / "lm_datamodule")).summary().splits[0].documents >= len(sources)
     library = Path(sysconfig.get_path("stdlib"), "email")
     assert module(Text(library, on_error="skip")).summary().splits[0].documents > 20
+
+
+def test_archives_beside_a_script_train_once_they_are_unpacked_as_the_error_advises():
+    with tarfile.open(f"{folder('README.md', 'make.sh')}/shard-0.tar", "w") as archive:
+        archive.add(write("0.txt", "The data."))
+    with pytest.raises(DataError, match="is mostly archives.*unpack them into a new folder and name that"):
+        module(Text("data"))
+    with tarfile.open("data/shard-0.tar") as archive:
+        write("unpacked/0.txt", archive.extractfile("0.txt").read())
+    assert text_of(Text("unpacked")) == "The data.|"
