@@ -1,13 +1,19 @@
 """What the first bytes of a file show about it, where its name may mislead."""
 
 import codecs
+import contextlib
 import re
+from collections.abc import Iterator
 
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading.file_names import extensions
 from lm_datamodule.reading.text import FileError, byte_buffers, is_utf8
 
 HEAD_BYTES = 8192
+WEB_PAGE = (
+    "is a web page, and not the data that its name promises. Fetch the file itself: on GitHub or the Hub, its URL has "
+    '"raw" or "resolve" in place of "blob". If the page asks you to log in, do that first.'
+)
 
 _IN_TEXT = bytes([*b"\a\b\t\n\v\f\r\x1b", *range(32, 256)])
 _FIXES = {
@@ -17,6 +23,10 @@ _FIXES = {
     b"BZh": "It is compressed: add .bz2 to its name.",
     b"\xfd7zXZ": "It is compressed: add .xz to its name.",
 }
+_HTML = re.compile(
+    rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?(<!--(?:(?!-->).)*-->\s*)*<(!doctype\s+html|html|head|body)[\s>]",
+    re.IGNORECASE | re.DOTALL,
+)
 _JSON_LINES = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"[^"\r\n]*"\s*:[^\r\n]*(\}\s*[\r\n]\s*\{\s*"|\}\s*\Z|[^\r\n]{4000})')
 
 
@@ -35,9 +45,26 @@ def refuse_lfs_pointer(head: bytes) -> None:
         raise FileError("is a Git LFS pointer, and not the file that it stands for. Run `git lfs pull` to fetch that.")
 
 
-def refuse_what_is_no_text(head: bytes, encoding: str) -> None:
+def is_web_page(head: bytes) -> bool:
+    return _HTML.match(head) is not None
+
+
+@contextlib.contextmanager
+def blaming_a_web_page(file: File) -> Iterator[None]:
+    """Give the true cause if a binary or compressed file cannot be read because it is a web page."""
+    try:
+        yield
+    except FileError:
+        if is_web_page(file.read(0, HEAD_BYTES)):
+            raise FileError(WEB_PAGE) from None
+        raise
+
+
+def refuse_what_is_no_text(head: bytes, encoding: str, is_table: bool = False) -> None:
     head = head[:HEAD_BYTES]
     refuse_lfs_pointer(head)
+    if is_table and is_web_page(head):
+        raise FileError(WEB_PAGE)
     if not _count_controls(head):
         return
     if is_utf8(encoding) and (wide := _wide_encoding(head)):

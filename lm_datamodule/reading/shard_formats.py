@@ -1,6 +1,7 @@
 """Where the tokens, and the document boundaries, are in each kind of token file."""
 
 import os
+import re
 import struct
 import warnings
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from lm_datamodule.base.arrays import Array, Ints
 from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.storage import File
 from lm_datamodule.reading.file_names import TABLE_FORMATS, TOKEN_EXTENSIONS, extensions
-from lm_datamodule.reading.first_bytes import HEAD_BYTES, is_plain_text, refuse_lfs_pointer
+from lm_datamodule.reading.first_bytes import HEAD_BYTES, WEB_PAGE, is_plain_text, is_web_page, refuse_lfs_pointer
+from lm_datamodule.reading.shard_masks import usual_mask_location
 from lm_datamodule.reading.text import FileError
 
 LLMC_HEADER_BYTES = 1024
@@ -24,6 +26,8 @@ _LLMC_OTHERS = {20240522: "evaluation", 20240326: "model", 20240803: "model", 20
 _LLMC_OTHERS |= {20240327: "state", 20240527: "state"}
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "|u1", 2: "|i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_MDS_NAME = re.compile(r"\.mds(\.\w+)?$")
+_COMPRESSED_LITDATA_NAME = re.compile(r"chunk-\d+-\d+\.[\w:-]+\.bin$")
 _SAMPLE_BYTES = 4096
 _LARGEST_ID = 1 << 20  # of any vocabulary in use
 
@@ -45,15 +49,10 @@ def index_location(location: str) -> str | None:
     return {".bin": stem + ".idx", ".ds": location + ".index", ".BIN": stem + ".IDX"}.get(extension)
 
 
-def loss_mask_location(location: str) -> str | None:
-    """Return where datatrove would have written which of the file's tokens have loss."""
-    return location + ".loss" if location.endswith(".ds") else None
-
-
 def token_files(files: list[File]) -> list[File]:
     """Return the token files among a folder's files. An index goes with its token file."""
     kept = [file for file in files if extensions(file.name)[0] in TOKEN_EXTENSIONS]
-    known = {place(file.name) for file in kept for place in (str, index_location, loss_mask_location)}
+    known = {place(file.name) for file in kept for place in (str, index_location, usual_mask_location)}
     known |= {file.name + ".metadata" for file in kept}
     others = [file.name for file in files if file.name not in known]
     if others and kept:
@@ -65,9 +64,11 @@ def token_files(files: list[File]) -> list[File]:
     return kept or files
 
 
-def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayout:
+def read_layout(file: File, index: File | None, dtype: str | None, unchecked: bool = False) -> ShardLayout:
     """Find the tokens in a file. Raise if it is no token file, is cut short, or is not of `dtype`."""
     head = _read_head(file)
+    if not unchecked:
+        _refuse_other_formats(file, head, dtype)
     if extensions(file.name)[0] in TABLE_FORMATS and not (dtype or "").endswith("int8"):
         raise DataError(
             f"{file.name} is a table, and not a token file. Read it with Text, or with Tokenized if its rows hold ids."
@@ -89,6 +90,48 @@ def read_layout(file: File, index: File | None, dtype: str | None) -> ShardLayou
     if dtype is not None and layout.count and np.dtype(layout.dtype).name != dtype:
         raise DataError(f"{file.name} says that it holds {np.dtype(layout.dtype).name}, not {dtype}. Leave dtype out.")
     return replace(layout, digest=_sample_digest(file, layout, head))
+
+
+def _refuse_other_formats(file: File, head: bytes, dtype: str | None) -> None:
+    """Refuse what would pass for bare ids, or would get an error that blames something else."""
+    way_on = " A run that began by reading it as ids goes on with unchecked=True." if dtype else ""
+    if library := _library_of(file, head):
+        raise DataError(
+            f"{file.name} is part of a data set in the format of {library}, whose chunks hold headers as well as ids. "
+            f"Read its items with that library, and write their ids to a new folder with numpy.save.{way_on}"
+        )
+    if is_web_page(head) and not (dtype or "").endswith("int8"):  # a model of bytes may train on one
+        raise DataError(f"{file.name} {WEB_PAGE}{way_on}")
+
+
+def _library_of(file: File, head: bytes) -> str | None:
+    """Return the library that wrote a file, if that is a chunk or the index of some chunks."""
+    name = os.path.basename(file.name)
+    if head.startswith(b"LITPKDS"):
+        return "Lit-GPT's PackedDataset"
+    if _MDS_NAME.search(name) or (name == "index.json" and b'"column_encodings"' in head):
+        return "Mosaic's streaming (MDS)"
+    is_compressed = _COMPRESSED_LITDATA_NAME.match(name) and head.startswith(b"\x28\xb5\x2f\xfd")
+    if is_compressed or (name == "index.json" and b'"chunk_bytes"' in head):
+        return "litdata"
+    if (gap := _gap_after_item_edges(file, head)) is not None:
+        return "Mosaic's streaming (MDS)" if gap else "litdata"
+    return None
+
+
+def _gap_after_item_edges(file: File, head: bytes) -> int | None:
+    """Return the bytes between a chunk's header and its first item, or None if the file has no such header.
+
+    The header is a count of items and then their edges, of which the last is the end of the file. Only MDS has a gap,
+    which holds its settings.
+    """
+    count = int.from_bytes(head[:4], "little")
+    end = 4 * (count + 2)
+    if not count or end > file.size:
+        return None
+    edges = np.frombuffer(head[4:end], "<u4").astype(np.int64)
+    are_edges = edges[0] >= end and (np.diff(edges) >= 0).all()
+    return int(edges[0]) - end if are_edges and _integer_before(file, end, size=4) == file.size else None
 
 
 def _sample_digest(file: File, layout: ShardLayout, head: bytes) -> str:

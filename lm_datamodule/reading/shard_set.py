@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base import remote, storage
-from lm_datamodule.base.errors import DataError
 from lm_datamodule.base.hashing import content_key
 from lm_datamodule.base.storage import File
 from lm_datamodule.base.urls import redact
@@ -22,9 +21,9 @@ from lm_datamodule.reading.shard_formats import (
     ShardLayout,
     document_starts,
     index_location,
-    loss_mask_location,
     read_layout,
 )
+from lm_datamodule.reading.shard_masks import mask_error, masks_beside, usual_mask_location
 from lm_datamodule.reading.text import byte_buffers
 
 _SCANNED_MASK_BYTES = 4 << 30
@@ -49,6 +48,7 @@ class ShardSet:
         cache: Cache,
         copies: Copies,
         may_hash: Callable[[int], bool],
+        unchecked: bool = False,
     ) -> None:
         """`may_hash(size)` says whether the local files, of that many bytes, are to be hashed whole."""
         self._cache = cache
@@ -56,13 +56,12 @@ class ShardSet:
 
         def examine(file: File) -> list[Any]:
             index = index_of(file)
-            return [index is not None, *vars(read_layout(file, index, dtype)).values()]
+            return [index is not None, *vars(read_layout(file, index, dtype, unchecked)).values()]
 
         if any(file.remote for file in files):
-            found = cache.memo.about(files, cache.key("shard", dtype), examine, remote.in_threads)
+            found = cache.memo.about(files, cache.key("shard", dtype, unchecked), examine, remote.in_threads)
         else:
             found = list(map(examine, files))
-        self._refuse_masks(list(filter(None, map(_companion_finder(files, loss_mask_location), files))))
         shards = [_Shard(file, ShardLayout(*layout), has_index) for file, (has_index, *layout) in zip(files, found)]
         shards = [shard for shard in shards if shard.layout.count]
         self.contents = [(shard.file.name, shard.layout.digest) for shard in shards]
@@ -95,15 +94,16 @@ class ShardSet:
         found["etags"] = FileFingerprints.of_etags(files)
         return {kind: file_fingerprints for kind, file_fingerprints in found.items() if file_fingerprints.contents}
 
-    def _refuse_masks(self, masks: list[File]) -> None:
-        """datatrove can write a byte for each token that says whether it has loss. Often they all say yes."""
+    def refuse_masks(self) -> None:
+        """Raise if a mask beside the files takes the loss from any token. Often datatrove's take it from none."""
+        files = [shard.file for shard in self.corpus.files]
+        usual = filter(None, map(_companion_finder(files, usual_mask_location), files))
+        others = masks_beside(files, [shard.count for shard in self.corpus.files])
+        masks = list(dict.fromkeys([*usual, *others]))
         if sum(mask.size for mask in masks) <= _SCANNED_MASK_BYTES:
             masks = list(itertools.compress(masks, self._cache.memo.about(masks, "has a zero", _has_a_zero)))
         if masks:
-            raise DataError(
-                f"{masks[0].name} is a loss mask, and Shards put loss on every token. Use QA or Chat on the original "
-                "rows, or move the .ds.loss files away to train on all tokens."
-            )
+            raise mask_error(masks[0])
 
     @property
     def key(self) -> str:

@@ -18,7 +18,9 @@ from lm_datamodule.order.shuffle import Locality
 from lm_datamodule.reading.file_input import FileInput
 from lm_datamodule.reading.file_names import extensions
 from lm_datamodule.reading.picker import RecordRules
+from lm_datamodule.reading.selection import Selection
 from lm_datamodule.reading.shard_formats import token_files
+from lm_datamodule.reading.shard_masks import is_mask, mask_error
 from lm_datamodule.reading.shard_set import ShardSet
 from lm_datamodule.reading.split_names import PATH_OPTIONS
 from lm_datamodule.rows.documents import PackedDocuments
@@ -53,6 +55,10 @@ class Shards(FileSource):
     """None means one id per line for .txt files, and binary for the rest."""
     pack: bool = False
     """Rows of whole documents that do not see each other, in place of windows. It needs an index."""
+    ignore_masks: bool = False
+    """Put loss on every token, though there are mask files beside the ids. Those are left out."""
+    unchecked: bool = False
+    """Read even a mask or another library's chunk as ids, for a run that began so."""
 
     def __post_init__(self) -> None:
         if isinstance(self.dtype, np.dtype | type):
@@ -80,6 +86,8 @@ class Shards(FileSource):
         vocabulary = self.vocabulary(context)
         size = vocabulary.size or context.vocabulary.size
         selection = self._select(context, "any" if self.format else "tokens", list if self.format else token_files)
+        if not self.unchecked:
+            self._leave_out_masks(selection)
         corpora = {split: self._collect(split, found, size, context) for split, found in selection.files.items()}
         fractions = self._fractions(context, corpora)
         spans = tail_splits(corpora["train"], fractions, fraction_counts_documents=True)
@@ -103,6 +111,17 @@ class Shards(FileSource):
         return self._with_notes(
             dataclasses.replace(opened, splits=splits, file_fingerprints=file_fingerprints), selection
         )
+
+    def _leave_out_masks(self, selection: Selection) -> None:
+        """Take the masks out of the files that the paths gave. That is an error without `ignore_masks`."""
+        for split, files in selection.files.items():
+            masks = dict.fromkeys(filter(is_mask, files))
+            if masks and not self.ignore_masks:
+                raise mask_error(next(iter(masks)), is_among_ids=True)
+            if len(masks) == len(set(files)):
+                raise DataError(f"{PATH_OPTIONS[split]} gives only masks, such as {files[0].name}. Name the ids.")
+            selection.files[split] = [file for file in files if file not in masks]
+            selection.note("left out by ignore_masks", [mask.name for mask in masks])
 
     def _locality(self, split: Split, opened: OpenSplit, options: Options) -> Locality | None:
         rows, corpus = opened.rows.count, opened.tokens.corpus
@@ -146,7 +165,9 @@ class Shards(FileSource):
             ]
             return encode_splits({split: inputs}, IdLineEncoder(size), context)[split]
         may_hash = context.may_hash if context.use_of(split) == "train" else lambda size: False
-        shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies, may_hash)
+        shards = ShardSet(files, self.dtype, size or MAX_IDS, context.cache, context.copies, may_hash, self.unchecked)
+        if not (self.ignore_masks or self.unchecked):
+            shards.refuse_masks()
         if not shards.corpus.size:
             raise DataError(f"The {split} data ({files[0].name}) is empty. Check {PATH_OPTIONS[split]}.")
         return shards
