@@ -14,6 +14,7 @@ from lm_datamodule.reading.columns import Table
 from lm_datamodule.reading.csv_records import csv_tables
 from lm_datamodule.reading.file_names import BINARY_TABLES, Format, extensions
 from lm_datamodule.reading.first_bytes import (
+    blaming_a_web_page,
     has_several_json_lines,
     head_of,
     refuse_lfs_pointer,
@@ -117,10 +118,7 @@ class FileInput:
             next(self._bytes(part, after_line_end), None)  # its first bytes may show a better reason
             raise FileError('is read as plain text, which has no columns. Set format, such as "jsonl".')
         if self.format in BINARY_TABLES:
-            self._refuse_pointer()
-            if self.format == "arrow":
-                return arrow_file_tables(self.file, picker, part)
-            return parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
+            return self._binary_tables(picker, part)
         # Spark and C4 name JSONL so. Read by line, a broken record costs no others.
         is_by_line = (
             self.format == "json" and self.rules.skips and has_several_json_lines(head_of(self.file, text.READ_BYTES))
@@ -145,6 +143,14 @@ class FileInput:
             return text.with_plain_line_ends(self._bytes(part, boundary))
         return (buffer.encode() for buffer in self.text(part, boundary))
 
+    def _binary_tables(self, picker: Picker, part: InputPart) -> Iterator[Table]:
+        self._refuse_pointer()
+        with blaming_a_web_page(self.file):
+            if self.format == "arrow":
+                yield from arrow_file_tables(self.file, picker, part)
+            else:
+                yield from parquet_tables(self.file, picker, part, by_bytes=self.is_streamed)
+
     def _refuse_pointer(self) -> None:
         if self.size < _POINTER_BYTES:
             refuse_lfs_pointer(self.file.read(0, self.size))
@@ -154,14 +160,15 @@ class FileInput:
             self._refuse_pointer()
         for number, buffer in enumerate(self._buffers(part, boundary)):
             if not number and not part.index:
-                refuse_what_is_no_text(buffer, self.encoding)
+                refuse_what_is_no_text(buffer, self.encoding, is_table=self.format != "text")
             part.bytes_read += len(buffer)
             yield buffer
 
     def _buffers(self, part: InputPart, boundary: Boundary) -> Iterator[bytes]:
         part.start, part.stop, part.lines = 0, self.size if part.count == 1 else 0, 0
         if part.count == 1:
-            yield from text.byte_buffers(self.file, self.compression, request_bytes=part.request_bytes)
+            with blaming_a_web_page(self.file):
+                yield from text.byte_buffers(self.file, self.compression, request_bytes=part.request_bytes)
             return
 
         def start_of(index: int) -> int | None:

@@ -57,3 +57,32 @@ def test_the_advice_for_utf16_with_no_mark_works(encoding):
     with pytest.raises(DataError) as caught:
         module(Text(write("a.txt", "wide text".encode(encoding))))
     assert text_of(Text("a.txt", encoding=re.search('encoding="(.*?)"', str(caught.value))[1])) == "wide text|"
+
+
+PAGE = "<!DOCTYPE html>\n<html><head><title>x</title></head><body>hi, there</body></html>\n"
+
+
+@pytest.mark.parametrize(
+    "page", [PAGE, "\ufeff\n\n<!-- a\nnote --><HTML lang=en>" + "<p>Log in</p>\n" * 9000], ids=["short", "long"]
+)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(
+            (Text, f"a.{extension}")
+            for extension in ("json", "jsonl", "csv", "parquet", "arrow", "jsonl.gz", "txt.zst")
+        ),
+        (QA, "a.tsv"),
+        (Shards, "a.bin"),
+    ],
+)
+def test_a_web_page_in_place_of_data_is_named(kind, name, page):
+    with pytest.raises(DataError, match=f"{name} is a web page.*Fetch the file itself"):
+        module(kind(write(name, page), **{"dtype": "uint16"} if kind is Shards else {}))
+
+
+def test_a_web_page_may_be_text_or_stand_in_a_row_or_be_skipped():
+    assert text_of(Text(write("a.html", PAGE))) == text_of(Text(write("a.json", PAGE), format="text")) == PAGE + "|"
+    assert text_of(Text(write("a.csv", f'text\n"{PAGE}"'))) == PAGE + "|"
+    files = [write("b.jsonl", '{"text": "first"}'), write("c.jsonl", PAGE), write("d.jsonl", '{"text": "last"}')]
+    assert text_of(Text(files, on_error="skip")) == "first|last|"
