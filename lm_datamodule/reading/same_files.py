@@ -1,5 +1,6 @@
 """Which inputs of two sources are one file, or copies of one file."""
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -63,4 +64,5 @@ def _is_copy(one: Input, other: Input) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _ending(file: File) -> bytes:
-    return file.read(max(0, file.size - _ENDING_BYTES), file.size)
+    original = dataclasses.replace(file, download="")  # a download is removed once it is encoded
+    return original.read(max(0, file.size - _ENDING_BYTES), file.size)

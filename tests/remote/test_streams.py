@@ -99,6 +99,12 @@ def test_text_that_is_not_streamed_is_downloaded_once_and_leaves_no_copy(web, co
     assert web.sent == sum(Path(path).stat().st_size for path in paths) and not list(cache_dir.rglob("downloads/*"))
 
 
+def test_a_remote_validation_file_of_the_size_of_a_streamed_one_is_no_copy(web):
+    train, val = (jsonl(f"{word}.jsonl", [{"text": f"{word} {i}"} for i in range(50)]) for word in ("abc", "xyz"))
+    data = module(Text(f"{web.url}/{train}", val_path=f"{web.url}/{val}", stream=True))
+    assert len(data.val_dataloader()) > 50
+
+
 def test_a_large_download_is_announced_before_it_starts(web, monkeypatch):
     monkeypatch.setattr("lm_datamodule.sources.downloads.LARGE_BYTES", 1000)
     url = f"{web.url}/{jsonl('a.jsonl', [{'text': 'x' * 2000, 'question': 'q', 'answer': 'a'}])}"
