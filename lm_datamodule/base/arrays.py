@@ -35,6 +35,10 @@ def edges_of(lengths: Ints | list[int]) -> Ints:
     return edges
 
 
+def sums_between(values: Array, edges: Ints) -> Ints:
+    return np.diff(edges_of(values.astype(np.int64))[edges])
+
+
 def runs_of_about(edges: Ints, size: int) -> Iterator[tuple[int, int]]:
     """Divide the items between `edges` into runs of about this total size. Yield each run's first item and its stop."""
     total = edges[-1]

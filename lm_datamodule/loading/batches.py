@@ -12,6 +12,7 @@ from lm_datamodule.base.arrays import Array, edges_of
 from lm_datamodule.loading.blocks import BlockRequest
 from lm_datamodule.loading.example_keys import find_examples
 from lm_datamodule.loading.example_table import ExampleTable
+from lm_datamodule.loading.tree_keys import attention_ends
 from lm_datamodule.options import BatchFormat
 from lm_datamodule.rows.block import IGNORE, Block
 
@@ -39,6 +40,8 @@ class BatchSpec:
     examples: ExampleTable | None = None
     """Where batches say which targets are of which example or pair."""
     numbers_examples: bool = False
+    has_trees: bool = False
+    """Batches have `attention_ends` in place of `document_ids`."""
 
 
 def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) -> Iterator[Any]:
@@ -47,6 +50,10 @@ def batches_of(request: BlockRequest, block: Block, size: int, spec: BatchSpec) 
     lines_per_batch = size * lines_per_row
     if request.row_ids is not None:
         block.named["row_ids"] = request.row_ids.repeat(lines_per_row)
+    if spec.has_trees:
+        del block.named["document_ids"]
+        lengths = np.full(*block.named["position_ids"].shape) if block.lengths is None else block.lengths
+        block.named["attention_ends"] = attention_ends(block.named["position_ids"], lengths)
     examples = None
     if spec.examples is not None:
         examples = find_examples(block, lines_per_batch, spec.examples)

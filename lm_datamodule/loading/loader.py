@@ -102,6 +102,7 @@ class Loader:
             source.counts_examples(options),
             self._examples,
             source.numbers_examples(options),
+            has_trees=self.data.context.has_trees,
         )
 
     def _batches_by_block(

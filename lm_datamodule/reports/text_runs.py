@@ -23,16 +23,20 @@ def runs_of_line(block: Block, line: int, codec: Codec | None) -> list[tuple[Kin
     """Return one line of a block as text, with its documents' boundaries and its padding."""
     inputs, targets = block.tokens[line, :-1].tolist(), block.writable_targets()[line].tolist()
     length = len(inputs) if block.lengths is None else int(block.lengths[line])
-    positions = block.named.get("position_ids")
-    starts = [0] if positions is None else np.flatnonzero(positions[line, :length] == 0).tolist()
+    starts, depths = [0], [0]
+    if "document_ids" in block.named:
+        starts = np.unique(block.named["document_ids"][line, :length], return_index=True)[1].tolist()
+        depths = block.named["position_ids"][line, starts].tolist()
     runs: list[tuple[Kind, str]] = []
-    for start, stop in zip(starts, [*starts[1:], length]):
+    for start, stop, depth in zip(starts, [*starts[1:], length], depths):
         # Each input is shown as the target that it is of the position before it. The last target follows them.
         tokens = [(False, inputs[start]), *((targets[i - 1] != IGNORE, inputs[i]) for i in range(start + 1, stop))]
         if targets[stop - 1] != IGNORE:
             tokens.append((True, targets[stop - 1]))
         if start:
             runs.append(("boundary", ""))
+        if depth:
+            runs.append(("remark", f"after {depth:,} shared tokens"))
         for is_target, group in itertools.groupby(tokens, lambda token: token[0]):
             runs += _decoded_runs("loss" if is_target else "masked", [token for _, token in group], codec)
     if length < len(inputs):

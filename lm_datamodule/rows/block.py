@@ -13,6 +13,7 @@ IGNORE = -100
 
 BATCH_KEYS = {
     *("input_ids", "targets", "num_targets", "loss_divisor", "padding_mask", "position_ids", "document_ids"),
+    "attention_ends",
     *("labels", "shift_labels", "num_items_in_batch", "attention_mask", "use_cache", "seq_idx"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
     *("side_ids", "num_pairs", "example_ids", "num_examples", "example_numbers", "last_positions"),

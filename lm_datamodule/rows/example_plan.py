@@ -24,6 +24,8 @@ class PlacedExamples(NamedTuple):
 
     starts: Ints
     """Where each example starts in the corpus."""
+    depths: Ints
+    """How many of its first positions each takes from the example before it. Those are not laid out again."""
     widths: Ints
     columns: Ints
     """The first that each takes in its row."""

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged, runs_of_about
+from lm_datamodule.base.arrays import Array, Ints, edges_of, runs_of_about, sums_between
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.rows.example_plan import PlacedExamples, RowTotals
-from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws, sums_between
-from lm_datamodule.rows.packing import pack
+from lm_datamodule.rows.fitting import Fitted, Fitting, Flaws
+from lm_datamodule.rows.packing import pack, pack_runs
+from lm_datamodule.rows.trees import depths_of_kept, divide_into_trees, pack_trees, shared_positions
 
 _AT_ONCE = 1 << 17  # even, so that no pair is divided
 
@@ -22,26 +23,38 @@ def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitt
 
     It goes a part at a time, and keeps a few bytes for each example, since the packing must see all their lengths.
     """
-    fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting)
+    seq_len, shares = fitting.seq_len, fitting.shares_prefixes
+    shared = shared_positions(index, corpus, is_chosen, seq_len) if shares else _zeros(len(is_chosen))
+    fit = functools.partial(Fitted.of, index, edges_of(index["span_counts"]), corpus.size, fitting, shared)
     documents, widths, reported = _kept_documents(fit, index, is_chosen, fitting)
+    depths = depths_of_kept(shared, documents, widths) if shares else _zeros(len(documents))
     has_groups = fitting.keeps_groups and "opens_record" in index
     record_starts = np.flatnonzero(index["opens_record"]) if has_groups else None
     group_edges = None
     if record_starts is not None:
         group_edges = np.append(np.flatnonzero(_opens_group(documents, record_starts)), len(documents))
-    scattered = [] if group_edges is None else _widest_scattered(documents, widths, group_edges, fitting)
+    scattered = [] if group_edges is None else _widest_scattered(documents, widths - depths, group_edges, fitting)
     yield reported | {"widest_scattered": np.array(scattered, np.int64)}
     if scattered:
         return
-    documents, row_edges = _in_rows(documents, widths, group_edges, fitting)
+    if shares:
+        tree_edges = divide_into_trees(depths, widths, seq_len) if group_edges is None else group_edges
+        order, row_edges = pack_trees(index, corpus, documents, widths, depths, tree_edges, seq_len)
+        documents, depths = documents[order], depths[order]
+    elif fitting.packs:
+        order, row_edges = pack(widths, seq_len) if group_edges is None else pack_runs(widths, group_edges, seq_len)
+        documents = documents[order]
+    else:
+        row_edges = np.arange(len(documents) + 1)
 
     before, none = np.zeros(len(RowTotals._fields), np.int64), np.empty(0, np.int64)
     yield {"rows": before, "examples": none, "target_ranges": none}
     for low, high in runs_of_about(row_edges, _AT_ONCE):
-        fitted = fit(documents[row_edges[low] : row_edges[high]].astype(np.int64))
+        part = slice(row_edges[low], row_edges[high])
+        fitted = fit(documents[part].astype(np.int64))
         opens_group = _opens_group(fitted.documents, record_starts)
         edges = row_edges[low : high + 1] - row_edges[low]
-        totals, placed, target_ranges = _placed(fitted, edges, opens_group, index, corpus, fitting)
+        totals, placed, target_ranges = _placed(fitted, depths[part], edges, opens_group, index, corpus, fitting)
         rows = np.stack(totals, 1)[1:] + before
         before = rows[-1]
         examples = np.stack(placed, 1, dtype=np.int64)
@@ -86,35 +99,33 @@ def _widest_scattered(documents: Array, widths: Array, group_edges: Ints, fittin
     return [documents[group_edges[widest]], group_widths[widest]]
 
 
-def _in_rows(documents: Array, widths: Array, group_edges: Ints | None, fitting: Fitting) -> tuple[Array, Ints]:
-    """Return the documents in the order of their rows, and the edges of the rows among them."""
-    if not fitting.packs:
-        return documents, np.arange(len(documents) + 1)
-    if group_edges is None:
-        order, row_edges = pack(widths, fitting.seq_len)
-        return documents[order], row_edges
-    order, row_edges = pack(sums_between(widths, group_edges).astype(widths.dtype), fitting.seq_len)
-    sizes = np.diff(group_edges)[order]
-    return documents[ragged(group_edges[order], sizes)], edges_of(sizes)[row_edges]
+def _zeros(count: int) -> Ints:
+    """Return an array of zeros that takes no memory."""
+    return np.broadcast_to(np.int64(0), count)
 
 
 def _placed(
-    fitted: Fitted, row_edges: Ints, opens_group: Array, index: Arrays, corpus: Corpus, fitting: Fitting
+    fitted: Fitted, depths: Ints, row_edges: Ints, opens_group: Array, index: Arrays, corpus: Corpus, fitting: Fitting
 ) -> tuple[RowTotals, PlacedExamples, Ints]:
     """For examples that are all kept and in row order: the rows' running totals, the examples and the ranges."""
-    _, starts, _, is_overlong, spans, _, last_spans, widths, _ = fitted
-    input_edges = edges_of(widths)
+    starts, spans, last_spans, widths = fitted.starts, fitted.spans, fitted.last_spans, fitted.widths
+    input_edges = edges_of(widths - depths)
     columns = input_edges[:-1] - input_edges[row_edges[:-1]].repeat(np.diff(row_edges))
+    origins = columns - depths  # where each example's first position would stand
     # Token t is the target of column t - 1.
     target_ranges = np.stack(
         [np.zeros_like(spans.stops) if fitting.trains_on_all else spans.firsts - 1, spans.stops - 1], 1
     )
-    target_ranges = target_ranges + columns.repeat(spans.counts)[:, None]
+    target_ranges = target_ranges + origins.repeat(spans.counts)[:, None]
     range_edges = edges_of(spans.counts)[row_edges]
     targets = edges_of(target_ranges[:, 1] - target_ranges[:, 0])[range_edges]
-    end_columns, end_ids = columns + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
-    if fitting.overlong == "cut" and (cut := np.flatnonzero(is_overlong)).size:
+    end_columns, end_ids = origins + spans.stops[last_spans] - 2, index["span_ends"][spans.numbers[last_spans]]
+    if fitting.overlong == "cut" and (cut := np.flatnonzero(fitted.is_overlong)).size:
         ends = Pieces(starts[cut] + widths[cut] - fitting.keeps_end, np.ones_like(cut), np.arange(len(cut)))
         end_ids[cut] = corpus.read(ends, (len(cut), 1), None)[:, 0]
     totals = RowTotals(row_edges, range_edges, input_edges[row_edges], targets)
-    return totals, PlacedExamples(starts, widths, columns, end_columns, end_ids, opens_group), target_ranges
+    return (
+        totals,
+        PlacedExamples(starts, depths, widths - depths, columns, end_columns, end_ids, opens_group),
+        target_ranges,
+    )

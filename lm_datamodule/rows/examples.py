@@ -77,6 +77,9 @@ class Examples:
         positions = line_starts[lines] + examples.columns
         if self.keeps_documents_apart:
             block.number_documents(positions[examples.columns > 0])
+        if self.fitting.shares_prefixes:
+            depths = block.named["position_ids"].reshape(-1)
+            depths[ragged(positions, examples.widths)] = ragged(examples.depths, examples.widths)
         if self.fitting.keeps_groups:
             starts = block.named[DOCUMENT_STARTS] = np.full((len(block.tokens), self.seq_len), -1)
             starts.reshape(-1)[ragged(positions, examples.widths)] = examples.starts.repeat(examples.widths)
@@ -95,11 +98,11 @@ class Examples:
     def target_pieces(self, rows: Ints) -> Pieces:
         examples, lines = self._examples(rows)
         widths = examples.widths - self.fitting.keeps_end
-        return Pieces(examples.starts + 1, widths, lines * self.seq_len + examples.columns)
+        return Pieces(examples.starts + examples.depths + 1, widths, lines * self.seq_len + examples.columns)
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         examples, _ = self._examples(np.array([row]))
-        stops = examples.starts + examples.widths + self.fitting.unused_tokens
+        stops = examples.starts + examples.depths + examples.widths + self.fitting.unused_tokens
         return list(zip(examples.starts.tolist(), stops.tolist()))
 
     def usage(self) -> Usage:
@@ -114,7 +117,7 @@ class Examples:
         if self.laid_out is not None:
             return Pieces(rows * width, np.full(len(rows), width), np.arange(len(rows)) * width)
         examples, lines = self._examples(rows)
-        return Pieces(examples.starts, examples.widths, lines * width + examples.columns)
+        return Pieces(examples.starts + examples.depths, examples.widths, lines * width + examples.columns)
 
     def _examples(self, rows: Ints) -> tuple[PlacedExamples, Ints]:
         """Return the examples of these rows, and the line of a block that each would be in."""

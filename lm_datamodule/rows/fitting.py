@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged
+from lm_datamodule.base.arrays import Array, Ints, ragged, sums_between
 from lm_datamodule.cache.entry import Arrays
 
 Overlong = Literal["cut", "truncate", "drop", "error"]
@@ -25,6 +25,8 @@ class Fitting(NamedTuple):
     """The documents of one record must share a row."""
     keeps_end: bool
     """A document's last token is an input too."""
+    shares_prefixes: bool
+    """Positions that documents have in common stand in a row once."""
 
     @property
     def unused_tokens(self) -> int:
@@ -67,21 +69,25 @@ class Fitted(NamedTuple):
     widths: Ints
     unit_edges: Ints
     """The edges, among `documents`, of what is kept or dropped as one: a pair's documents, or else each by itself."""
+    shared: Ints
+    """How many positions each document can take from the one before it."""
 
     @classmethod
-    def of(cls, index: Arrays, span_edges: Ints, corpus_size: int, fitting: Fitting, documents: Ints) -> Self:
+    def of(
+        cls, index: Arrays, span_edges: Ints, corpus_size: int, fitting: Fitting, shared: Ints, documents: Ints
+    ) -> Self:
         starts, count = index["starts"][documents], len(index["starts"])
         ends = np.where(documents + 1 < count, index["starts"].take(documents + 1, mode="clip"), corpus_size)
         opens_unit = index["opens_record"][documents] if fitting.sides > 1 else np.ones(len(documents), bool)
         lengths, unit_edges = ends - starts, np.append(np.flatnonzero(opens_unit), len(documents))
-        rooms = _rooms(lengths, unit_edges, fitting)
+        rooms = _rooms(lengths, unit_edges, shared := shared[documents], fitting)
         is_overlong = lengths > rooms
         spans = _spans_that_fit(index, span_edges, documents, rooms, is_overlong, fitting)
         # An example with no span is dropped, and one that is too long ends with its last span that fits.
         kept = np.flatnonzero((sums_between(spans.counts == 0, unit_edges) == 0).repeat(np.diff(unit_edges)))
         last_spans = spans.counts.cumsum()[kept] - 1
         widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - fitting.unused_tokens
-        return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths, unit_edges)
+        return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths, unit_edges, shared)
 
     def flaws(self, index: Arrays) -> Flaws:
         def in_any(values: Array) -> Array:
@@ -100,23 +106,20 @@ class Fitted(NamedTuple):
         if not self.is_overlong.any():
             return []
         first, widths = int(self.is_overlong.argmax()), self.lengths - fitting.unused_tokens
-        unit = self.unit_edges.searchsorted(first, "right") - 1
-        width = sums_between(widths, self.unit_edges)[unit] if fitting.packs else widths[first]
+        unit, is_packed_pair = self.unit_edges.searchsorted(first, "right") - 1, fitting.packs and fitting.sides > 1
+        width = sums_between(widths - self.shared, self.unit_edges)[unit] if is_packed_pair else widths[first]
         return [self.documents[first], width + fitting.unused_tokens]
 
 
-def sums_between(values: Array, edges: Ints) -> Ints:
-    return np.diff(edges_of(values.astype(np.int64))[edges])
-
-
-def _rooms(lengths: Ints, unit_edges: Ints, fitting: Fitting) -> Ints:
+def _rooms(lengths: Ints, unit_edges: Ints, shared: Ints, fitting: Fitting) -> Ints:
     """Return the most tokens that each document may keep."""
     rooms = np.full(len(lengths), fitting.seq_len + fitting.unused_tokens)
     if fitting.packs:
-        # A side of a packed pair has half a row, and what the other side leaves of its half.
+        # A side of a packed pair has half of the row after what both share, and what the other leaves of its half.
         pairs: Ints = unit_edges[:-1][np.diff(unit_edges) == 2, None] + np.arange(2)
-        halves = fitting.seq_len // 2, fitting.seq_len - fitting.seq_len // 2
-        rooms[pairs] -= np.minimum(lengths[pairs] - fitting.unused_tokens, halves)[:, ::-1]
+        common = shared[pairs[:, 1:]]
+        halves = (fitting.seq_len - common + np.arange(2)) // 2
+        rooms[pairs] -= np.minimum(lengths[pairs] - fitting.unused_tokens - common, halves)[:, ::-1]
     return rooms
 
 

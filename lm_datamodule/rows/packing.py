@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged, runs_of_about
+from lm_datamodule.base.arrays import Array, Ints, edges_of, ragged, runs_of_about, sums_between
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.order.permutation import permute
 
@@ -39,6 +39,13 @@ def pack(lengths: Array, capacity: int) -> tuple[Array, Ints]:
         slots = pattern_slots[ragged(pattern_edges[pattern_of_row[low:high]], row_sizes[low:high])]
         members[row_edges[low] : row_edges[high]] = queues[_next_places(heads, slots)]
     return members, row_edges
+
+
+def pack_runs(lengths: Array, edges: Ints, capacity: int) -> tuple[Ints, Ints]:
+    """As `pack`, but the examples between two of `edges` stay together and in order."""
+    runs, row_edges = pack(sums_between(lengths, edges), capacity)
+    sizes = np.diff(edges)[runs]
+    return ragged(edges[runs], sizes), edges_of(sizes)[row_edges]
 
 
 def _shuffled(size: int, name: str) -> Iterator[Ints]:

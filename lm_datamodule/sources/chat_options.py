@@ -35,6 +35,8 @@ class ChatOptions(ExampleSource):
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `enable_thinking`."""
     overlong: Overlong = "cut"
+    share_prefixes: bool = False
+    """With `pack`: what examples have in common stands in the row once."""
     ignore: Sequence[str] | None = field(default=None, hash=False)
     """Columns and keys that are not read, and may be dropped."""
 

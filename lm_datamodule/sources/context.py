@@ -89,6 +89,10 @@ class OpenContext:
         return any(source.keeps_documents_apart(self.options) for source in (self.source, self._shared.source))
 
     @property
+    def has_trees(self) -> bool:
+        return self.source.has_trees or self._shared.source.has_trees
+
+    @property
     def is_padded(self) -> bool:
         return self.source.is_padded or self._shared.source.is_padded
 

@@ -50,9 +50,15 @@ class ExampleSource(TableSource):
         super().__post_init__()
         if taken := sorted(BATCH_KEYS.intersection(self.carry or ())):
             raise ConfigError(f'carry names "{taken[0]}", which is a key of batches. Rename it with a transform.')
+        if self.share_prefixes and not self.pack:
+            raise ConfigError("share_prefixes puts examples in one row, so it needs pack=True.")
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._changed("keep_end")
+        return (
+            super().fingerprint()
+            | self._changed("keep_end")
+            | ({"share_prefixes": True} if self.share_prefixes else {})
+        )
 
     def open(self, context: OpenContext) -> OpenSource:
         encoder = self._encoder(context)
@@ -107,7 +113,8 @@ class ExampleSource(TableSource):
 
     def _fitting(self, context: OpenContext, split: Split) -> Fitting:
         seq_len, keeps_groups = context.options.seq_len_of(context.use_of(split)), self.finds_examples(context.options)
-        return Fitting(seq_len, self.overlong, self._trains_on_all, self.pack, self.sides, keeps_groups, self.keep_end)
+        how = self.overlong, self._trains_on_all, self.pack, self.sides
+        return Fitting(seq_len, *how, keeps_groups, self.keep_end, self.share_prefixes)
 
     def _fingerprint_of_rows(self, train: OpenSplit, context: OpenContext) -> dict[str, Any]:
         assert isinstance(train.indexed_corpus, Encoded)

@@ -31,6 +31,7 @@ class Source(Checked):
     pack = False
     stream = False
     keep_end = False
+    share_prefixes = False
     carry: Sequence[str] | None = None
 
     is_mix: ClassVar[bool] = False
@@ -102,6 +103,11 @@ class Source(Checked):
     def is_padded(self) -> bool:
         """Whether rows can end in padding."""
         return any(member.pack or member.has_examples for member in self.members.values())
+
+    @property
+    def has_trees(self) -> bool:
+        """Whether the examples of a row can share positions."""
+        return any(member.share_prefixes for member in self.members.values())
 
     @property
     def has_chats(self) -> bool:
@@ -176,6 +182,11 @@ class Source(Checked):
 
     def check_options(self, options: Options) -> None:
         """Refuse what is fine in the source and fine in the DataModule's options, but not in both."""
+        if options.batch_format != "dict" and self.has_trees:
+            raise ConfigError(
+                f'batch_format="{options.batch_format}" cannot say which positions share_prefixes has shared. Use '
+                '"dict", and get the loss from target_losses(model, batch).'
+            )
         if options.batch_format == "tuple" and self.keeps_documents_apart(options):
             raise ConfigError(
                 'batch_format="tuple" cannot say where documents start, so they would see each other. '
