@@ -25,6 +25,7 @@ Count = Literal[
     "empty questions",
     "unshared",
     "same sides",
+    "repeated tokens",
 ]
 
 

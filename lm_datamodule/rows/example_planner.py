@@ -67,7 +67,7 @@ def _kept_documents(
     """Return the documents that are not dropped, the columns that each takes, and what users are told of the rest."""
     documents = np.empty(np.count_nonzero(is_chosen), np.min_scalar_type(len(is_chosen)))
     widths = np.empty(len(documents), np.min_scalar_type(fitting.seq_len))
-    kept, flaws = 0, np.zeros(len(Flaws._fields), np.int64)
+    kept, flaws = 0, Flaws(*[0] * len(Flaws._fields))
     first_overlong: list[int] = []
     lows = range(0, len(is_chosen), _AT_ONCE)
     if fitting.sides > 1:  # no pair is divided
@@ -76,9 +76,10 @@ def _kept_documents(
         fitted = fit(low + np.flatnonzero(is_chosen[low:high]))
         first, kept = kept, kept + len(fitted.kept)
         documents[first:kept], widths[first:kept] = fitted.documents[fitted.kept], fitted.widths
-        flaws += fitted.flaws(index)
+        flaws = flaws.plus(fitted.flaws(index, fitting))
         first_overlong = first_overlong or fitted.first_overlong(fitting)
-    return documents[:kept], widths[:kept], {"flaws": flaws, "first_overlong": np.array(first_overlong, np.int64)}
+    reported = {"flaws": np.array(flaws, np.int64), "first_overlong": np.array(first_overlong, np.int64)}
+    return documents[:kept], widths[:kept], reported
 
 
 def _opens_group(documents: Array, record_starts: Ints | None) -> Array:

@@ -1,5 +1,6 @@
 """What of each example fits a row, and which examples are dropped."""
 
+import operator
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
@@ -42,6 +43,15 @@ class Flaws(NamedTuple):
     empty_answers: int
     unanswered: int
     """The dropped examples that have no target at any length."""
+    targets: int
+    """All that the examples have, before any is cut or dropped."""
+    lost_targets: int
+    seq_len_needed: int
+    """The least at which no example with a target is too long, or 0 if none is."""
+
+    def plus(self, other: "Flaws") -> "Flaws":
+        sums = Flaws(*map(operator.add, self, other))
+        return sums._replace(seq_len_needed=max(self.seq_len_needed, other.seq_len_needed))
 
 
 class _Spans(NamedTuple):
@@ -53,6 +63,7 @@ class _Spans(NamedTuple):
     stops: Ints
     counts: Ints
     """How many each document has."""
+    targets_before_fitting: int
 
 
 class Fitted(NamedTuple):
@@ -89,26 +100,42 @@ class Fitted(NamedTuple):
         widths = np.where(is_overlong[kept], spans.stops[last_spans], lengths[kept]) - fitting.unused_tokens
         return cls(documents, starts, lengths, is_overlong, spans, kept, last_spans, widths, unit_edges, shared)
 
-    def flaws(self, index: Arrays) -> Flaws:
+    def flaws(self, index: Arrays, fitting: Fitting) -> Flaws:
         def in_any(values: Array) -> Array:
             return sums_between(values, self.unit_edges) > 0
 
-        is_dropped = in_any(self.spans.counts == 0)
+        spans, sizes = self.spans, np.diff(self.unit_edges)
+        is_dropped, is_unanswered = in_any(spans.counts == 0), in_any(index["span_counts"][self.documents] == 0)
+        is_span_kept = ~is_dropped.repeat(sizes).repeat(spans.counts)
+        kept_targets = _target_counts(spans.firsts, spans.stops, fitting)[is_span_kept].sum()
+        is_unfit = (in_any(self.is_overlong) & ~is_unanswered).repeat(sizes)
         return Flaws(
             truncated=(in_any(self.is_overlong) & ~is_dropped).sum(),
             dropped=is_dropped.sum(),
             empty_answers=index["span_is_empty"][self.spans.numbers].sum(),
-            unanswered=in_any(index["span_counts"][self.documents] == 0).sum(),
+            unanswered=is_unanswered.sum(),
+            targets=spans.targets_before_fitting,
+            lost_targets=spans.targets_before_fitting - kept_targets,
+            seq_len_needed=self._widths_needed(fitting)[is_unfit].max(initial=0),
         )
 
     def first_overlong(self, fitting: Fitting) -> list[int]:
         """See `ExamplePlan.first_overlong`."""
         if not self.is_overlong.any():
             return []
-        first, widths = int(self.is_overlong.argmax()), self.lengths - fitting.unused_tokens
-        unit, is_packed_pair = self.unit_edges.searchsorted(first, "right") - 1, fitting.packs and fitting.sides > 1
-        width = sums_between(widths - self.shared, self.unit_edges)[unit] if is_packed_pair else widths[first]
-        return [self.documents[first], width + fitting.unused_tokens]
+        first = int(self.is_overlong.argmax())
+        return [self.documents[first], self._widths_needed(fitting)[first] + fitting.unused_tokens]
+
+    def _widths_needed(self, fitting: Fitting) -> Ints:
+        """Return the columns that each document needs, together with those that must be packed beside it."""
+        widths = self.lengths - fitting.unused_tokens
+        if fitting.packs and fitting.sides > 1:
+            return sums_between(widths - self.shared, self.unit_edges).repeat(np.diff(self.unit_edges))
+        return widths
+
+
+def _target_counts(firsts: Ints, stops: Ints, fitting: Fitting) -> Ints:
+    return (stops - (1 if fitting.trains_on_all else firsts)).clip(0)
 
 
 def _rooms(lengths: Ints, unit_edges: Ints, shared: Ints, fitting: Fitting) -> Ints:
@@ -135,4 +162,5 @@ def _spans_that_fit(
     has_room = (stops <= room) | (firsts + least <= room)
     fits = (firsts < stops) & has_room & ((fitting.overlong in ("cut", "truncate")) | ~is_overlong[owners])
     counts = np.bincount(owners[fits], minlength=len(documents))
-    return _Spans(numbers[fits], firsts[fits], np.minimum(stops, room)[fits], counts)
+    targets = int(_target_counts(firsts, stops, fitting).sum())
+    return _Spans(numbers[fits], firsts[fits], np.minimum(stops, room)[fits], counts, targets)

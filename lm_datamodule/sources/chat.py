@@ -1,7 +1,7 @@
 """Conversations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from lm_datamodule.base.errors import DataError, brief
@@ -14,6 +14,8 @@ from lm_datamodule.reading.json_records import pick_record
 from lm_datamodule.reading.text import LineError
 from lm_datamodule.sources.chat_options import ChatOptions
 from lm_datamodule.sources.context import OpenContext
+from lm_datamodule.sources.example_warnings import warn_of_repeated_history
+from lm_datamodule.sources.opened import OpenSource
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -31,12 +33,20 @@ class Chat(ChatOptions):
     """A column, for records that have no list of messages. None means "prompt", or Alpaca's columns."""
     completion: str | None = None
     """The column of the reply to that. None means "completion", or Alpaca's "output"."""
+    history: Literal["exact", "kept"] = "exact"
+    """With "kept", each chat is one example, in which each reply stays as the model wrote it."""
 
     def why_a_tokenizer_is_needed(self, options: Options) -> str:
         return "Chat, whose template comes with it"
 
     def fingerprint(self) -> dict[str, Any]:
-        return super().fingerprint() | self._changed("prompt", "completion") | {"column": self.column}
+        return super().fingerprint() | self._changed("prompt", "completion", "history") | {"column": self.column}
+
+    def open(self, context: OpenContext) -> OpenSource:
+        opened = super().open(context)
+        if not self.share_prefixes:
+            warn_of_repeated_history(opened.train)
+        return opened
 
     def prompt_ids(self, question: Any, context: OpenContext) -> list[int]:
         """`question` is a list of messages, a user's text, or a mapping of columns as in a record."""
@@ -76,4 +86,5 @@ class Chat(ChatOptions):
         tokenizer, chat_columns = context.tokenizer, self._chat_columns(names | refused)
         allowed = tokenizer.allowed(self.allowed_special)
         rule = last_replies_in if self.train_on == "last" else chats_in
-        return ChatEncoder(tokenizer, allowed, chat_columns, self._templates(context), rule)
+        templates = replace(self._templates(context), keeps_history=self.history == "kept")
+        return ChatEncoder(tokenizer, allowed, chat_columns, templates, rule)

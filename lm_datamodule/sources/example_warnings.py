@@ -9,6 +9,8 @@ from lm_datamodule.encoding.encoded import Encoded
 from lm_datamodule.options import Options
 from lm_datamodule.sources.opened import OpenSplit
 
+_TOLERATED_FACTOR = 1.5
+
 
 def warn_of_flaws(splits: Mapping[Split, OpenSplit], options: Options) -> None:
     """Warn of the examples that do not fit a row, that have no loss, or whose answers are empty."""
@@ -19,7 +21,16 @@ def warn_of_flaws(splits: Mapping[Split, OpenSplit], options: Options) -> None:
         )
         lengths = f"seq_len={options.seq_len}"
         lengths += f" or eval_seq_len={options.eval_seq_len}" if options.eval_seq_len else ""
-        _warn(unfit, f"some examples do not fit {lengths} ({counts}). A larger seq_len keeps more.")
+        losses = []
+        needed: dict[str, int] = {}
+        for split, opened in splits.items():
+            if opened.seq_len_needed and opened.targets:
+                losses.append(f"{_percent(opened.lost_targets / opened.targets)} of the targets of {split}")
+                option = "eval_seq_len" if options.eval_seq_len and split != "train" else "seq_len"
+                needed[option] = max(needed.get(option, 0), opened.seq_len_needed)
+        fix = " and ".join(f"{option}={length}" for option, length in needed.items())
+        lost = f"That loses {' and '.join(losses)}. Set {fix} to keep them all."
+        _warn(unfit, f"some examples do not fit {lengths} ({counts}). {lost}")
     if unanswered := [opened for opened in splits.values() if opened.unanswered]:
         count = sum(opened.unanswered for opened in unanswered)
         advice = "Check that each has a reply with loss, and that the sides of a pair differ."
@@ -27,6 +38,20 @@ def warn_of_flaws(splits: Mapping[Split, OpenSplit], options: Options) -> None:
     if empty := [opened for opened in splits.values() if opened.empty_answers]:
         count = sum(opened.empty_answers for opened in empty)
         _warn(empty, f"{count:,} answers are empty, which teaches a model to end at once.")
+
+
+def warn_of_repeated_history(train: OpenSplit) -> None:
+    """Warn where a template divides chats into far more tokens than they have with their history kept."""
+    encoded = train.indexed_corpus
+    assert isinstance(encoded, Encoded)
+    factor = encoded.corpus.size / max(1, encoded.corpus.size - encoded.stats.counts["repeated tokens"])
+    if factor > _TOLERATED_FACTOR:
+        _warn(
+            [train],
+            f"the template rewrites history, so chats are divided into examples that have about {factor:.1f} times the "
+            "tokens. Set share_prefixes=True with pack=True, for the same loss with what they share computed once. Or "
+            'set history="kept", for one example a chat, whose contexts are not quite a server\'s.',
+        )
 
 
 def warn_of_fields(corpora: Sequence[Encoded]) -> None:
@@ -41,6 +66,10 @@ def warn_of_fields(corpora: Sequence[Encoded]) -> None:
             f"the template. To drop them with no warning, set ignore={list(keys)}.",
             stacklevel=2,
         )
+
+
+def _percent(share: float) -> str:
+    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}"
 
 
 def _warn(concerned: Sequence[OpenSplit], message: str) -> None:

@@ -24,7 +24,7 @@ from lm_datamodule.rows.block import BATCH_KEYS
 from lm_datamodule.rows.example_plan import ExamplePlan
 from lm_datamodule.rows.example_planner import plan_examples
 from lm_datamodule.rows.examples import Examples
-from lm_datamodule.rows.fitting import Fitting, Overlong
+from lm_datamodule.rows.fitting import Fitting, Flaws, Overlong
 from lm_datamodule.sources.context import OpenContext
 from lm_datamodule.sources.example_warnings import warn_of_fields, warn_of_flaws
 from lm_datamodule.sources.opened import OpenSource, OpenSplit
@@ -146,7 +146,7 @@ class ExampleSource(TableSource):
             yield {"split_starts": spans["starts"], "split_edges": spans["edges"]}
             yield from plan_examples(index, encoded.corpus, chosen, fitting)
 
-        key = [encoded.key, rule, fractions, split, list(fitting)]
+        key = [encoded.key, rule, fractions, split, list(fitting), Flaws._fields]
         plan = ExamplePlan(context.cache.derive("plan", key, compute, keep=self.pack or encoded.is_large))
         _refuse_what_does_not_fit(plan, encoded, fitting, context.options)
         spans = {"starts": np.array(plan.arrays["split_starts"]), "edges": np.array(plan.arrays["split_edges"])}
@@ -170,9 +170,10 @@ def _refuse_what_does_not_fit(plan: ExamplePlan, encoded: Encoded, fitting: Fitt
         document, width = plan.widest_scattered
         needs = ["pack=True"] * (not fitting.packs) + [f"{option}={width} or more"] * (width > fitting.seq_len)
         subject = "a side of this pair, and" if fitting.sides > 1 else "this chat, and with carry or loss_unit"
+        other = 'train_on="last"' if fitting.sides > 1 else 'history="kept" or train_on="last"'
         raise DataError(
             f"{encoded.place(document)}: the template divides {subject} its parts must share a row. "
-            f'Set {" and ".join(needs)}, or set train_on="last".'
+            f"Set {' and '.join(needs)}, or set {other}."
         )
 
 

@@ -30,6 +30,10 @@ class OpenSplit:
     empty_answers: int = 0
     unanswered: int = 0
     """The dropped examples that have no target at any length."""
+    targets: int = 0
+    lost_targets: int = 0
+    seq_len_needed: int = 0
+    """These three are as in `Flaws`."""
     locality: Locality | None = None
     """How a shuffle keeps its reads close together. None means that it need not."""
     groups: "StreamGroups | None" = None

@@ -13,6 +13,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array
 from lm_datamodule.base.forked import forked_map
 from lm_datamodule.encoding.chats.examples import Example
+from lm_datamodule.encoding.chats.kept_history import repeated_shares
 from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.records import ChatColumns, Conversation, Record
 from lm_datamodule.encoding.chats.renderer import Renderer, Templates
@@ -42,6 +43,8 @@ class Rendered:
     """Whether it is the first of its chat's, of which a pair has two."""
     are_empty: list[bool] = field(default_factory=list)
     """Whether each reply is empty."""
+    repeated_shares: list[float] = field(default_factory=list)
+    """About how much of each example `history="kept"` would save."""
     stats: ReadStats = field(default_factory=ReadStats)
     bad_records: list[tuple[int, str]] = field(default_factory=list)
 
@@ -111,6 +114,7 @@ class ChatEncoder(TextEncoder):
                     tokens = rendered.texts.encode(renderer.tokenizer)
                 for line, problem in sorted(rendered.bad_records):
                     chunk[origin].reject(LineError(line, problem))
+                rendered.stats.counts["repeated tokens"] = round(np.diff(tokens.edges) @ rendered.repeated_shares)
                 chunk[origin].stats.add(rendered.stats)
                 out.add_examples(
                     tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_record
@@ -161,6 +165,7 @@ class ChatEncoder(TextEncoder):
         for messages, examples, spelt_in_chat in made:
             for number, example in enumerate(examples):
                 rendered.add(example, messages, line, len(rendered.lines) == first, opens_example=number == 0)
+            rendered.repeated_shares += repeated_shares(examples)
             spelt = spelt or spelt_in_chat
             if messages[0].has_loss:
                 counts["opening replies"] += 1

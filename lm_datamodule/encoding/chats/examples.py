@@ -8,6 +8,9 @@ from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.replies import Replies
 from lm_datamodule.encoding.chats.template import ANSWER, ANSWERED, ASKED, Written
 
+MOST_REPLIES = 500
+"""In a chat that is divided. Each of its examples repeats the history, so time and memory grow with the square."""
+
 
 class Span(NamedTuple):
     """The targets of one reply, as a range of its example's text."""
@@ -25,6 +28,15 @@ class Example(NamedTuple):
     spans: list[Span]
 
 
+class TooManyReplies(BadChat):
+    """Its message has the fix already."""
+
+
+def replies_with_loss(messages: Sequence[Message]) -> list[int]:
+    """A reply that opens the chat has none, since it has no context that a server gives."""
+    return [number for number, message in enumerate(messages) if number and message.has_loss]
+
+
 class ExampleMaker:
     """Makes the examples of chats with one template."""
 
@@ -36,13 +48,16 @@ class ExampleMaker:
         written = self._replies.template.written(messages)
         whole = self._replies.finished(written, tools)
         examples: list[Example] = []
-        so_far = ""
-        for number, message in enumerate(messages):
-            if number == 0 or not message.has_loss:  # a reply that opens the chat has no context that a server gives
-                continue
+        so_far, numbers = "", replies_with_loss(messages)
+        for number in numbers:
             reply = self._replies.last(written[: number + 1], tools, whole if number == len(messages) - 1 else None)
-            self._replies.refuse_cut_content(message, reply)
+            self._replies.refuse_cut_content(messages[number], reply)
             extends_last_example = examples and reply.context.startswith(so_far)
+            if examples and not extends_last_example and len(numbers) > MOST_REPLIES:
+                raise TooManyReplies(
+                    f"the template divides this chat, whose {len(numbers):,} replies would each repeat its history. "
+                    f'The limit is {MOST_REPLIES}. Set history="kept" on Chat, or train_on="last", or shorten the chat.'
+                )
             earlier_spans = examples.pop().spans if extends_last_example else []
             so_far = reply.context + reply.text
             span = Span(number, len(reply.context), len(so_far), reply.lacks_prompt)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import brief
-from lm_datamodule.encoding.chats.examples import Example, ExampleMaker
+from lm_datamodule.encoding.chats.examples import Example, ExampleMaker, TooManyReplies
+from lm_datamodule.encoding.chats.kept_history import with_history_kept
 from lm_datamodule.encoding.chats.messages import THINK_TAGS, BadChat, Call, Message
 from lm_datamodule.encoding.chats.records import Conversation
 from lm_datamodule.encoding.chats.replies import Replies
@@ -37,8 +38,8 @@ class _Verdict(NamedTuple):
 class Outlines:
     """Makes each chat's examples in the quickest way that is right for its outline, and refuses what would be lost."""
 
-    def __init__(self, replies: Replies) -> None:
-        self.replies, self._maker = replies, ExampleMaker(replies)
+    def __init__(self, replies: Replies, keeps_history: bool) -> None:
+        self.replies, self._maker, self._keeps_history = replies, ExampleMaker(replies), keeps_history
         self._cached_verdict = functools.lru_cache(maxsize=4096)(self._judge)
 
     def examples(self, chat: Conversation) -> list[Example]:
@@ -51,12 +52,17 @@ class Outlines:
             raise BadChat(problem)
         try:
             example = self._maker.at_once(chat.messages, chat.tools) if is_one_example else None
-            examples = [example] if example else self._maker.reply_by_reply(chat.messages, chat.tools)
+            examples = [example] if example else self._reply_by_reply(chat.messages, chat.tools)
         except BadChat as error:
-            raise BadChat(_with_a_fix(str(error), _FIX_THE_RECORD)) from None
+            raise BadChat(_with_a_fix(error, _FIX_THE_RECORD)) from None
         if chat.tools:
             _refuse_lost_parameters(chat.tools, examples[0].text)
         return examples
+
+    def _reply_by_reply(self, messages: list[Message], tools: list[Any] | None) -> list[Example]:
+        if self._keeps_history:
+            return [with_history_kept(messages, tools, self.replies)]
+        return self._maker.reply_by_reply(messages, tools)
 
     def _judge(self, outline: tuple[_MessageOutline, ...], has_tools: bool, has_system_column: bool) -> _Verdict:
         messages = [_made_up_message(number, *fields) for number, fields in enumerate(outline)]
@@ -66,9 +72,9 @@ class Outlines:
             if example is not None and self._maker.agrees_with_the_rule(example, messages, tools):
                 return _Verdict(_find_lost_field([example], messages, has_tools, has_system_column), True)
         try:
-            examples = self._maker.reply_by_reply(messages, tools)
+            examples = self._reply_by_reply(messages, tools)
         except BadChat as error:
-            return _Verdict(_with_a_fix(str(error), self._suggest_fix(messages, tools, has_system_column)), False)
+            return _Verdict(_with_a_fix(error, self._suggest_fix(messages, tools, has_system_column)), False)
         return _Verdict(_find_lost_field(examples, messages, has_tools, has_system_column), False)
 
     def _suggest_fix(self, messages: list[Message], tools: list[Any] | None, has_system_column: bool) -> str:
@@ -98,8 +104,9 @@ def _refuse_lost_parameters(tools: list[Any], text: str) -> None:
                 )
 
 
-def _with_a_fix(problem: str, fix: str) -> str:
-    return problem if "chat_template" in problem else f"{problem} {fix}"
+def _with_a_fix(error: BadChat, fix: str) -> str:
+    has_fix = isinstance(error, TooManyReplies) or "chat_template" in str(error)
+    return str(error) if has_fix else f"{error} {fix}"
 
 
 def _made_up_message(
@@ -115,6 +122,11 @@ def _made_up_message(
     )
 
 
+def _lacks(text: str, word: str, start: int, stop: int) -> bool:
+    """It searches from the end, near which the word should be, so that a long chat takes linear time."""
+    return text.rfind(word, start, stop) < 0
+
+
 def _find_lost_field(
     examples: list[Example], messages: list[Message], has_tools: bool, has_system_column: bool
 ) -> str | None:
@@ -126,19 +138,19 @@ def _find_lost_field(
     for text, span in ((example.text, span) for example in examples for span in example.spans):
         for number in range(start, span.message + 1):
             message, is_reply = messages[number], number == span.message
-            shown = text[span.start : span.stop] if is_reply else text[: span.start]
+            shown = (span.start, span.stop) if is_reply else (0, span.start)
             place = f"message {number + 1 - has_system_column} ({message.role})"
-            if not all(call.name in shown and call.arguments["key"] in shown for call in message.calls):
+            if any(_lacks(text, word, *shown) for call in message.calls for word in (call.name, call.arguments["key"])):
                 which = "the tool call" if len(message.calls) == 1 else f"some of the {len(message.calls)} tool calls"
                 return f"the chat template leaves out {which} of {place}. {_ANOTHER}"
-            if (is_reply or not message.calls) and str(message.content) not in shown:
+            if (is_reply or not message.calls) and _lacks(text, str(message.content), *shown):
                 if has_system_column and not number:
                     return f"the chat template leaves out the system prompt. {_FIXES['system']}"
                 beside = ", beside its call" if message.calls else ""
                 return f"the chat template leaves out the content of {place}{beside}. {_ANOTHER}"
-            if is_reply and message.reasoning not in shown:
+            if is_reply and _lacks(text, message.reasoning, *shown):
                 return f"the chat template leaves out the reasoning of {place}. {_FIXES['reasoning']}"
-        if has_tools and TOOL not in text[: span.start]:
+        if has_tools and text.find(TOOL, 0, span.start) < 0:
             return f"the chat template leaves out the list of tools. {_FIXES['tools']}"
         start = span.message + 1
     return None

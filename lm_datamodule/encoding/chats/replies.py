@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.encoding.chats.guard import Guard, missing_tokens_problem
-from lm_datamodule.encoding.chats.messages import BadChat, Message
+from lm_datamodule.encoding.chats.messages import BadChat, Message, json_text
 from lm_datamodule.encoding.chats.template import (
     ANSWER,
     ANSWERED,
@@ -30,7 +30,7 @@ from lm_datamodule.encoding.tokenizer import MARK, MARK_START
 
 _TAG = re.compile(rf"{MARK.pattern}|<[^<>]*>")
 _WORD = re.compile(r"\w+")
-_ANCHOR = "zqanchorqz"
+_ANCHOR, _STAND_IN = "zqanchorqz", "zqearlierqz"
 _NO_STOP = (
     "the chat template puts no special token right after a reply, so a model could not learn to stop. "
     "Give a chat_template that ends each reply with one, such as eos_token."
@@ -89,6 +89,15 @@ class Replies:
         """Return the last reply, with only what follows the message before it as its context."""
         return self._align(*self._render_tails(messages, tools))
 
+    def last_since(self, before: Sequence[Written], messages: Sequence[Written], tools: list[Any] | None) -> Reply:
+        """For messages that run from one reply to another: return the last, with what lies between as its context."""
+        earlier, *later = messages
+        reply = self.last([*before, _stand_in(earlier), *later], tools)
+        _, found, rest = reply.context.rpartition(_STAND_IN)
+        if not found:
+            raise BadChat('the chat template leaves out an earlier reply. Set history="exact", or fix chat_template.')
+        return reply._replace(context=self._after_closing(rest, "tool_calls" in earlier))
+
     def refuse_missing_stop(self) -> None:
         """Raise if no special token follows a made-up reply. That is a fault of the template or the tokenizer."""
         whole = self._trial([ASKED, ANSWERED])
@@ -123,14 +132,23 @@ class Replies:
     def _render_tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
         """Return what follows the message before the reply: in the reply's prompt, and in the finished chat."""
         *earlier, before, reply = messages
-        content = before.get("content", "")
-        anchor = _ANCHOR if isinstance(content, str) else [{"type": "text", "text": _ANCHOR}]
-        anchored = before | {"content": content + anchor}
+        anchored = _ending_in(_ANCHOR, before)
         prompt = self.render([*earlier, anchored], tools, prompts=True)
         finished = self.finished([*earlier, anchored, reply], tools)
         if _ANCHOR not in prompt or _ANCHOR not in finished:
             raise BadChat("the chat template leaves out the message before a reply. Give another chat_template.")
         return prompt.rpartition(_ANCHOR)[2], finished.rpartition(_ANCHOR)[2]
+
+    def _after_closing(self, history: str, has_calls: bool) -> str:
+        """For a text that starts at the last word of an earlier reply: return what follows the end of that reply."""
+        marks, end = list(MARK.finditer(history)), 0
+        for mark, closing in zip(marks, self._closings[has_calls]):
+            if mark[0] != closing:
+                break
+            end = mark.end()
+        if not end and marks and not self._ending.next_role:  # history has another token in place of the stop
+            end = marks[0].end()
+        return history[end:]
 
     def _split_at_stop(self, context: str, written: str, lacks_prompt: bool) -> Reply:
         text = written.removesuffix(self._ending.trailer).rstrip()
@@ -152,6 +170,16 @@ class Replies:
         return whole[_shared_length(whole, without) :]
 
     @cached_property
+    def _closings(self) -> list[list[str]]:
+        """The special tokens after the last word of a reply, through its stop: for one of text, and for a call."""
+        closings = []
+        for reply, tools, word in ((ANSWERED, None, ANSWER), (CALLED, TOOLS, ARGUMENT)):
+            text = self._trial([ASKED, reply], tools) + self._unwritten_stop(self.template.written([reply])[0])
+            closing = text.rpartition(word)[2].removesuffix(self._ending.trailer)
+            closings.append([mark[0] for mark in MARK.finditer(closing)])
+        return closings
+
+    @cached_property
     def _ending(self) -> _Ending:
         at_end = self._trial([ASKED, ANSWERED]).rpartition(ANSWER)[2]
         within = self._trial([ASKED, ANSWERED, ASKED], prompts=True).rpartition(ANSWER)[2].partition(QUESTION)[0]
@@ -165,6 +193,23 @@ class Replies:
         returned = self._trial([ASKED, CALLED, RETURNED], TOOLS, True).rpartition(ARGUMENT)[2].partition(RESULT)[0]
         next_role = _first_token(within.removeprefix(at_end))
         return _Ending("", next_role, _first_token(returned.removeprefix(called)) or next_role)
+
+
+def _ending_in(word: str, message: Written) -> Written:
+    content = message.get("content", "")
+    return message | {"content": content + (word if isinstance(content, str) else [{"type": "text", "text": word}])}
+
+
+def _stand_in(reply: Written) -> Written:
+    """Return a reply like this one, whose last word can be found wherever the template puts it."""
+    if "tool_calls" not in reply:
+        return _ending_in(_STAND_IN, reply)
+    calls = []
+    for call in reply["tool_calls"]:
+        function, arguments = call["function"], {"key": _STAND_IN}
+        written = json_text(arguments) if isinstance(function["arguments"], str) else arguments
+        calls.append(call | {"function": function | {"arguments": written}})
+    return reply | {"tool_calls": calls}
 
 
 def _first_token(text: str) -> str:
