@@ -47,7 +47,7 @@ class Flaws(NamedTuple):
     """All that the examples have, before any is cut or dropped."""
     lost_targets: int
     seq_len_needed: int
-    """The least at which no example with a target is too long, or 0 if none is."""
+    """A `seq_len` at which no example with a target is too long. It is 0 if none is too long now."""
 
     def plus(self, other: "Flaws") -> "Flaws":
         sums = Flaws(*map(operator.add, self, other))

@@ -275,7 +275,7 @@ def test_a_divided_chat_lands_in_one_split_and_inspect_shows_its_examples(capsys
 
 def test_an_overlong_chat_is_cut_with_no_end_token():
     rows = [{"messages": [user("Q"), reply("abcdefghijklmnop")]}]
-    with pytest.warns(UserWarning, match="1 truncated.*A larger seq_len"):
+    with pytest.warns(UserWarning, match="1 truncated.*70.6% of the targets of train. Set seq_len=37 to"):
         assert targets(chats(rows, "qwen3_instruct_2507", seq_len=24)) == ["abcde"]
         assert targets(chats(rows, "qwen3_instruct_2507", seq_len=24, overlong="truncate")) == ["abcd<|im_end|>"]
     with pytest.warns(UserWarning, match="1 rows are dropped, since nothing in them has loss") as caught:
@@ -285,7 +285,7 @@ def test_an_overlong_chat_is_cut_with_no_end_token():
 
 def test_a_resume_names_the_option_that_changed():
     state = chats([CALLED]).state_dict()
-    for change in ({"tools": None}, {"train_on": "last"}):
+    for change in ({"tools": None}, {"train_on": "last"}, {"history": "kept"}):
         with pytest.raises(ResumeError, match=f"{next(iter(change))} was"):
             chats([CALLED], **change).load_state_dict(state)
     with pytest.raises(ConfigError, match="today must be a date"):

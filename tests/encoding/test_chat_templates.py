@@ -103,7 +103,7 @@ def as_the_template_takes_it(messages, tokenizer, tools):
     return None
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:.*rewrites history")
 @pytest.mark.parametrize("name", NAMES)
 def test_each_reply_has_the_context_of_inference_and_loss_on_what_it_must_write(name):
     tokenizer = tokenizer_for(name)
@@ -131,6 +131,14 @@ def test_each_reply_has_the_context_of_inference_and_loss_on_what_it_must_write(
             turn = context[-7:] + (targets[: stop.start()] if name.startswith("glm") else targets)
             assert turn in finished and not re.search("[A-Z][a-z]+[.?]", finished.rpartition(turn)[2]), kind
             assert stop[0] == ("<|observation|>" if "tool_calls" in messages[i] else "<|user|>") or "glm" not in name
+        if len(examples) > 1:
+            ((ids, runs),) = examples_of(messages, tokenizer, tools, history="kept")
+            assert [tokenizer.decode(ids[a:b]) for a, b in runs] == [targets for _, targets in found], kind
+            assert tokenizer.decode(ids[: runs[0][0]]) == found[0][0], kind
+            for (_, stop), (start, _), i, (context, _) in zip(runs, runs[1:], replies[1:], found[1:]):
+                between = tokenizer.decode(ids[stop:start])
+                assert context.endswith(between) and messages[i - 1]["content"] in between, kind
+                assert not any(word in between for word in words_of(messages[i - 2])), kind
         for (ids, runs), (later, later_runs) in itertools.pairwise(examples):
             assert later[: later_runs[0][0]][: runs[-1][1]] != ids[: runs[-1][1]], f"{kind} is divided with no need"
 

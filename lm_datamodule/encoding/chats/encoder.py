@@ -114,7 +114,7 @@ class ChatEncoder(TextEncoder):
                     tokens = rendered.texts.encode(renderer.tokenizer)
                 for line, problem in sorted(rendered.bad_records):
                     chunk[origin].reject(LineError(line, problem))
-                rendered.stats.counts["repeated tokens"] = round(np.diff(tokens.edges) @ rendered.repeated_shares)
+                rendered.stats.counts["repeated tokens"] = int(np.diff(tokens.edges) @ rendered.repeated_shares)
                 chunk[origin].stats.add(rendered.stats)
                 out.add_examples(
                     tokens, rendered.lines, origin, rendered.keys, rendered.are_empty, rendered.opens_record

@@ -49,15 +49,16 @@ class ExampleMaker:
         whole = self._replies.finished(written, tools)
         examples: list[Example] = []
         so_far, numbers = "", replies_with_loss(messages)
+        final = self._replies.last(written[: numbers[-1] + 1], tools) if len(numbers) > MOST_REPLIES else None
         for number in numbers:
+            if final and not final.context.startswith(so_far):
+                raise TooManyReplies(
+                    f"the template divides this chat of {len(numbers):,} replies. Its examples repeat the history, so "
+                    f'the limit is {MOST_REPLIES}. Set history="kept" on Chat, or train_on="last", or shorten the chat.'
+                )
             reply = self._replies.last(written[: number + 1], tools, whole if number == len(messages) - 1 else None)
             self._replies.refuse_cut_content(messages[number], reply)
             extends_last_example = examples and reply.context.startswith(so_far)
-            if examples and not extends_last_example and len(numbers) > MOST_REPLIES:
-                raise TooManyReplies(
-                    f"the template divides this chat, whose {len(numbers):,} replies would each repeat its history. "
-                    f'The limit is {MOST_REPLIES}. Set history="kept" on Chat, or train_on="last", or shorten the chat.'
-                )
             earlier_spans = examples.pop().spans if extends_last_example else []
             so_far = reply.context + reply.text
             span = Span(number, len(reply.context), len(so_far), reply.lacks_prompt)

@@ -33,7 +33,8 @@ def with_history_kept(messages: Sequence[Message], tools: list[Any] | None, repl
     checked = {*numbers[1:][-1:], *[number for number in numbers[1:] if messages[number].calls][-1:]}
     may_abridge = all(added_by(number, True) == added_by(number, False) for number in checked)
 
-    texts, spans, length = [], [], 0
+    spans: list[Span] = []
+    texts, length = [], 0
     for number in numbers:
         reply = added_by(number, may_abridge) if spans else replies.last(written[: number + 1], tools)
         replies.refuse_cut_content(messages[number], reply)

@@ -132,7 +132,9 @@ class Replies:
     def _render_tails(self, messages: Sequence[Written], tools: list[Any] | None) -> tuple[str, str]:
         """Return what follows the message before the reply: in the reply's prompt, and in the finished chat."""
         *earlier, before, reply = messages
-        anchored = _ending_in(_ANCHOR, before)
+        content = before.get("content", "")
+        anchor = _ANCHOR if isinstance(content, str) else [{"type": "text", "text": _ANCHOR}]
+        anchored = before | {"content": content + anchor}
         prompt = self.render([*earlier, anchored], tools, prompts=True)
         finished = self.finished([*earlier, anchored, reply], tools)
         if _ANCHOR not in prompt or _ANCHOR not in finished:
@@ -195,15 +197,11 @@ class Replies:
         return _Ending("", next_role, _first_token(returned.removeprefix(called)) or next_role)
 
 
-def _ending_in(word: str, message: Written) -> Written:
-    content = message.get("content", "")
-    return message | {"content": content + (word if isinstance(content, str) else [{"type": "text", "text": word}])}
-
-
 def _stand_in(reply: Written) -> Written:
     """Return a reply like this one, whose last word can be found wherever the template puts it."""
     if "tool_calls" not in reply:
-        return _ending_in(_STAND_IN, reply)
+        has_parts = isinstance(reply.get("content"), list)
+        return reply | {"content": [{"type": "text", "text": _STAND_IN}] if has_parts else _STAND_IN}
     calls = []
     for call in reply["tool_calls"]:
         function, arguments = call["function"], {"key": _STAND_IN}
