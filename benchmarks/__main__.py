@@ -12,6 +12,7 @@ SECTIONS = (
     "chats",
     "examples",
     "plans",
+    "balance",
     "trainer",
     "latency",
     "scale",

@@ -208,11 +208,11 @@ class Feed:
     def begin_loop(self, topology: Topology, cursor: Cursor | None = None) -> Loop:
         """A loop from where the run stands, or from a trainer's own `cursor`. See `Run.run_schedule`."""
         run_schedule, counter = self.run.begin_loop(topology, cursor)
-        return self._loop(run_schedule, counter, max(0, run_schedule.start.consumed - self.run.step_start.consumed))
+        return self._loop(run_schedule, counter)
 
     def look_ahead(self, topology: Topology) -> Loop:
         """A loop that shows the coming batches and moves nothing."""
-        return self._loop(self.run.run_schedule(topology, self.run.cursor), BatchCounter(), 0)
+        return self._loop(self.run.run_schedule(topology, self.run.cursor), BatchCounter())
 
     # The state
 
@@ -254,7 +254,8 @@ class Feed:
         refuse_missed_skips(run, self.options.skips)
         self._replace_run(run)
 
-    def _loop(self, run_schedule: RunSchedule, counter: BatchCounter, accumulated_rows: int) -> Loop:
+    def _loop(self, run_schedule: RunSchedule, counter: BatchCounter) -> Loop:
+        accumulated_rows = max(0, run_schedule.start.consumed - self.run.step_start.consumed)
         schedule_slices = []
         for (cursor, batching), batches in run_schedule.step_schedule.between(
             run_schedule.start.batches, run_schedule.epoch_end.batches

@@ -65,6 +65,8 @@ class Options(Checked):
     """Say where documents start inside a window."""
     trim_padding: bool = False
     """Cut each batch to its longest row, rounded up to 8."""
+    balance: bool = False
+    """Deal each optimizer step's rows to ranks and batches so that the slowest rank finishes soonest."""
     on_change: OnChange = "error"
     """What to do when a checkpoint's data is not this data."""
     cache_dir: str | PathLike[str] | None = None

@@ -12,6 +12,7 @@ from lm_datamodule.feed import Feed
 from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.reading.read_stats import LISTED
 from lm_datamodule.reports.export import export_shards
+from lm_datamodule.reports.imbalance import imbalances
 from lm_datamodule.reports.page import page
 from lm_datamodule.reports.summary import summarise
 from lm_datamodule.reports.terminal import legend, origin, row_text
@@ -28,7 +29,8 @@ def run_prepare(arguments: argparse.Namespace) -> None:
 def run_inspect(arguments: argparse.Namespace) -> None:
     feed, rank_topology = _feed_and_rank_topology(arguments)
     data, colour = feed.data, _wants_colour(arguments)
-    summary = summarise(data, rank_topology.topology(feed.batch_size))
+    topology = rank_topology.topology(feed.batch_size)
+    summary = summarise(data, topology)
     rows = [(origin(row), row.runs) for row in sample_rows(data, arguments.rows)]
     rows += divided_chats(data) if rows else []
     if arguments.html:
@@ -37,6 +39,8 @@ def run_inspect(arguments: argparse.Namespace) -> None:
         except OSError as error:
             raise ConfigError(f"--html {arguments.html} cannot be written: {error.strerror}.") from None
     print(summary.text(LISTED))
+    if summary.run is not None and (lines := "\n".join(map(str, imbalances(data, topology)))):
+        print(f"\n{lines}")
     if rows:
         print(f"\n{legend(colour)}")
     for heading, runs in rows:
@@ -48,7 +52,8 @@ def run_trace(arguments: argparse.Namespace) -> None:
     rows, colour = trace_step(feed, arguments.checkpoint, arguments.step, rank_topology), _wants_colour(arguments)
     print(f"step {arguments.step}: {len(rows)} rows.  {legend(colour)}")
     for row in rows:
-        print(f"\n── batch {row.batch}, rank {row.rank}, {origin(row, most=None)}\n{row_text(row.runs, colour)}")
+        place = "" if row.rank is None else f"batch {row.batch}, rank {row.rank}, "
+        print(f"\n── {place}{origin(row, most=None)}\n{row_text(row.runs, colour)}")
 
 
 def run_export(arguments: argparse.Namespace) -> None:

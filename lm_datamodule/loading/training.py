@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from lm_datamodule.base.arrays import Ints, edges_of
+from lm_datamodule.loading.balanced_steps import balanced_offsets
 from lm_datamodule.loading.blocks import BlockRequest, block_sizes
 from lm_datamodule.loading.loss_divisor import is_each_batch_a_step, loss_divisors
 from lm_datamodule.loading.schedule_slice import ScheduleSlice
@@ -37,14 +38,20 @@ def block_requests(
     if data.source.is_streamed:  # the order of later rows would wait for their groups
         block_batches, order_rows = max(1, min(block_batches, _STREAM_TOKENS // (global_batch * data.row_tokens))), 0
     divisors = None if is_each_batch_a_step(schedule_slice) else loss_divisors(schedule_slice, block_batches)
+    balanced = balanced_offsets(schedule_slice, block_batches) if schedule_slice.batching.balance else None
 
     done, ready = 0, np.empty(0, np.int64)
     for batches in block_sizes(schedule_slice.batches, block_batches):
-        if len(ready) < batches * batch_size:
+        if balanced is not None:
+            offsets = np.concatenate([batch[rank] for batch in itertools.islice(balanced, batches)])
+            ready = _numbers_at(schedule_slice, offsets, first_rows)
+        elif len(ready) < batches * batch_size:
             blocks = max(1, order_rows // (batches * batch_size)) if done else 1
-            ready = _rows_of_rank(
-                schedule_slice, rank, np.arange(done, min(schedule_slice.batches, done + blocks * batches)), first_rows
-            )
+            ahead = np.arange(done, min(schedule_slice.batches, done + blocks * batches))
+            offsets = (
+                (ahead[:, None] * schedule_slice.batching.ranks + rank) * batch_size + np.arange(batch_size)
+            ).ravel()
+            ready = _numbers_at(schedule_slice, offsets, first_rows)
         places = schedule_slice.places(done * global_batch) if remote else {}
         for name, (lap, index) in places.items():
             if name in remote:
@@ -54,27 +61,16 @@ def block_requests(
         done, ready = done + batches, ready[batches * batch_size :]
 
 
-def _rows_of_rank(schedule_slice: ScheduleSlice, rank: int, batches: Ints, first_rows: dict[str, int]) -> Ints:
-    """This rank's rows in these batches, or its parts of rows, numbered one member after the other."""
-    size, ranks, parts = (
-        schedule_slice.batching.batch_size,
-        schedule_slice.batching.ranks,
-        schedule_slice.batching.parts,
-    )
-    offsets = (batches[:, None] * (size * ranks) + rank * size + np.arange(size)).ravel()
-    if parts == 1:
-        return _rows_at(schedule_slice, offsets, first_rows)
-    whole_rows, part_numbers = np.divmod(offsets, parts)
-    return _rows_at(schedule_slice, whole_rows, first_rows) + part_numbers
-
-
-def _rows_at(schedule_slice: ScheduleSlice, offsets: Ints, first_rows: dict[str, int]) -> Ints:
-    """The number of each row, or of its first part."""
-    numbers = np.empty_like(offsets)
-    for name, slots, rows in schedule_slice.draws(offsets):
+def _numbers_at(schedule_slice: ScheduleSlice, offsets: Ints, first_rows: dict[str, int]) -> Ints:
+    """The rows at these offsets, or the parts of rows, numbered one member after the other."""
+    if schedule_slice.batching.balance and (offsets[1:] < offsets[:-1]).any():  # a schedule takes them ascending
+        order = offsets.argsort()
+        return _numbers_at(schedule_slice, offsets[order], first_rows)[order.argsort()]
+    parts, numbers = schedule_slice.batching.parts, np.empty_like(offsets)
+    for name, slots, rows in schedule_slice.draws(offsets if parts == 1 else offsets // parts):
         assert rows is not None
-        numbers[slots] = rows * schedule_slice.batching.parts + first_rows[name]
-    return numbers
+        numbers[slots] = rows * parts + first_rows[name]
+    return numbers if parts == 1 else numbers + offsets % parts
 
 
 def _downloaded_in_groups(schedule_slice: ScheduleSlice) -> dict[str, Locality]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from lm_datamodule.base.arrays import ceil_div
+from lm_datamodule.order.balance import Cost
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Batching:
     """
     parts: int = 1
     """A phase with a shorter `seq_len` hands out each row as so many parts. `batch_size` then counts parts."""
+    balance: Cost | None = None
+    """The cost by which each step's rows are dealt to ranks and batches. None means that they are taken in order."""
 
     @property
     def global_batch(self) -> int:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from lm_datamodule.base.arrays import ceil_div
+from lm_datamodule.order.balance import Cost
 from lm_datamodule.order.batching import Batching, Cursor
 from lm_datamodule.order.step_schedule import ScheduleSegment, StepSchedule, merged
 
@@ -66,6 +67,7 @@ class Plan:
     max_tokens: int | None
     max_rows: int | None = None
     """Where a Mix runs out, since all its sources have reached `max_passes`."""
+    balance: Cost | None = None
 
     @cached_property
     def _one_long_epoch(self) -> dict[Start, list[ScheduleSegment]]:
@@ -93,6 +95,7 @@ class Plan:
             topology.overfit,
             step_offset,
             shape.parts,
+            self.balance,
         )
 
     def numbered(self, cursor: Cursor, saved: Batching | None) -> Cursor:

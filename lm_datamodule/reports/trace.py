@@ -1,6 +1,6 @@
 """From a step of a run to its rows, and from each row to its files. Nothing is replayed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.corpus.indexed_corpus import Place
 from lm_datamodule.feed import Feed
+from lm_datamodule.loading.balanced_steps import balanced_offsets
 from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.loading.schedule_slice import ScheduleSlice
 from lm_datamodule.order.step_schedule import StepSchedule
@@ -23,9 +24,10 @@ class TracedRow:
     """One row of a step. If its source has since left the Mix or restarted, only the source's name is known."""
 
     step: int
-    batch: int
+    batch: int | None
     """Which of the step's accumulated batches it was in, from 0."""
-    rank: int
+    rank: int | None
+    """None, as is `batch`, in a balanced step of which some row is no longer known."""
     source: str
     row: int | None = None
     """Its number among the source's training rows, in corpus order."""
@@ -68,7 +70,18 @@ def trace_step(feed: Feed, checkpoint: Any, step: int, rank_topology: RankTopolo
     for number, batch in enumerate(batches):
         ((segment, _),) = step_schedule.between(batch, batch + 1)
         rows += _trace_batch(ScheduleSlice(data, run_schedule.schedule, *segment, 1), step, number)
+    (first_segment, _), *_ = step_schedule.between(batches.start, batches.stop)
+    if first_segment.batching.balance:
+        return _as_dealt(rows, ScheduleSlice(data, run_schedule.schedule, *first_segment, len(batches)))
     return rows
+
+
+def _as_dealt(rows: list[TracedRow], step: ScheduleSlice) -> list[TracedRow]:
+    """Return the rows of a balanced step, which are given in the run's order, in the places that they were dealt."""
+    if any(row.row is None for row in rows):  # the deal depends on the cost of every row
+        return [replace(row, batch=None, rank=None) for row in rows]
+    offsets = np.concatenate(list(balanced_offsets(step, 1)), axis=None).tolist()
+    return [replace(rows[offset], batch=place.batch, rank=place.rank) for place, offset in zip(rows, offsets)]
 
 
 def _trace_batch(schedule_slice: ScheduleSlice, step: int, batch: int) -> list[TracedRow]:

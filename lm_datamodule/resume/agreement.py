@@ -40,6 +40,7 @@ def check_agreement(
         "batch_size": batch_size,
         "max_tokens, phases or skip": [options.max_tokens, options.phases, options.skip],
         "the number of accumulated batches": accumulate,
+        "balance or trim_padding": options.balance and data.batch_cost,
     }
     hashes_by_rank = all_gather([_UNKNOWN if fact is None else _short_hash(fact) for fact in facts.values()])
     for subject, hashes in zip(facts, zip(*hashes_by_rank)):

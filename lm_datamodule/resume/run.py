@@ -5,6 +5,7 @@ import dataclasses
 import enum
 from typing import Any
 
+from lm_datamodule.base.errors import ConfigError
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.counter import BatchCounter
 from lm_datamodule.order.plan import Start, Topology
@@ -88,6 +89,8 @@ class Run:
         now, step_start = self.cursor, self.step_start
         goes_on_from_now = cursor is None or cursor == now
         is_inside_a_step = now != step_start
+        if is_inside_a_step and self.data.options.balance and run_schedule.start.position:
+            self._refuse_another_deal(run_schedule, goes_on_from_now)
         if not (goes_on_from_now and is_inside_a_step):
             step_start = run_schedule.step_schedule.after(run_schedule.start.batches)
         self._step_start = step_start
@@ -126,6 +129,21 @@ class Run:
                 "vocabulary": {"size": vocabulary.size, "name": vocabulary.id_hash},
             }
         )
+
+    def _refuse_another_deal(self, run_schedule: RunSchedule, goes_on_from_now: bool) -> None:
+        """A balanced step's first batches do not hold its first rows, so only the same deal can finish it."""
+        now = self.cursor
+
+        def rest_of_step(steps: StepSchedule) -> list[tuple[int, int, int]]:
+            segments = steps.between(now.batches, steps.at_step(now.step + 1).batches)
+            return [(batching.ranks, batching.batch_size, batches) for (_, batching), batches in segments]
+
+        if not goes_on_from_now or rest_of_step(run_schedule.step_schedule) != rest_of_step(self._step_schedule):
+            raise ConfigError(
+                "With balance=True, an optimizer step must end with the ranks, batch_size and accumulation that it "
+                "began with, or rows would repeat. Change them between steps, or first go back to the step's start "
+                "with load_state_dict(state_dict())."
+            )
 
     def _step_start_at(self, now: Cursor) -> Cursor:
         if now.epoch > self._loop_start.epoch and not now.index:

@@ -43,6 +43,7 @@ def plan_of(data: OpenData, topology: Topology, tokens: int) -> Plan:
     options, is_endless = data.options, data.source.is_endless
     max_tokens = None if options.max_tokens is None else math.ceil(options.max_tokens)
     plan = Plan(topology, data.row_tokens, data.epoch_rows, is_endless, options.shapes, options.skips, max_tokens)
+    plan = dataclasses.replace(plan, balance=data.batch_cost if options.balance else None)
     for start in [tokens, *(shape.after_tokens for shape in plan.shapes if shape.after_tokens > tokens)]:
         batching = plan.batching(start)
         size, ranks, parts = batching.batch_size, batching.ranks, batching.parts

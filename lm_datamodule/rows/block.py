@@ -121,6 +121,11 @@ def merged_blocks(places: Sequence[Ints], blocks: Sequence[Block]) -> Block:
     return whole
 
 
+def causal_pairs(widths: Ints, lines: Ints, line_count: int) -> Ints:
+    """Return each line's pairs of a query and a key, where documents with so many inputs are in these lines."""
+    return np.bincount(lines, widths * (widths + 1.0) / 2, line_count).astype(np.int64)
+
+
 def check_row_numbers(rows: Ints, count: int) -> None:
     """NumPy would wrap a negative number, and a window past the end could lie in another split."""
     if rows.min() < 0 or rows.max() >= count:
@@ -161,6 +166,9 @@ class SourceRows(Rows, Protocol):
 
     def count_loss_terms(self, rows: Ints) -> Ints:
         """What a step's loss is the mean over, in each row: its targets, its examples or its pairs."""
+
+    def attention_pairs(self, rows: Ints) -> Ints:
+        """For each line of these rows: the keys that its inputs see, which is the sum of their `position_ids + 1`."""
 
     def ranges(self, row: int) -> list[tuple[int, int]]:
         """The ranges of the corpus that the row is made of."""

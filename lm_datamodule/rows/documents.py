@@ -16,7 +16,7 @@ from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.corpus.split_tokens import SplitTokens
-from lm_datamodule.rows.block import Block, Usage, check_row_numbers
+from lm_datamodule.rows.block import Block, Usage, causal_pairs, check_row_numbers
 from lm_datamodule.rows.packing import pack
 
 PART_DOCUMENTS = 1 << 18
@@ -100,6 +100,10 @@ class PackedDocuments:
         return before[rows + 1] - before[rows]
 
     count_loss_terms = count_targets
+
+    def attention_pairs(self, rows: Ints) -> Ints:
+        _, widths, lines, _ = self._pieces(rows)
+        return causal_pairs(widths, lines, len(rows))
 
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)

@@ -8,7 +8,7 @@ import numpy as np
 from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.corpus.corpus import Corpus
 from lm_datamodule.corpus.pieces import Pieces
-from lm_datamodule.rows.block import Block, Usage, check_row_numbers, lines_of
+from lm_datamodule.rows.block import Block, Usage, causal_pairs, check_row_numbers, lines_of
 from lm_datamodule.rows.example_plan import ExamplePlan, PlacedExamples
 from lm_datamodule.rows.fitting import Fitting
 
@@ -54,6 +54,10 @@ class Examples:
         if not self.counts_groups:
             return self.count_targets(rows)
         return np.bincount(self.groups(rows)[0], minlength=len(rows))
+
+    def attention_pairs(self, rows: Ints) -> Ints:
+        examples, lines = self._examples(rows)
+        return causal_pairs(examples.widths, lines, len(rows) * self.lines_per_row)
 
     def groups(self, rows: Ints) -> tuple[Ints, Ints]:
         """For each pair or whole example: which of these rows it is in, and where in the corpus it starts."""

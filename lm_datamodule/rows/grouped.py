@@ -44,6 +44,12 @@ class GroupedRows:
 
     count_loss_terms = count_targets
 
+    def attention_pairs(self, rows: Ints) -> Ints:
+        pairs = np.empty_like(rows)
+        for _, group_rows, where, numbers in self._by_group(rows):
+            pairs[where] = group_rows.attention_pairs(numbers)
+        return pairs
+
     def gather(self, rows: Ints) -> Block:
         found = [
             (group, where, group_rows.gather(numbers)) for group, group_rows, where, numbers in self._by_group(rows)

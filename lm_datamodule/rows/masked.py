@@ -59,6 +59,9 @@ class MaskedRows:
         is_kept = self.edges.searchsorted(starts + 1, "right") % 2 == 1
         return np.bincount(places[is_kept], minlength=len(rows))
 
+    def attention_pairs(self, rows: Ints) -> Ints:
+        return self.rows.attention_pairs(rows)
+
     def gather(self, rows: Ints) -> Block:
         block, pieces = self.rows.gather(rows), self._masked_pieces(rows)
         if not len(pieces.starts):

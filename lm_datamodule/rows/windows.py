@@ -11,7 +11,7 @@ from lm_datamodule.base.arrays import Array, Ints, ragged
 from lm_datamodule.cache.entry import Arrays
 from lm_datamodule.corpus.pieces import Pieces
 from lm_datamodule.corpus.split_tokens import SplitTokens
-from lm_datamodule.rows.block import Block, Usage, check_row_numbers
+from lm_datamodule.rows.block import Block, Usage, causal_pairs, check_row_numbers
 
 _SCAN_TOKENS, _STEP_TOKENS = 1 << 26, 1 << 20
 # Every rank counts the targets of a whole step. These bound that work, with an index and by reading the tokens.
@@ -83,6 +83,18 @@ class Windows:
         return sizes - 1 - context - np.bincount(row[is_masked], minlength=len(rows))
 
     count_loss_terms = count_targets
+
+    def attention_pairs(self, rows: Ints) -> Ints:
+        """These are training windows. With no index their tokens are read, a few rows at a time."""
+        is_read = self.boundaries is not None and self.boundaries.index is None
+        if is_read and len(rows) > max(1, _STEP_TOKENS // self.seq_len):
+            return np.concatenate([self.attention_pairs(half) for half in np.array_split(rows, 2)])
+        edges = np.arange(len(rows) + 1) * self.seq_len
+        if self.boundaries is not None:
+            pieces, sizes = self._pieces(rows)
+            starts = self.boundaries.find(pieces, lambda: self._read(pieces, sizes))
+            edges = np.sort(np.append(edges, starts - starts // (self.seq_len + 1)))
+        return causal_pairs(np.diff(edges), (edges[:-1] // self.seq_len).clip(max=len(rows) - 1), len(rows))
 
     def gather(self, rows: Ints) -> Block:
         check_row_numbers(rows, self.count)

@@ -10,6 +10,7 @@ from lm_datamodule.base.garbage import rare_collections
 from lm_datamodule.base.hashing import order_key
 from lm_datamodule.corpus.splits import SPLITS, Split
 from lm_datamodule.encoding.encoded import Encoded
+from lm_datamodule.order.balance import Cost
 from lm_datamodule.order.groups import GroupShuffle
 from lm_datamodule.order.shuffle import Shuffle
 from lm_datamodule.rows.block import Rows
@@ -136,6 +137,11 @@ class OpenData:
     def has_masks(self) -> bool:
         """Whether rows can hold padding, masked targets or several documents that are kept apart."""
         return self.context.keeps_documents_apart or self.context.is_padded or self._is_masked
+
+    @property
+    def batch_cost(self) -> Cost:
+        """What `balance` evens out."""
+        return "length" if self.options.trim_padding and not self.context.keeps_documents_apart else "attention"
 
     @property
     def row_tokens(self) -> int:

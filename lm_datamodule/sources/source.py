@@ -206,6 +206,23 @@ class Source(Checked):
                 problem = self.about(name, "test_fraction needs the size of the data, which a stream does not know")
                 raise ConfigError(f"{problem}. Give it a test_path.")
         self._check_phases(options)
+        self._check_balance(options)
+
+    def has_uneven_rows(self, options: Options) -> bool:
+        """Whether some rows can cost a model more than others."""
+        return self.is_padded or self.keeps_documents_apart(options)
+
+    def _check_balance(self, options: Options) -> None:
+        if options.balance and not self.has_uneven_rows(options):
+            raise ConfigError(
+                "balance=True has nothing to even out, since plain windows all cost the same. Leave it out, or keep "
+                "documents apart with isolate_documents or pack."
+            )
+        if options.balance and options.batch_format == "tuple":
+            raise ConfigError(
+                'balance=True would change the gradient of "tuple" batches, which have no loss_divisor. '
+                'Use "dict" or "hf".'
+            )
 
     def _check_phases(self, options: Options) -> None:
         shapes = options.shapes

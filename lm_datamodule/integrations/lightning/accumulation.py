@@ -97,7 +97,17 @@ class ManualSteps:
                 "the end of an epoch."
             )
 
+    def refuse_early_step(self, trainer: Trainer, is_inside_a_step: bool) -> None:
+        """No cursor stands for a part of a balanced step, so a checkpoint could not say what has trained."""
+        if is_inside_a_step and self._cursor is not None and self._has_stepped(trainer):
+            raise ConfigError(
+                'An optimizer stepped before the N batches of data.setup("fit", accumulate=N) were over. With '
+                "balance=True, a resume would then repeat rows. Step after every N batches, or leave balance out."
+            )
+
     def cursor_to_save(self, trainer: Trainer) -> Cursor | None:
         """Return where the pending gradients began, if there are any. A checkpoint does not hold them."""
-        has_stepped = self.has_updated or trainer.global_step != self._global_step
-        return None if has_stepped or not internals.has_gradients(trainer) else self._cursor
+        return None if self._has_stepped(trainer) or not internals.has_gradients(trainer) else self._cursor
+
+    def _has_stepped(self, trainer: Trainer) -> bool:
+        return self.has_updated or trainer.global_step != self._global_step

@@ -81,6 +81,7 @@ class LMDataModule(LightningDataModule):
         loss_unit: LossUnit = Options.loss_unit,
         isolate_documents: bool = Options.isolate_documents,
         trim_padding: bool = Options.trim_padding,
+        balance: bool = Options.balance,
         on_change: OnChange = Options.on_change,
         cache_dir: str | os.PathLike[str] | None = Options.cache_dir,
         cache_limit: int | str | None = Options.cache_limit,

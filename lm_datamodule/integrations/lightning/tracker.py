@@ -274,6 +274,8 @@ class Tracker:
             self.update_run()
             if self._manual is None:
                 self._manual = ManualSteps(needs_count=self._feed.data.has_masks and self._batches_per_step() == 1)
+            if self._feed.options.balance:
+                self._manual.refuse_early_step(trainer, self._feed.run.cursor != self._feed.run.step_start)
             self._manual.start_batch(trainer, self._feed.run.cursor)
         topology = self._length_of(trainer).topology
         if self._feed.batch_size != topology.batch_size:
@@ -283,6 +285,11 @@ class Tracker:
 
     def _change_accumulation(self, trainer: Trainer, batch: Any, batch_size: int) -> None:
         """Plan anew from the batch that is about to train, and correct the divisor that it was fetched with."""
+        if self._feed.options.balance:
+            raise ConfigError(
+                "accumulate_grad_batches was changed in the middle of an epoch, after balance=True had dealt the "
+                "step's rows. Change it in on_train_epoch_start or at a resume, or plan batch_size with phases."
+            )
         self.update_run()
         loop = self._follow(trainer, batch_size)
         internals.relabel_step(trainer, loop.start.step)
