@@ -14,8 +14,8 @@ Cost = Literal["attention", "length"]
 """What a batch costs: the sum of its rows' attention, or, where padding is trimmed, the length of its longest row."""
 
 _MOST_SWAPS = 32
-_SWAPPED_ROWS = 16
-"""A rank with more rows than this has small ones enough to come out even without swaps."""
+_MOST_COMPARISONS = 1 << 17
+"""This bounds the time for a step's swaps. With many rows, the first deal is nearly even without them."""
 
 
 def deal(costs: Ints, ranks: int, batch_size: int, cost: Cost) -> Ints:
@@ -49,7 +49,7 @@ def _even_hands(costs: Ints, ranks: int) -> Ints:
         else:
             heapq.heappop(with_room)
     dealt = np.array(hands)
-    for _ in range(_MOST_SWAPS if size <= _SWAPPED_ROWS else 0):
+    for _ in range(min(_MOST_SWAPS, _MOST_COMPARISONS // (size * len(costs)))):
         if not _relieve_slowest(dealt, costs):
             break
     return np.sort(dealt)
