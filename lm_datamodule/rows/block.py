@@ -121,9 +121,12 @@ def merged_blocks(places: Sequence[Ints], blocks: Sequence[Block]) -> Block:
     return whole
 
 
-def causal_pairs(widths: Ints, lines: Ints, line_count: int) -> Ints:
-    """Return each line's pairs of a query and a key, where documents with so many inputs are in these lines."""
-    return np.bincount(lines, widths * (widths + 1.0) / 2, line_count).astype(np.int64)
+def causal_pairs(widths: Ints, lines: Ints, line_count: int, depths: Ints | int = 0) -> Ints:
+    """Return each line's pairs of a query and a key, where documents with so many inputs are in these lines.
+
+    In a tree, each input of a document also sees the `depths` positions that the document shares.
+    """
+    return np.bincount(lines, widths * (depths + (widths + 1.0) / 2), line_count).astype(np.int64)
 
 
 def check_row_numbers(rows: Ints, count: int) -> None:

@@ -57,7 +57,7 @@ class Examples:
 
     def attention_pairs(self, rows: Ints) -> Ints:
         examples, lines = self._examples(rows)
-        return causal_pairs(examples.widths, lines, len(rows) * self.lines_per_row)
+        return causal_pairs(examples.widths, lines, len(rows) * self.lines_per_row, examples.depths)
 
     def groups(self, rows: Ints) -> tuple[Ints, Ints]:
         """For each pair or whole example: which of these rows it is in, and where in the corpus it starts."""

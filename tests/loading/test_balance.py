@@ -59,6 +59,7 @@ KINDS = {
     "padded": lambda: (qa(), {}),
     "trimmed": lambda: (qa(), TRIMMED),
     "pairs": lambda: (Pairs("pairs.jsonl", chat_template=PLAIN_CHAT), TRIMMED),
+    "trees": lambda: (Pairs("pairs.jsonl", chat_template=PLAIN_CHAT, pack=True, share_prefixes=True), {"seq_len": 56}),
 }
 
 
@@ -143,12 +144,13 @@ def test_the_slowest_rank_has_less_to_do(kind):
     assert slowest(True) < 0.97 * slowest(False)
 
 
-@pytest.mark.parametrize("kind", ["packed", "masked", "no index", "stream", "padded", "pairs"])
+@pytest.mark.parametrize("kind", ["packed", "masked", "no index", "stream", "padded", "pairs", "trees"])
 def test_a_rows_cost_is_that_of_its_batch(kind, monkeypatch):
     monkeypatch.setattr("lm_datamodule.rows.windows._STEP_TOKENS", 3 * SEQ_LEN)
     data = made(kind, shuffle=False)
     expected = torch.cat([attention(batch) for batch in itertools.islice(data.train_dataloader(), 40)])
-    assert data.feed.data.rows("train").attention_pairs(np.arange(40)).tolist() == expected.tolist()
+    rows = np.arange(min(40, data.feed.data.epoch_rows))
+    assert data.feed.data.rows("train").attention_pairs(rows).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("ranks", [8, 64])
