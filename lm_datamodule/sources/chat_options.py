@@ -35,6 +35,8 @@ class ChatOptions(ExampleSource):
     template_options: Mapping[str, Any] | None = field(default=None, hash=False)
     """Variables for the template, such as `enable_thinking`."""
     overlong: Overlong = "cut"
+    max_replies: int = 500
+    """The most replies with loss in a chat that is divided. Time and memory grow with the square of that number."""
     share_prefixes: bool = False
     """With `pack`: what examples have in common stands in the row once."""
     ignore: Sequence[str] | None = field(default=None, hash=False)
@@ -84,4 +86,4 @@ class ChatOptions(ExampleSource):
             raise ConfigError("The tokenizer has no chat template. Name one that has, or set chat_template.")
         for_tools = None if self.chat_template else tokenizer.settings.get("tool_use_template")
         default = self.chat_template or tokenizer.settings["chat_template"]
-        return Templates(default, for_tools, self.template_options or {}, context.conventions.today)
+        return Templates(default, for_tools, self.template_options or {}, context.conventions.today, self.max_replies)

@@ -73,6 +73,9 @@ def test_kept_history_renders_in_linear_time(monkeypatch):
     with pytest.raises(DataError, match='line 1: .* 600 replies.* limit is 500. Set history="kept"'):
         chats([{"messages": talk(600)}])
     assert sum(sizes) < 20 * 1200
+    with pytest.raises(DataError, match="limit is 2. .* raise max_replies"):
+        chats([{"messages": talk(3)}], max_replies=2)
+    assert len(targets(chats([{"messages": talk(3)}], max_replies=3))) == 3
     assert len(targets(chats([{"messages": talk(600)}], "qwen2_5", seq_len=60_000))) == 1
 
 

@@ -8,9 +8,6 @@ from lm_datamodule.encoding.chats.messages import BadChat, Message
 from lm_datamodule.encoding.chats.replies import Replies
 from lm_datamodule.encoding.chats.template import ANSWER, ANSWERED, ASKED, Written
 
-MOST_REPLIES = 500
-"""In a chat that is divided. Each of its examples repeats the history, so time and memory grow with the square."""
-
 
 class Span(NamedTuple):
     """The targets of one reply, as a range of its example's text."""
@@ -40,8 +37,8 @@ def replies_with_loss(messages: Sequence[Message]) -> list[int]:
 class ExampleMaker:
     """Makes the examples of chats with one template."""
 
-    def __init__(self, replies: Replies) -> None:
-        self._replies = replies
+    def __init__(self, replies: Replies, max_replies: int) -> None:
+        self._replies, self._max_replies = replies, max_replies
 
     def reply_by_reply(self, messages: Sequence[Message], tools: list[Any] | None) -> list[Example]:
         """Apply the rule as it stands, which renders the chat twice for each reply."""
@@ -49,12 +46,13 @@ class ExampleMaker:
         whole = self._replies.finished(written, tools)
         examples: list[Example] = []
         so_far, numbers = "", replies_with_loss(messages)
-        final = self._replies.last(written[: numbers[-1] + 1], tools) if len(numbers) > MOST_REPLIES else None
+        final = self._replies.last(written[: numbers[-1] + 1], tools) if len(numbers) > self._max_replies else None
         for number in numbers:
             if final and not final.context.startswith(so_far):
                 raise TooManyReplies(
                     f"the template divides this chat of {len(numbers):,} replies. Its examples repeat the history, so "
-                    f'the limit is {MOST_REPLIES}. Set history="kept" on Chat, or train_on="last", or shorten the chat.'
+                    f'the limit is {self._max_replies}. Set history="kept" on Chat, or train_on="last", or raise '
+                    "max_replies, with which a stored run goes on as it began."
                 )
             reply = self._replies.last(written[: number + 1], tools, whole if number == len(messages) - 1 else None)
             self._replies.refuse_cut_content(messages[number], reply)

@@ -38,8 +38,8 @@ class _Verdict(NamedTuple):
 class Outlines:
     """Makes each chat's examples in the quickest way that is right for its outline, and refuses what would be lost."""
 
-    def __init__(self, replies: Replies, keeps_history: bool) -> None:
-        self.replies, self._maker, self._keeps_history = replies, ExampleMaker(replies), keeps_history
+    def __init__(self, replies: Replies, keeps_history: bool, max_replies: int) -> None:
+        self.replies, self._maker, self._keeps_history = replies, ExampleMaker(replies, max_replies), keeps_history
         self._cached_verdict = functools.lru_cache(maxsize=4096)(self._judge)
 
     def examples(self, chat: Conversation) -> list[Example]:

@@ -31,6 +31,8 @@ class Templates:
     variables: Mapping[str, Any]
     today: str | None
     """The date that the template prints, unless the variables give one."""
+    max_replies: int
+    """The most replies with loss in a chat that is divided."""
     keeps_history: bool = False
     """Each chat is one example, even where the template rewrites its history."""
 
@@ -41,7 +43,7 @@ class Templates:
 
     @property
     def cache_key(self) -> str:
-        return content_key(self.key, self.for_tools, self.today, self.keeps_history)
+        return content_key(self.key, self.for_tools, self.today, self.max_replies, self.keeps_history)
 
 
 class Renderer:
@@ -94,4 +96,4 @@ class Renderer:
     def _make_outlines(self, has_tools: bool, variables_json: bytes) -> Outlines:
         source = self._templates.for_tools if has_tools and self._templates.for_tools else self._templates.default
         template = ChatTemplate(source, self._variables | orjson.loads(variables_json))
-        return Outlines(Replies(template, self._guard), self._templates.keeps_history)
+        return Outlines(Replies(template, self._guard), self._templates.keeps_history, self._templates.max_replies)
