@@ -54,11 +54,16 @@ def modules():
     sources["packed"] = Text("rows.jsonl", pack=True)
     sources["stream"] = Text("parts", stream=True, shuffle_shards=2)
     options = {"seq_len": 16, "batch_size": 2, "seed": 7, "val_fraction": 0.1, "tokenizer": byte_tokenizer()}
+    opening = "{{ 's' * (16 + 4 * (messages[0].content | length)) }}"
+    trees = Chat("rows.jsonl", chat_template=opening + TEMPLATE, pack=True, share_prefixes=True)
     capped = Mix({name: sources[name] for name in ("text", "shards")}, temperature=3, max_passes={"text": 1.5})
     plan = {"phases": [{"after_tokens": 900, "seq_len": 4}], "skip": [{"step": 5, "steps": 3}]}
     # The Mix reads one file as Text and as QA, so each trains on the tenth that the other holds out.
     made = {name: LMDataModule(source, **options, allow_overlap=name == "mix") for name, source in sources.items()}
-    return made | {"plan": LMDataModule(capped, **options, **plan)}
+    return made | {
+        "plan": LMDataModule(capped, **options, **plan),
+        "trees": LMDataModule(trees, **options | {"seq_len": 48}),
+    }
 
 
 def merging(**changed):
