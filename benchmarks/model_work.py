@@ -143,6 +143,13 @@ def least_work(records, tokenizer):
     return work
 
 
+def on(model, batch):
+    """Return the batch on the model's device, with ids that its vocabulary has."""
+    batch = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
+    ids = batch.keys() & {"input_ids", "targets", "labels"}
+    return batch | {key: batch[key].clamp(max=model.config.vocab_size - 1) for key in ids}
+
+
 def counted_work(model, batches, loss_of):
     work = Counter()
 
@@ -162,14 +169,11 @@ def counted_work(model, batches, loss_of):
                 work["logits"] += result.numel() / FEW_IDS
             return result
 
-    for batch in batches:
-        for key in batch.keys() & {"input_ids", "targets", "labels"}:
-            batch[key] = batch[key].clamp(max=FEW_IDS - 1)
-    loss_of(dict(batches[0]))  # any probe of the model runs here
+    loss_of(on(model, batches[0]))  # any probe of the model runs here
     count = model.model.norm.register_forward_pre_hook(lambda _, given: work.update(positions=given[0].numel() / TINY))
     with count, Attention(), Head():
         for batch in batches:
-            loss_of(dict(batch))
+            loss_of(on(model, batch))
     return work
 
 
@@ -177,14 +181,13 @@ def operations(work):
     return sum(PRICES[kind] * count for kind, count in work.items())
 
 
-def timed_passes(model, batches, loss_of, runs=3):
-    """Return the seconds of each pass, forward and backward, after one to warm up."""
+def timed_passes(model, batches, loss_of):
+    """Return the seconds of each pass, forward and backward. A GPU warms up on a whole pass, and a CPU on a batch."""
     seconds = []
-    for _ in range(1 + runs):
+    for some in [batches] * 4 if model.device.type == "cuda" else [batches[:1], batches]:
         started = time.perf_counter()
-        for batch in batches:
-            moved = {key: value.to(model.device) if torch.is_tensor(value) else value for key, value in batch.items()}
-            (loss := loss_of(moved)).backward()
+        for batch in some:
+            (loss := loss_of(on(model, batch))).backward()
             model.zero_grad()
         loss.item()  # which waits for a GPU
         seconds.append(time.perf_counter() - started)
@@ -210,7 +213,7 @@ def measure(records, tokenizer):
     has_gpu = torch.cuda.is_available()
     for contenders in (ours, theirs):
         with torch.device("cuda" if has_gpu else "cpu"):
-            model = llama(16, 2048, 8192, 32, 8, 128256).bfloat16() if has_gpu else llama(4, 256, 1024, 4, 2, 49280)
+            model = llama(16, 2048, 8192, 32, 8, 128256).bfloat16() if has_gpu else llama(2, 256, 1024, 4, 2, 2048)
         for name, batches, loss_of in contenders(model, records, tokenizer):
             if has_gpu:
                 torch.cuda.reset_peak_memory_stats()

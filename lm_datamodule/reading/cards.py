@@ -48,8 +48,9 @@ def cards_in(folder: str, options: StorageOptions = None) -> list[File]:
 def subsets_in(cards: Sequence[File]) -> dict[str, Subset]:
     """Return the subsets that a card lists, by name."""
     for card in reversed(cards):
+        text = _yaml_of(card)
         try:
-            if "configs" in (settings := _settings_in(card)):
+            if "configs" in (settings := yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}):
                 configs = [config for config in settings["configs"] or [] if not isinstance(config, str)]
                 return {str(config["config_name"]): _parse_subset(config) for config in configs}
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
@@ -88,13 +89,13 @@ def data_among(names: Sequence[str]) -> set[str]:
     return set(filter(is_named_as_data, names)) or set(names)
 
 
-def _settings_in(card: File) -> Any:
-    """Return a card's YAML as a mapping. A README is parsed only if it may list subsets."""
+def _yaml_of(card: File) -> str:
+    """Return a card's YAML. That of a README is left out unless it may list subsets."""
     text = card.read(0, card.size).decode("utf-8-sig", "replace").lstrip()
     if card.name.endswith(".md"):
         header = text.removeprefix("---").partition("\n---")[0]
         text = header if text.startswith("---") and re.search(r"""(?m)^["']?configs["']? *:""", header) else ""
-    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)) or {}
+    return text
 
 
 def _parse_subset(config: Mapping[str, Any]) -> Subset:

@@ -80,9 +80,10 @@ def test_a_chat_has_the_prompt_that_a_server_would_give(template):
         data.prompt([])
 
 
-def test_a_divided_chat_has_a_prompt_for_each_example_with_its_tools():
+def test_a_divided_chat_has_one_prompt_with_its_tools():
     tokenizer, talk = tokenizer_for("qwen3"), [user("Rain?"), call("Oslo"), result("Fog."), reply("A", reasoning="Hm.")]
-    data = module(Chat(jsonl("a.jsonl", [{"messages": talk, "tools": TOOLS}])), tokenizer=tokenizer, seq_len=999)
+    records = [{"messages": messages, "tools": TOOLS} for messages in (talk[:2], talk)]
+    data = module(Chat(jsonl("a.jsonl", records)), tokenizer=tokenizer, seq_len=999)
     batches = list(data.prompt_dataloader("train"))
     assert references(batches) == ['{"name": "weather", "arguments": {"city": "Oslo"}}', "A"]
     expected = tokenizer.apply_chat_template(talk[:1], tools=TOOLS, add_generation_prompt=True, return_dict=False)
