@@ -8,19 +8,17 @@ import sys
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from torch.nn.functional import cross_entropy, logsigmoid
+from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_datamodule import LMDataModule, Pairs, pair_sums
+from lm_datamodule import LMDataModule, Pairs, pair_sums, target_losses
 
 MODEL, BETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.1
 
 
 def preference(model, batch):
     """For each pair: the log-probability of its chosen reply, less that of its rejected one."""
-    logits = model(**batch | {"labels": None}).logits.float()
-    losses = cross_entropy(logits.flatten(0, 1), batch["shift_labels"].flatten(), reduction="none")
-    chosen, rejected = pair_sums(-losses, batch)
+    chosen, rejected = pair_sums(-target_losses(model, batch), batch)
     return chosen - rejected
 
 
@@ -32,7 +30,7 @@ class DPO(LightningModule):
 
     def training_step(self, batch):
         margins = preference(self.model, batch) - preference(self.reference, batch)
-        return -logsigmoid(BETA * margins).sum() / batch["num_items_in_batch"]  # which counts the step's pairs
+        return -logsigmoid(BETA * margins).sum() / batch["loss_divisor"]  # which counts the step's pairs
 
     def validation_step(self, batch):
         self.log("val_loss", self.training_step(batch), batch_size=batch["num_pairs"], sync_dist=True)
@@ -43,7 +41,7 @@ class DPO(LightningModule):
 
 def main(path, steps=100, seq_len=2048):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    data = LMDataModule(Pairs(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1, batch_format="hf")
+    data = LMDataModule(Pairs(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1)
     model, trainer = DPO(), Trainer(max_steps=steps, logger=False, enable_checkpointing=False, num_sanity_val_steps=0)
     trainer.fit(model, data)
     print(f"validation loss: {trainer.validate(model, data, verbose=False)[0]['val_loss']:.3f}, from 0.693")

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lm_datamodule import Chat, LMDataModule
+from lm_datamodule import Chat, LMDataModule, target_losses
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,12 +20,13 @@ class FineTune(LightningModule):
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
 
     def training_step(self, batch):
-        loss = self.model(**batch).loss  # num_items_in_batch makes this exact on any ranks and accumulation
+        loss = target_losses(self.model, batch).sum() / batch["loss_divisor"]  # exact on any ranks and accumulation
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch):
-        self.log("val_loss", self.model(**batch).loss, batch_size=batch["num_items_in_batch"], sync_dist=True)
+        loss = target_losses(self.model, batch).sum() / batch["loss_divisor"]
+        self.log("val_loss", loss, batch_size=batch["num_targets"], sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=5e-5)
@@ -33,7 +34,7 @@ class FineTune(LightningModule):
 
 def main(path, steps=100, seq_len=1024):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    data = LMDataModule(Chat(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1, batch_format="hf")
+    data = LMDataModule(Chat(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1)
     model, trainer = (
         FineTune(),
         Trainer(max_steps=steps, logger=False, enable_checkpointing=False, num_sanity_val_steps=0),

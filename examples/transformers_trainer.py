@@ -13,7 +13,7 @@ from lm_datamodule import QA, LMDataModule, TransformersTrainer
 MODEL, OUTPUT = "distilbert/distilgpt2", "finetuned"
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
-data = LMDataModule(QA(sys.argv[1], pack=True), tokenizer=tokenizer, seq_len=256, batch_size=1, batch_format="hf")
+data = LMDataModule(QA(sys.argv[1], pack=True), tokenizer=tokenizer, seq_len=256, batch_size=1)
 steps = int(sys.argv[2]) if len(sys.argv) > 2 else 100
 args = TrainingArguments(OUTPUT, max_steps=steps, save_steps=20, lr_scheduler_type="constant")
 trainer = TransformersTrainer(AutoModelForCausalLM.from_pretrained(MODEL), args, data=data)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from lm_datamodule.integrations.attention import cu_seqlens, flex_mask, sdpa_mask
     from lm_datamodule.integrations.isolation import check_isolation
     from lm_datamodule.integrations.lightning.datamodule import LMDataModule
+    from lm_datamodule.integrations.losses import target_losses
     from lm_datamodule.integrations.sums import example_sums, pair_sums
     from lm_datamodule.integrations.transformers import TransformersTrainer as TransformersTrainer
     from lm_datamodule.loading.batches import Batch
@@ -41,12 +42,14 @@ __all__ = [
     "flex_mask",
     "pair_sums",
     "sdpa_mask",
+    "target_losses",
 ]
 
 # Imported on first use, so that `lm-datamodule --help` does not wait for torch.
 _MODULES = {
     "LMDataModule": "integrations.lightning.datamodule",
     "check_isolation": "integrations.isolation",
+    "target_losses": "integrations.losses",
     "TransformersTrainer": "integrations.transformers",  # not in __all__, since it needs an extra
     **dict.fromkeys(("example_sums", "pair_sums"), "integrations.sums"),
     "Batch": "loading.batches",

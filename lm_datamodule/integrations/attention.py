@@ -1,6 +1,7 @@
-"""From `document_ids` to what attention kernels take, so that no token sees another document."""
+"""From a batch to what attention kernels take, so that no token sees another document or another branch."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -8,20 +9,37 @@ if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
-def sdpa_mask(document_ids: torch.Tensor) -> torch.Tensor:
-    """[B, 1, T, T], True where a query may attend: causal within each document. Pass it with `is_causal=False`."""
-    return (document_ids[:, :, None] == document_ids[:, None, :]).tril()[:, None]
+def attention_ends(batch: Mapping[str, Any] | torch.Tensor) -> torch.Tensor:
+    """[B, T], for a batch or its `document_ids`: query q sees key k where `k <= q < ends[k]`."""
+    if isinstance(batch, torch.Tensor):
+        documents = (batch != batch.roll(1, 1)).cumsum(1)
+    elif "attention_ends" in batch:
+        return torch.as_tensor(batch["attention_ends"])
+    elif "position_ids" in batch:
+        documents = (batch["position_ids"] == 0).cumsum(1)
+    else:
+        documents = torch.zeros_like(batch["input_ids"])
+    return torch.searchsorted(documents, documents, right=True)
 
 
-def flex_mask(document_ids: torch.Tensor) -> "BlockMask":
+def sdpa_mask(batch: Mapping[str, Any] | torch.Tensor) -> torch.Tensor:
+    """[B, 1, T, T], True where a query may attend, for a batch or its `document_ids`. Pass `is_causal=False`."""
+    ends = attention_ends(batch)
+    queries = torch.arange(ends.shape[1], device=ends.device)
+    return (queries[:, None] < ends[:, None, :]).tril()[:, None]
+
+
+def flex_mask(batch: Mapping[str, Any] | torch.Tensor) -> "BlockMask":
     """The same mask for `flex_attention(..., block_mask=)`."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    def may_attend(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return (query >= key) & (document_ids[row, query] == document_ids[row, key])
+    ends = attention_ends(batch)
 
-    rows, width = document_ids.shape
-    return create_block_mask(may_attend, rows, None, width, width, device=document_ids.device)
+    def may_attend(row: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (query >= key) & (query < ends[row, key])
+
+    rows, width = ends.shape
+    return create_block_mask(may_attend, rows, None, width, width, device=ends.device)
 
 
 def cu_seqlens(document_ids: torch.Tensor) -> torch.Tensor:

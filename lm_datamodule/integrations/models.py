@@ -1,7 +1,9 @@
 """The transformers models inside a user's module, and how to call them as training does."""
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -23,21 +25,44 @@ class LanguageModel(NamedTuple):
 
     @property
     def name(self) -> str:
-        return type(self.inner).__name__ + (" with its PEFT adapter" if _is_peft(_unwrapped(self.outer)) else "")
+        return type(self.inner).__name__ + (" with its PEFT adapter" if self.adapter else "")
+
+    @property
+    def adapter(self) -> str | None:
+        return str(self.outer.active_adapter) if _is_peft(_unwrapped(self.outer)) else None
 
     def with_weights(self, function: Callable[[], T]) -> T:
         """Call `function` while the weights are gathered."""
         if self.sharded_parent is None:
             return function()
-        attributes, results = vars(_unwrapped(self.sharded_parent)), []
-        earlier = {name: attributes[name] for name in attributes.keys() & {"forward"}}
-        attributes["forward"] = lambda _: results.append(function())
-        try:
+        results = []
+        with replaced(_unwrapped(self.sharded_parent), forward=lambda _: results.append(function())):
             self.sharded_parent(None)
-        finally:
-            del attributes["forward"]
-            attributes.update(earlier)
         return results[0]
+
+    def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The keys of the batch that the model takes, on its device."""
+        parameters, device = inspect.signature(self.inner.forward).parameters, self.inner.device
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return {
+            key: value.to(device) if isinstance(value, torch.Tensor) else value
+            for key, value in batch.items()
+            if takes_any or key in parameters
+        }
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give an object these attributes for a while."""
+    attributes = vars(owner)
+    earlier = {name: attributes[name] for name in attributes.keys() & values}
+    attributes.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - earlier:
+            del attributes[name]
+        attributes.update(earlier)
 
 
 def language_models(module: Any, sharded_parent: Any = None) -> Iterator[LanguageModel]:

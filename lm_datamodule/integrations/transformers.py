@@ -11,9 +11,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lm_datamodule.base.errors import ConfigError, import_extra
 from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_model
+from lm_datamodule.integrations.losses import has_plain_loss, target_losses
 from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
 from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.order.batching import Cursor
@@ -53,7 +56,7 @@ class _Batches:
 class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defined]
     """Saves the data state in each checkpoint, resumes with nothing replayed, and evaluates the true mean loss.
 
-    `data` is an LMDataModule with `batch_format="hf"`. The other arguments are those of transformers' Trainer.
+    `data` is an LMDataModule with "dict" or "hf" batches. The other arguments are those of transformers' Trainer.
     """
 
     def __init__(self, model: Any = None, args: Any = None, *, data: Any, **options: Any) -> None:
@@ -62,7 +65,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         _refuse_what_cannot_work(self.feed, args, options)
         for name in (name for name in _OVERRIDDEN if not hasattr(transformers.Trainer, name)):
             raise _not_called(name)
-        if self.feed.needs_its_own_loss and type(self).compute_loss is transformers.Trainer.compute_loss:
+        if self.feed.needs_its_own_loss and not self._overrides_loss:
             raise ConfigError(
                 "A language model's own loss would also train on the rejected sides of Pairs. Subclass "
                 "TransformersTrainer, and write a compute_loss with pair_sums, as in examples/dpo.py."
@@ -81,6 +84,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self._called: set[str] = set()
         """The methods of `_OVERRIDDEN` that have run since training started."""
         self._is_model_checked = False
+        self._uses_target_losses = self.feed.options.batch_format == "dict"
 
     @property
     def rank_topology(self) -> RankTopology:
@@ -91,6 +95,27 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
     @property
     def topology(self) -> Topology:
         return self.rank_topology.topology(self.feed.batch_size)
+
+    # The loss
+
+    def compute_loss(
+        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """By `target_losses`, unless "hf" batches go to a subclass, or to a model whose own loss is another."""
+        if return_outputs and "targets" in inputs:
+            raise _needs_logits("compute_loss(return_outputs=True)")
+        if return_outputs or not self._uses_target_losses:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        losses, auxiliary = target_losses(model, inputs, auxiliary=True)
+        return losses.sum() / inputs[self._divisor_key] + auxiliary
+
+    @property
+    def _overrides_loss(self) -> bool:
+        return type(self).compute_loss is not TransformersTrainer.compute_loss
+
+    @property
+    def _divisor_key(self) -> str:
+        return "loss_divisor" if self.feed.options.batch_format == "dict" else "num_items_in_batch"
 
     # Training and resume
 
@@ -136,7 +161,7 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         self._latest_step = (self.state.global_step, self.feed.run.cursor)
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         for batch in batches:  # unlike Lightning, the Trainer divides a short step's loss by the batches that it has
-            batch["num_items_in_batch"] *= self.rank_topology.accumulate / len(batches)
+            batch[self._divisor_key] *= self.rank_topology.accumulate / len(batches)
         return batches, None
 
     def _get_num_items_in_batch(self, *_: Any) -> None:
@@ -232,19 +257,27 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
             outputs[0].metrics.update(outputs[-1].metrics | {f"{prefix}_loss": loss / targets})
         return outputs[0]
 
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+    def prediction_step(
+        self, model: Any, inputs: dict[str, Any], prediction_loss_only: bool, *arguments: Any, **options: Any
+    ) -> Any:
         self._check_model()
-        result = super().prediction_step(model, inputs, *arguments, **options)
+        if "targets" in inputs or ("shift_labels" in inputs and prediction_loss_only and self._uses_target_losses):
+            with torch.no_grad(), self.compute_loss_context_manager():
+                result = (self.compute_loss(model, self._prepare_inputs(inputs)).mean(), None, None)
+        else:
+            result = super().prediction_step(model, inputs, prediction_loss_only, *arguments, **options)
         is_filler = inputs.get("num_examples", inputs.get("num_pairs")) == 0
-        if not is_filler and (terms := inputs.get("num_items_in_batch")):  # in evaluation, the batch's own
+        if not is_filler and (terms := inputs.get(self._divisor_key)):  # in evaluation, the batch's own
             loss, count = self._eval_totals
             self._eval_totals = (loss + result[0].item() * terms, count + terms)
         return result
 
     def _check_model(self) -> None:
-        if not self._is_model_checked:
+        """For "dict" batches, that is left to `target_losses` or to the subclass."""
+        if self.feed.options.batch_format == "hf" and not self._is_model_checked:
             check_model(self.model, self.feed)
             fit_targets_to_prompt_tuning(self.model)
+            self._uses_target_losses = not self._overrides_loss and has_plain_loss(self.model)
             self._is_model_checked = True
 
 
@@ -281,14 +314,23 @@ def _not_called(method: str) -> ConfigError:
     )
 
 
+def _needs_logits(what: str) -> ConfigError:
+    return ConfigError(
+        f'{what} needs the logits, which TransformersTrainer does not keep for "dict" batches. Give the LMDataModule '
+        'batch_format="hf".'
+    )
+
+
 def _gather(value: Any) -> list[Any]:
     """Every rank's value."""
     return list(import_extra("accelerate.utils", "transformers").gather_object([value]))
 
 
 def _refuse_what_cannot_work(feed: Feed, args: Any, options: dict[str, Any]) -> None:
-    if feed.options.batch_format != "hf":
-        raise ConfigError('TransformersTrainer takes "hf" batches. Give the LMDataModule batch_format="hf".')
+    if feed.options.batch_format == "tuple":
+        raise ConfigError('TransformersTrainer takes "dict" or "hf" batches. Leave out batch_format="tuple".')
+    if feed.options.batch_format == "dict" and options.get("compute_metrics") is not None:
+        raise _needs_logits("compute_metrics")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         if getattr(args, name) not in (
             _DEFAULT_BATCH_SIZE,

@@ -134,7 +134,7 @@ def _hf_columns(cutter: _Cutter, divisors: list[float]) -> dict[str, Iterable[An
     }
     if "position_ids" in named:
         # Restarting positions isolate documents only where there is no attention_mask and no cache.
-        columns |= {"use_cache": repeat(False), **_kernel_keys(cutter.arrays(named["position_ids"]))}
+        columns |= {"use_cache": repeat(False), **kernel_keys(cutter.arrays(named["position_ids"]))}
     elif cutter.spec.padded:
         columns["attention_mask"] = cutter.tensors(~cutter.padding())
     return columns | {key: cutter.tensors(array) for key, array in named.items() if key != "document_ids"}
@@ -155,7 +155,7 @@ def _unshifted(inputs: Array, targets: Array) -> Array:
     return labels
 
 
-def _kernel_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
+def kernel_keys(positions: Iterable[Array]) -> dict[str, Iterable[Any]]:
     """Each batch's documents as flash attention takes them, and as the other layers of hybrid models do."""
     batches = list(positions)
     flat, batch_edges = np.concatenate(batches, axis=None), edges_of([batch.size for batch in batches])

@@ -13,6 +13,7 @@ from tests.support import PROSE, byte_tokenizer, module, rows, write
 from tests.training import on_ranks
 
 SGD = {"optim": "sgd", "learning_rate": 0.2, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+KINDS = [("padded", "hf"), ("packed", "hf"), ("packed", "dict"), ("mix", "dict")]
 
 
 class Watched(TransformersTrainer):
@@ -33,8 +34,9 @@ def weights(trainer):
 
 def _large_steps(ranks):
     found = []
-    for name in ("padded", "packed", "mix"):
-        trainer = trainer_of(data_of(name, 6 // ranks, "hf"), num_train_epochs=2, gradient_accumulation_steps=3, **SGD)
+    for name, batch_format in KINDS:
+        data = data_of(name, 6 // ranks, batch_format)
+        trainer = trainer_of(data, num_train_epochs=2, gradient_accumulation_steps=3, **SGD)
         trainer.train()
         found.append(weights(trainer))
     return found
@@ -42,7 +44,7 @@ def _large_steps(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_its_steps_are_those_of_one_large_batch(ranks):
-    for name, found in zip(("padded", "packed", "mix"), on_ranks(ranks, _large_steps, ranks)[0]):
+    for (name, _), found in zip(KINDS, on_ranks(ranks, _large_steps, ranks)[0]):
         assert np.abs(found - large_batches(name, 6, 3)[0]).max() < 2e-6, name
 
 
@@ -161,8 +163,10 @@ def test_it_evaluates_the_true_mean(ranks):
 
 
 def test_what_cannot_work_is_refused_before_any_step():
-    with pytest.raises(ConfigError, match='batch_format="hf"'):
-        trainer_of(data_of("padded", 2))
+    with pytest.raises(ConfigError, match='takes "dict" or "hf" batches'):
+        trainer_of(data_of("padded", 2, "tuple"))
+    with pytest.raises(ConfigError, match='compute_metrics needs the logits.*batch_format="hf"'):
+        TransformersTrainer(Tiny().model, data=data_of("padded", 2), compute_metrics=dict)
     with pytest.raises(ConfigError, match="per_device_train_batch_size=4"):
         trainer_of(data_of("padded", 2, "hf"), per_device_train_batch_size=4)
     with pytest.raises(ConfigError, match="label_smoothing_factor"):
