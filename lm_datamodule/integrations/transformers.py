@@ -331,6 +331,9 @@ def _refuse_what_cannot_work(feed: Feed, args: Any, options: dict[str, Any]) -> 
         raise ConfigError('TransformersTrainer takes "dict" or "hf" batches. Leave out batch_format="tuple".')
     if feed.options.batch_format == "dict" and options.get("compute_metrics") is not None:
         raise _needs_logits("compute_metrics")
+    members = [member for source in feed.sources for member in source.members.values()]
+    if feed.options.tokenizer is None and any(member.has_default_tokenizer for member in members):
+        raise ConfigError("Set the LMDataModule's tokenizer to the model's own. It would be GPT-2's.")
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size"):
         if getattr(args, name) not in (
             _DEFAULT_BATCH_SIZE,

@@ -195,7 +195,7 @@ def test_tiles_and_many_branches_give_the_same_and_keep_less_for_the_backward_pa
     assert_as_alone(model, batch)
     with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved.shape), lambda _: None):
         target_losses(model, batch)
-    assert len([shape for shape in kept if shape[1:] == (260,) and shape[0] <= 9]) == 2
+    assert len([shape for shape in kept if shape[1:] == (260,) and shape[0] <= 9]) == 2 * 2  # with the cap's
     assert not any(shape[:3] == (1, 2, 50) for shape in kept)
     model.gradient_checkpointing_enable()
     assert_as_alone(model.train(), batch)

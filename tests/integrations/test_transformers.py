@@ -167,6 +167,8 @@ def test_what_cannot_work_is_refused_before_any_step():
         trainer_of(data_of("padded", 2, "tuple"))
     with pytest.raises(ConfigError, match='compute_metrics needs the logits.*batch_format="hf"'):
         TransformersTrainer(Tiny().model, data=data_of("padded", 2), compute_metrics=dict)
+    with pytest.raises(ConfigError, match="tokenizer to the model's own"):
+        trainer_of(LMDataModule(QA("a.jsonl"), seq_len=16))
     with pytest.raises(ConfigError, match="per_device_train_batch_size=4"):
         trainer_of(data_of("padded", 2, "hf"), per_device_train_batch_size=4)
     with pytest.raises(ConfigError, match="label_smoothing_factor"):
