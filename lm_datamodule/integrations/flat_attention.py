@@ -35,6 +35,15 @@ class FlatCall:
         with replaced(model.config, **ours), replaced(model.config.get_text_config(), **ours):
             yield
 
+    def note(self, layer: torch.nn.Module, dtype: torch.dtype, options: dict[str, Any]) -> None:
+        self.layers.add(layer)
+        self.dtype = dtype
+        self.unsupported |= {
+            name
+            for name, option in options.items()
+            if (isinstance(option, torch.Tensor) and name not in _HARMLESS_TENSORS) or (name == "softcap" and option)
+        }
+
     def hook_layers(self) -> None:
         """Gradient checkpointing calls the layers again after `attending` has ended. These hooks act only then."""
         for layer in self.layers:
@@ -56,14 +65,12 @@ def _register() -> None:
     transformers.AttentionMaskInterface.register(_NAME, _mask)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
     if use_vmap or local_size not in (None, getattr(config, "sliding_window", None)):
         config._flat_call.unsupported.add("a mask of its own")
     return _Mask(config._flat_call, local_size)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
     layer: torch.nn.Module,
     query: torch.Tensor,
@@ -76,13 +83,8 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, heads, positions, size], and returns [1, positions, heads, size]."""
     call = attention_mask.call
-    call.layers.add(layer)
-    call.dtype = value.dtype
-    call.unsupported |= {
-        name
-        for name, option in options.items()
-        if (isinstance(option, torch.Tensor) and name not in _HARMLESS_TENSORS) or (name == "softcap" and option)
-    }
+    if not torch.compiler.is_compiling():  # the probe never is, and gradient checkpointing compiles no side effects
+        call.note(layer, value.dtype, options)
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     return call.row.attend(query, key, value, attention_mask.window, scaling, dropout)[None], None
 

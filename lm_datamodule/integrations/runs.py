@@ -5,8 +5,9 @@ before it. Its queries see its *path*: the positions above the run, and then the
 """
 
 import functools
+from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +47,7 @@ class FlatRow:
             groups[-1].append((end - start, path))
         has_branches = bool(depths[edges[:-1]].any())
         self._groups = [_runs_of(group, has_branches, device) for group in groups]
+        self._depths = torch.tensor(depths, device="cpu")
 
     def attend(
         self,
@@ -60,24 +62,85 @@ class FlatRow:
         device = query.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
         query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
-        has_kernel = _has_flash_kernel(query.device, dtype, query.shape[2], value.shape[2])
-        kernel = _attend_at_once if has_kernel else _attend_run_by_run
+        is_one_operator = torch.compiler.is_compiling() and not dropout
+        output: torch.Tensor = (
+            _attend(query, key, value, self._depths, window, scale)
+            if is_one_operator
+            else self._attend_eagerly(query, key, value, window, scale, dropout)
+        )
+        return output
 
-        def attend_runs(runs: _Runs, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _attend_eagerly(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any) -> Any:
+        parts = self._parts(query, *options)
+        if len(parts) == 1:
+            return parts[0][0](query, key, value)
+        # Many branches below one long prompt: its copies are gathered again in the backward pass, and not kept.
+        return torch.cat([checkpoint(attend, queries, key, value, use_reentrant=False) for attend, queries in parts])
+
+    def _parts(self, query: torch.Tensor, *options: Any) -> list[tuple[Callable[..., torch.Tensor], torch.Tensor]]:
+        """For each group of runs: its attention as a function of its queries and of all keys and values, and those."""
+
+        def attend(runs: _Runs, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
             if runs.keys is not None:
                 key, value = key.index_select(0, runs.keys), value.index_select(0, runs.keys)
-            return kernel(runs, query, key, value, window, scale, dropout)
+            has_kernel = _has_flash_kernel(query.device, query.dtype, query.shape[2], value.shape[2])
+            return (_attend_at_once if has_kernel else _attend_run_by_run)(runs, query, key, value, *options)
 
-        if len(self._groups) == 1:
-            return attend_runs(self._groups[0], query, key, value)
-        # Many branches below one long prompt: its copies are gathered again in the backward pass, and not kept.
         queries = query.split([sum(runs.query_counts) for runs in self._groups])
-        return torch.cat(
-            [
-                checkpoint(functools.partial(attend_runs, runs), part, key, value, use_reentrant=False)
-                for runs, part in zip(self._groups, queries)
-            ]
-        )
+        return [(functools.partial(attend, runs), part) for runs, part in zip(self._groups, queries)]
+
+
+# To torch.compile the attention is one operator, so that the graph is the same for any runs.
+
+
+@functools.lru_cache(maxsize=1)
+def _row_of(depths: bytes, device: torch.device) -> FlatRow:
+    return FlatRow(np.frombuffer(depths, np.int64), device)
+
+
+@torch.library.custom_op("lm_datamodule::attend", mutates_args=())
+def _attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    depths: torch.Tensor,
+    window: int | None,
+    scale: float | None,
+) -> torch.Tensor:
+    parts = _row_of(depths.numpy().tobytes(), query.device)._parts(query, window, scale, 0.0)
+    return torch.cat([attend(queries, key, value) for attend, queries in parts]).contiguous()
+
+
+@torch.library.custom_op("lm_datamodule::attend_backward", mutates_args=())
+def _attend_backward(
+    gradient: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    depths: torch.Tensor,
+    window: int | None,
+    scale: float | None,
+) -> list[torch.Tensor]:
+    parts = _row_of(depths.numpy().tobytes(), query.device)._parts(query, window, scale, 0.0)
+    gradients = gradient.split([len(queries) for _, queries in parts])
+    of_queries, of_keys, of_values = zip(
+        *(torch.func.vjp(attend, queries, key, value)[1](part) for (attend, queries), part in zip(parts, gradients))
+    )
+    return [whole.contiguous() for whole in (torch.cat(of_queries), sum(of_keys), sum(of_values))]
+
+
+def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4])
+    ctx.options = inputs[4:]
+
+
+_attend.register_fake(lambda query, key, value, *_: query.new_empty(*query.shape[:2], value.shape[2]))
+_attend_backward.register_fake(lambda _, *inputs: [tensor.new_empty(tensor.shape) for tensor in inputs[:3]])
+_attend.register_autograd(
+    lambda ctx, gradient: (*_attend_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None),
+    setup_context=_keep_inputs,
+)
 
 
 def _runs_of(group: list[tuple[int, Array]], has_branches: bool, device: torch.device) -> _Runs:

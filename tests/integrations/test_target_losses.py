@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import cross_entropy
 
 from lm_datamodule import QA, ConfigError, TransformersTrainer, flex_mask, sdpa_mask, target_losses
@@ -354,3 +355,17 @@ def test_the_masks_take_a_whole_batch_of_any_kind():
     same_document = ours["document_ids"][:, :, None] == ours["document_ids"][:, None]
     assert sdpa_mask(ours).equal(same_document.tril()[:, None]) and sdpa_mask(theirs).equal(sdpa_mask(ours))
     assert sdpa_mask(padded()).equal(torch.ones(2, 1, 33, 33, dtype=torch.bool).tril())
+
+
+@pytest.mark.parametrize("how", ["target_losses", "the model's own loss"])
+def test_a_model_compiles_twice_on_packed_batches(how):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager" if how == "target_losses" else "eager")
+    compiled = torch.compile(model := tiny("mistral", num_hidden_layers=1), backend=counter)
+    if how == "target_losses":
+        for batch in (forest(), packed(), padded(), trees([(0, 50)] + [(48, 2)] * 12)):
+            assert_close(with_gradient(target_losses, compiled, batch), with_gradient(alone, model, batch))
+    else:
+        for batch in answers("hf").train_dataloader():
+            compiled(**batch)
+    assert counter.frame_count == 2
