@@ -40,6 +40,8 @@ class Abilities:
     """Its logits are `final_logits` of its head's output."""
     has_plain_loss: bool
     """Its own loss is the cross-entropy and `auxiliary_loss`, and nothing more."""
+    counts_from_zero: bool
+    """Its positions are those of our `position_ids`. RoBERTa's begin at 2."""
     packed_rows: int = 0
     """Its own attention has been seen to keep documents apart in a batch of so many rows."""
 
@@ -78,13 +80,14 @@ def auxiliary_loss(model: LanguageModel, outputs: Any) -> torch.Tensor | None:
 def _probe(model: LanguageModel) -> Abilities:
     if model.inner.get_output_embeddings() is None:
         raise ConfigError(f"{model.name} has no head that predicts tokens. Load it with AutoModelForCausalLM.")
+    counts_from_zero = _passes(_counts_from_zero, model)
     try:
-        why_not_flat = _why_not_flat(model)
+        why_not_flat = _why_not_flat(model) if counts_from_zero else "it does not count positions from 0"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model may raise anything
         why_not_flat = f"it cannot take another attention ({error!r})"
-    return Abilities(why_not_flat, _passes(_has_plain_head, model), _passes(_has_plain_loss, model))
+    return Abilities(why_not_flat, _passes(_has_plain_head, model), _passes(_has_plain_loss, model), counts_from_zero)
 
 
 def _passes(check: Callable[[LanguageModel], bool], model: LanguageModel) -> bool:
@@ -95,8 +98,7 @@ def _passes(check: Callable[[LanguageModel], bool], model: LanguageModel) -> boo
 
 
 def _why_not_flat(model: LanguageModel) -> str | None:
-    kinds = set(getattr(model.inner.config.get_text_config(), "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    if others := model.layer_kinds - {"full_attention", "sliding_attention"}:
         return f"it has layers of {', '.join(sorted(others))}"
     prompt, branch = np.split(_some_tokens(model, _PROMPT_TOKENS + DOCUMENT_TOKENS), [_PROMPT_TOKENS], 1)
     as_a_branch = partial(_as_a_branch, model, prompt)
@@ -129,6 +131,13 @@ def _as_a_branch(
     with call.attending(model.inner):
         outputs = model.outer(**model.inputs_of(flat_inputs(ids, torch.tensor(stride * depths[None]))))
     return outputs.logits[:, -branch.size :].float(), call
+
+
+def _counts_from_zero(model: LanguageModel) -> bool:
+    ids = _some_tokens(model, DOCUMENT_TOKENS)
+    told = _outputs(model, ids, position_ids=torch.arange(DOCUMENT_TOKENS)[None]).logits.float()
+    untold, again = (_outputs(model, ids).logits.float() for _ in range(2))
+    return difference(untold, told) <= 1e-5 + 4 * difference(untold, again)
 
 
 def _has_plain_head(model: LanguageModel) -> bool:

@@ -20,7 +20,7 @@ from lm_datamodule.rows.block import Block
 
 DOCUMENT_TOKENS, _TRIALS = 8, 6
 _ROUNDING = 1e-5  # of the largest output
-_ADVICE = (
+UNPACKING_ADVICE = (
     "Set pack=False and isolate_documents=False (trim_padding=True still saves most padding), or keep the documents "
     'apart in your own code, from the document_ids of "dict" batches.'
 )
@@ -77,7 +77,7 @@ def check_models(module: torch.nn.Module, packed_rows: int, has_loss_of_its_own:
             if packed_rows and _is_decoder(model) and model.with_weights(partial(_leaks, model, packed_rows)):
                 raise ConfigError(
                     f"{model.name} lets the documents of a packed row see each other, so it would learn from "
-                    f"contexts that do not exist. {_ADVICE}"
+                    f"contexts that do not exist. {UNPACKING_ADVICE}"
                 )
 
 
@@ -113,7 +113,8 @@ def _leaks(model: LanguageModel, rows: int) -> bool:
     def outputs(kept: Array, other: Array) -> torch.Tensor:
         return _run(model, _packed(np.vstack([other, kept]), rows))[:, DOCUMENT_TOKENS:]
 
-    return depends_on_others(model, outputs)
+    # DeepSeek V4 sums up blocks of the row, which are longer than the probe.
+    return any("compressed" in kind for kind in model.layer_kinds) or depends_on_others(model, outputs)
 
 
 def depends_on_others(model: LanguageModel, outputs: Callable[[Array, Array], torch.Tensor]) -> bool:
@@ -163,7 +164,9 @@ def _run(model: LanguageModel, batch: dict[str, Any]) -> torch.Tensor:
             found = model.outer(**model.inputs_of(batch))
         outputs: torch.Tensor = found[0 if found[0].ndim else 1].float()  # an auxiliary loss may come first
     except Exception as error:  # a model may raise anything
-        raise ConfigError(f"{model.name} cannot take a packed batch ({error!r}). {_ADVICE}") from error
+        raise ConfigError(f"{model.name} cannot take a packed batch ({error!r}). {UNPACKING_ADVICE}") from error
     if outputs.ndim != 3:
-        raise ConfigError(f"{model.name} gives one output for a whole row, and so for all its documents. {_ADVICE}")
+        raise ConfigError(
+            f"{model.name} gives one output for a whole row, and so for all its documents. {UNPACKING_ADVICE}"
+        )
     return outputs[:, -batch["input_ids"].shape[1] :]  # prompt tuning puts positions of its own first

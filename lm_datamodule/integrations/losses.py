@@ -1,6 +1,7 @@
 """The loss of each target of a batch under a transformers model, with the least work."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, overload
@@ -12,7 +13,7 @@ from lm_datamodule.integrations.abilities import Abilities, abilities_of, auxili
 from lm_datamodule.integrations.attention import attention_ends
 from lm_datamodule.integrations.flat_attention import FlatCall
 from lm_datamodule.integrations.head import at_positions, call_with_tiled_head, logit_losses
-from lm_datamodule.integrations.isolation import check_models, main_models
+from lm_datamodule.integrations.isolation import UNPACKING_ADVICE, check_models, main_models
 from lm_datamodule.integrations.models import LanguageModel
 from lm_datamodule.integrations.runs import FlatRow
 from lm_datamodule.loading.batches import kernel_keys
@@ -125,10 +126,19 @@ def _refuse_what_would_be_wrong(
             f"{model.name} cannot take the trees of share_prefixes=True: {abilities.why_not_flat}. Set "
             'share_prefixes=False. For chats, history="kept" saves about as much work.'
         )
-    rows = min(2, len(batch["input_ids"]))
-    if "position_ids" in batch and rows > abilities.packed_rows:
-        check_models(module, packed_rows=rows, has_loss_of_its_own=False)
-        abilities.packed_rows = rows
+    if "position_ids" not in batch:
+        return
+    rows, width = batch["input_ids"].shape
+    if min(2, rows) > abilities.packed_rows:
+        check_models(module, packed_rows=min(2, rows), has_loss_of_its_own=False)
+        abilities.packed_rows = min(2, rows)
+    # Llama 4 scales its queries by their place in the row, once that reaches `floor_scale`.
+    is_too_wide = width >= getattr(model.inner.config.get_text_config(), "floor_scale", math.inf)
+    if is_too_wide or not abilities.counts_from_zero:
+        raise ConfigError(
+            f"{model.name} would give the documents of a packed row of {width} other positions than they have alone. "
+            + UNPACKING_ADVICE
+        )
 
 
 def _warn_of_lost_terms(model: LanguageModel, abilities: Abilities, drops_auxiliary: bool) -> None:

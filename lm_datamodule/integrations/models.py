@@ -31,6 +31,10 @@ class LanguageModel(NamedTuple):
     def adapter(self) -> str | None:
         return str(self.outer.active_adapter) if _is_peft(_unwrapped(self.outer)) else None
 
+    @property
+    def layer_kinds(self) -> set[str]:
+        return set(getattr(self.inner.config.get_text_config(), "layer_types", None) or ())
+
     def with_weights(self, function: Callable[[], T]) -> T:
         """Call `function` while the weights are gathered."""
         if self.sharded_parent is None:

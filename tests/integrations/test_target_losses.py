@@ -41,10 +41,12 @@ OWN_ATTENTION = {
     "gpt_oss": MIXED,
     "llama4_text": {"intermediate_size_mlp": 32},
 }
-LEAKING = {
+NOT_PACKED = {
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "bloom": {},
+    "deepseek_v4": {"q_lora_rank": 8},
+    "roberta": {"is_decoder": True},  # it keeps documents apart, and would give them other positions
     "mamba": {},
 }
 
@@ -53,7 +55,7 @@ def tiny(family, **options):
     default = transformers.AutoConfig.for_model(family)
     sizes = {key: size for key, size in SIZES.items() if not isinstance(getattr(type(default), key, None), property)}
     sizes = {key: size for key, size in sizes.items() if hasattr(default, key)} | {"initializer_range": 0.2}
-    options = (FAST | OWN_ATTENTION | LEAKING).get(family, {}) | options
+    options = (FAST | OWN_ATTENTION | NOT_PACKED).get(family, {}) | options
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, **sizes | options)
@@ -133,12 +135,12 @@ def test_a_fast_family_has_the_losses_and_gradients_of_its_examples_alone(family
     assert_close([target_losses(tiny(family).bfloat16(), forest())], [alone(model, forest())], within=0.2)
 
 
-@pytest.mark.parametrize("family", OWN_ATTENTION | LEAKING)
+@pytest.mark.parametrize("family", OWN_ATTENTION | NOT_PACKED)
 def test_any_other_family_is_right_on_its_own_attention_or_is_refused(family, caplog):
     model = tiny(family)
     with caplog.at_level(logging.WARNING, "lm_datamodule"):
         assert_as_alone(model, padded())
-        if family in LEAKING:
+        if family in NOT_PACKED:
             with pytest.raises(ConfigError, match="pack=False"):
                 target_losses(model, packed())
         else:
@@ -147,6 +149,11 @@ def test_any_other_family_is_right_on_its_own_attention_or_is_refused(family, ca
     for refused in (model, tiny(family).bfloat16()):
         with pytest.raises(ConfigError, match=f'{type(model).__name__} cannot take the trees.*history="kept"'):
             target_losses(refused, forest())
+
+
+def test_rows_so_wide_that_a_model_counts_places_in_them_are_refused():
+    with pytest.raises(ConfigError, match="a packed row of 40 other positions"):
+        target_losses(tiny("llama4_text", floor_scale=32), packed())
 
 
 def answers(batch_format="dict", pack=True):
