@@ -56,6 +56,12 @@ class _Mask:
     def __init__(self, call: FlatCall, window: int | None) -> None:
         self.call, self.window = call, window
 
+    def __getitem__(self, slices: tuple[slice, ...]) -> "_Mask":
+        """Gemma 4 slices its masks even where it keeps all of them."""
+        if not all(isinstance(part, slice) and not part.start and part.stop is None for part in slices):
+            raise TypeError("it reads its mask")
+        return self
+
 
 @functools.cache
 def _register() -> None:

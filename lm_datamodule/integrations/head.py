@@ -63,7 +63,7 @@ def at_positions(values: torch.Tensor, width: int, positions: torch.Tensor) -> t
 
 def logit_losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """Cross-entropy in float32, which keeps no copy of the logits in that precision."""
-    losses: torch.Tensor = _CrossEntropy.apply(logits, targets.to(logits.device))
+    losses: torch.Tensor = _CrossEntropy.apply(logits, targets.to(logits.device))  # type: ignore[no-untyped-call]
     return losses
 
 

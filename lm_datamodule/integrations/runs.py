@@ -127,7 +127,8 @@ def _attend_backward(
     of_queries, of_keys, of_values = zip(
         *(torch.func.vjp(attend, queries, key, value)[1](part) for (attend, queries), part in zip(parts, gradients))
     )
-    return [whole.contiguous() for whole in (torch.cat(of_queries), sum(of_keys), sum(of_values))]
+    wholes = (torch.cat(of_queries), torch.stack(of_keys).sum(0), torch.stack(of_values).sum(0))
+    return [whole.contiguous() for whole in wholes]
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -165,7 +166,8 @@ def _attend_at_once(
     dropout: float,
 ) -> torch.Tensor:
     """The kernel of torch's `varlen_attn`, which itself takes no dropout, and in many releases no shared heads."""
-    edges = (runs.query_edges, runs.key_edges, max(runs.query_counts), max(runs.key_counts))
+    # The bounds are 2 at the least, since the kernel takes 1 for decoding, and goes another way.
+    edges = (runs.query_edges, runs.key_edges, max(2, *runs.query_counts), max(2, *runs.key_counts))
     reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     outputs: tuple[torch.Tensor, ...] = torch.ops.aten._flash_attention_forward(
         query, key, value, *edges, dropout, is_causal=True, return_debug_mask=False, scale=scale, **reach
@@ -209,14 +211,14 @@ def _has_flash_kernel(device: torch.device, dtype: torch.dtype, key_size: int, v
         return False
     runs = _runs_of([(6, np.arange(6)), (3, np.arange(7))], False, device)
     generator = torch.Generator().manual_seed(0)
-    tensors = [
+    query, key, value = [
         torch.randn(positions, heads, key_size, generator=generator, device="cpu").to(device, dtype)
         for positions, heads in [(9, 4), (13, 2), (13, 2)]
     ]
 
     def agrees(window: int | None) -> bool:
         found, expected = (
-            kernel(runs, *tensors, window, None, 0.0) for kernel in (_attend_at_once, _attend_run_by_run)
+            kernel(runs, query, key, value, window, None, 0.0) for kernel in (_attend_at_once, _attend_run_by_run)
         )
         return torch.allclose(found, expected, atol=0.05)
 

@@ -10,11 +10,12 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.functional import cross_entropy
 
-from lm_datamodule import QA, ConfigError, TransformersTrainer, flex_mask, sdpa_mask, target_losses
+from lm_datamodule import QA, Chat, ConfigError, TransformersTrainer, flex_mask, sdpa_mask, target_losses
 from lm_datamodule.integrations import head, runs
 from tests.integrations.test_isolation import SIZES
 from tests.integrations.test_models import adapted, not_causal
 from tests.integrations.test_transformers import trainer_of
+from tests.rows.test_trees import SYSTEM_FIRST, turns
 from tests.support import jsonl, module
 from tests.training import on_ranks
 
@@ -172,6 +173,14 @@ def test_it_takes_the_batches_of_a_loader(batch_format, pack):
     batch = next(iter(answers(batch_format, pack).train_dataloader()))
     for family in ("llama", "gemma2"):
         assert_as_alone(tiny(family), batch)
+
+
+def test_a_model_whose_last_layers_share_keys_is_fast_too():
+    sizes = {"vocab_size": 260, "vocab_size_per_layer_input": 260, "hidden_size": 16, "intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 16}
+    config = transformers.Gemma4TextConfig(**sizes | WINDOW, layer_types=2 * MIXED["layer_types"])
+    torch.manual_seed(0)
+    assert_as_alone(transformers.Gemma4ForCausalLM(config), forest())
 
 
 def test_only_what_a_target_sees_is_run_and_only_targets_get_logits():
@@ -376,3 +385,27 @@ def test_a_model_compiles_twice_on_packed_batches(how):
         for batch in answers("hf").train_dataloader():
             compiled(**batch)
     assert counter.frame_count == 2
+
+
+def test_code_that_reads_every_key_that_varies_compiles_once_if_it_is_dynamic():
+    def read(batch):
+        return batch["cu_seq_lens_q"].diff() * batch["max_length_q"] / batch["num_items_in_batch"]
+
+    compiled = torch.compile(read, backend=(counter := CompileCounterWithBackend("eager")), dynamic=True)
+    assert len({tuple(compiled(batch).tolist()) for batch in answers("hf").train_dataloader()}) > 1
+    assert counter.frame_count == 1
+
+
+def test_the_trainer_makes_the_same_step_on_trees_as_on_separate_examples():
+    path = jsonl(
+        "c.jsonl", ({"messages": turns("a", "b", f"c{i}", "d", system="Be brief, and kind.")} for i in range(6))
+    )
+
+    def trained(**options):
+        made = module(Chat(path, chat_template=SYSTEM_FIRST, pack=True, **options), seq_len=512)
+        (trainer := trainer_of(made, tiny("mistral"), max_steps=1, **SGD)).train()
+        return torch.tensor(weights(trainer)), int(torch.tensor(trainer.seen[0][1]).eq(ord("B")).sum())
+
+    (shared, few), (separate, many) = trained(share_prefixes=True), trained()
+    assert few < many == 12
+    assert_close([shared], [separate])
