@@ -14,7 +14,7 @@ from lm_datamodule import QA, Chat, ConfigError, TransformersTrainer, flex_mask,
 from lm_datamodule.integrations import head, runs
 from tests.integrations.test_isolation import SIZES
 from tests.integrations.test_models import adapted, not_causal
-from tests.integrations.test_transformers import trainer_of
+from tests.integrations.test_transformers import SGD, trainer_of, weights
 from tests.rows.test_trees import SYSTEM_FIRST, turns
 from tests.support import jsonl, module
 from tests.training import on_ranks
