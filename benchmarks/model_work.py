@@ -8,6 +8,7 @@ parameters. `--time` runs such a model on a GPU, or a small one on the CPU.
 
 import argparse
 import copy
+import ctypes
 import json
 import random
 import statistics
@@ -25,6 +26,7 @@ from torch.nn.functional import logsigmoid, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.measure import peak_megabytes
 from lm_datamodule import Chat, LMDataModule, Pairs, pair_sums, target_losses
 
 SEQ_LEN, LONGEST_PAIR, TINY, FEW_IDS = 8192, 4096, 16, 64
@@ -194,6 +196,18 @@ def timed_passes(model, batches, loss_of):
     return seconds[1:]
 
 
+def peak_gigabytes(model, batches, loss_of):
+    """Return the most memory that the largest batch adds to the model's own."""
+    batch = on(model, max(batches, key=lambda batch: batch["input_ids"].numel()))
+    if model.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss_of(batch).backward()
+        return (torch.cuda.max_memory_allocated() - before) / 1e9
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed would be used again, and not be counted
+    return peak_megabytes(lambda: loss_of(batch).backward())[0] / 1e3
+
+
 def llama(layers, width, inner, heads, shared_heads, vocabulary):
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary}
     heads = {"num_attention_heads": heads, "num_key_value_heads": shared_heads}
@@ -215,16 +229,14 @@ def measure(records, tokenizer):
         with torch.device("cuda" if has_gpu else "cpu"):
             model = llama(16, 2048, 8192, 32, 8, 128256).bfloat16() if has_gpu else llama(2, 256, 1024, 4, 2, 2048)
         for name, batches, loss_of in contenders(model, records, tokenizer):
-            if has_gpu:
-                torch.cuda.reset_peak_memory_stats()
             try:
                 seconds = timed_passes(model.train(), batches, loss_of)
             except torch.OutOfMemoryError:
                 print(f"  {name:40} out of memory")
                 continue
-            median, memory = statistics.median(seconds), torch.cuda.max_memory_allocated() / 1e9 if has_gpu else None
-            spread = (max(seconds) - min(seconds)) / 2 / median
-            print(f"  {name:40} {median:6.2f} s ±{spread:3.0%}" + (f" {memory:5.1f} GB" if memory else ""), flush=True)
+            median, memory = statistics.median(seconds), peak_gigabytes(model, batches, loss_of)
+            spread = f" ±{(max(seconds) - min(seconds)) / 2 / median:3.0%}" if has_gpu else ""
+            print(f"  {name:40} {median:6.2f} s{spread} {memory:6.2f} GB", flush=True)
         del model, loss_of
 
 

@@ -1,4 +1,4 @@
-"""Train SmolLM2 on preference pairs with DPO, packed.
+"""Train SmolLM2 on preference pairs with DPO. Each prompt runs through the model once.
 
 python examples/dpo.py pairs.jsonl [steps] [seq_len]
 """
@@ -41,7 +41,7 @@ class DPO(LightningModule):
 
 def main(path, steps=100, seq_len=2048):
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    data = LMDataModule(Pairs(path, pack=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1)
+    data = LMDataModule(Pairs(path, pack=True, share_prefixes=True), tokenizer=tokenizer, seq_len=seq_len, batch_size=1)
     model, trainer = DPO(), Trainer(max_steps=steps, logger=False, enable_checkpointing=False, num_sanity_val_steps=0)
     trainer.fit(model, data)
     print(f"validation loss: {trainer.validate(model, data, verbose=False)[0]['val_loss']:.3f}, from 0.693")

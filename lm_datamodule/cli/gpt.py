@@ -64,20 +64,18 @@ class GPT(LightningModule):
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.02)
 
-    def hidden(
-        self, input_ids: Tensor, position_ids: Tensor | None = None, document_ids: Tensor | None = None
-    ) -> Tensor:
+    def hidden(self, input_ids: Tensor, position_ids: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         x = self.tokens(input_ids) + self.positions(position_ids)
-        mask = None if document_ids is None else sdpa_mask(document_ids)
         for layer in self.layers:
             x = layer(x, mask)
         return self.norm(x)  # type: ignore[no-any-return]
 
     def forward(self, batch: dict[str, Any]) -> Tensor:
         """Return the loss of each target, [B, T], with 0 where there is none."""
-        hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), batch.get("document_ids"))
+        mask = sdpa_mask(batch) if "position_ids" in batch else None
+        hidden = self.hidden(batch["input_ids"], batch.get("position_ids"), mask)
         logits = functional.linear(hidden, self.tokens.weight).float().flatten(0, 1)
         return functional.cross_entropy(logits, batch["targets"].flatten(), reduction="none").view_as(batch["targets"])
 

@@ -19,6 +19,7 @@ from lm_datamodule.integrations.head import final_logits
 from lm_datamodule.integrations.isolation import (
     DOCUMENT_TOKENS,
     check_models,
+    counts_from_zero,
     depends_on_others,
     difference,
     undisturbed,
@@ -40,8 +41,6 @@ class Abilities:
     """Its logits are `final_logits` of its head's output."""
     has_plain_loss: bool
     """Its own loss is the cross-entropy and `auxiliary_loss`, and nothing more."""
-    counts_from_zero: bool
-    """Its positions are those of our `position_ids`. RoBERTa's begin at 2."""
     packed_rows: int = 0
     """Its own attention has been seen to keep documents apart in a batch of so many rows."""
 
@@ -80,14 +79,15 @@ def auxiliary_loss(model: LanguageModel, outputs: Any) -> torch.Tensor | None:
 def _probe(model: LanguageModel) -> Abilities:
     if model.inner.get_output_embeddings() is None:
         raise ConfigError(f"{model.name} has no head that predicts tokens. Load it with AutoModelForCausalLM.")
-    counts_from_zero = _passes(_counts_from_zero, model)
     try:
-        why_not_flat = _why_not_flat(model) if counts_from_zero else "it does not count positions from 0"
+        why_not_flat = (
+            _why_not_flat(model) if _passes(counts_from_zero, model) else "it does not count positions from 0"
+        )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model may raise anything
         why_not_flat = f"it cannot take another attention ({error!r})"
-    return Abilities(why_not_flat, _passes(_has_plain_head, model), _passes(_has_plain_loss, model), counts_from_zero)
+    return Abilities(why_not_flat, _passes(_has_plain_head, model), _passes(_has_plain_loss, model))
 
 
 def _passes(check: Callable[[LanguageModel], bool], model: LanguageModel) -> bool:
@@ -131,13 +131,6 @@ def _as_a_branch(
     with call.attending(model.inner):
         outputs = model.outer(**model.inputs_of(flat_inputs(ids, torch.tensor(stride * depths[None]))))
     return outputs.logits[:, -branch.size :].float(), call
-
-
-def _counts_from_zero(model: LanguageModel) -> bool:
-    ids = _some_tokens(model, DOCUMENT_TOKENS)
-    told = _outputs(model, ids, position_ids=torch.arange(DOCUMENT_TOKENS)[None]).logits.float()
-    untold, again = (_outputs(model, ids).logits.float() for _ in range(2))
-    return difference(untold, told) <= 1e-5 + 4 * difference(untold, again)
 
 
 def _has_plain_head(model: LanguageModel) -> bool:

@@ -79,6 +79,11 @@ def check_models(module: torch.nn.Module, packed_rows: int, has_loss_of_its_own:
                     f"{model.name} lets the documents of a packed row see each other, so it would learn from "
                     f"contexts that do not exist. {UNPACKING_ADVICE}"
                 )
+            if packed_rows and _is_decoder(model) and not model.with_weights(partial(counts_from_zero, model)):
+                raise ConfigError(
+                    f"{model.name} would give the documents of a packed row other positions than they have alone. "
+                    + UNPACKING_ADVICE
+                )
 
 
 @contextlib.contextmanager
@@ -117,16 +122,24 @@ def _leaks(model: LanguageModel, rows: int) -> bool:
     return any("compressed" in kind for kind in model.layer_kinds) or depends_on_others(model, outputs)
 
 
+def counts_from_zero(model: LanguageModel) -> bool:
+    """Are the model's own positions those of our `position_ids`? RoBERTa's begin at 2."""
+    inputs = _plain(np.random.default_rng(0).integers(0, _ordinary_ids(model), (1, DOCUMENT_TOKENS)))
+    told = _run(model, inputs | {"position_ids": torch.arange(DOCUMENT_TOKENS)[None]})
+    untold, again = _run(model, inputs), _run(model, inputs)
+    return difference(untold, told) <= _ROUNDING + 4 * difference(untold, again)
+
+
 def depends_on_others(model: LanguageModel, outputs: Callable[[Array, Array], torch.Tensor]) -> bool:
     """Whether `outputs(kept, other)`, which are those of the tokens `kept`, change by more than rounding explains.
 
     Most models give the very same output. A mixture of experts rounds differently in other company, and that noise is
     measured where nothing can leak: by moving a row within its batch.
     """
-    rng, ids = np.random.default_rng(0), model.inner.config.get_text_config().vocab_size // 2
+    rng, ids = np.random.default_rng(0), _ordinary_ids(model)
 
     def draw() -> Array:
-        return rng.integers(0, ids + 1, (1, DOCUMENT_TOKENS))
+        return rng.integers(0, ids, (1, DOCUMENT_TOKENS))
 
     kept, least_change, most_noise = draw(), math.inf, 0.0
     for _ in range(_TRIALS):
@@ -137,6 +150,11 @@ def depends_on_others(model: LanguageModel, outputs: Callable[[Array, Array], to
         if least_change <= _ROUNDING + 4 * most_noise:
             return False
     return True
+
+
+def _ordinary_ids(model: LanguageModel) -> int:
+    """How many ids to draw from. The last ones are often special."""
+    return int(model.inner.config.get_text_config().vocab_size) // 2 + 1
 
 
 def _plain(ids: Array) -> dict[str, Any]:

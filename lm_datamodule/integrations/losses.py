@@ -133,8 +133,7 @@ def _refuse_what_would_be_wrong(
         check_models(module, packed_rows=min(2, rows), has_loss_of_its_own=False)
         abilities.packed_rows = min(2, rows)
     # Llama 4 scales its queries by their place in the row, once that reaches `floor_scale`.
-    is_too_wide = width >= getattr(model.inner.config.get_text_config(), "floor_scale", math.inf)
-    if is_too_wide or not abilities.counts_from_zero:
+    if width >= getattr(model.inner.config.get_text_config(), "floor_scale", math.inf):
         raise ConfigError(
             f"{model.name} would give the documents of a packed row of {width} other positions than they have alone. "
             + UNPACKING_ADVICE

@@ -130,6 +130,8 @@ def test_an_encoder_may_be_a_decoder_a_helper_or_a_classifier_of_pairs():
     assert fitted(
         "lightning", transformers.RobertaForCausalLM(transformers.RobertaConfig(**SIZES, is_decoder=True)), data()
     )
+    with pytest.raises(ConfigError, match="other positions than they have alone"):
+        check_isolation(transformers.RobertaForCausalLM(transformers.RobertaConfig(**SIZES, is_decoder=True)))
     check_isolation(torch.nn.ModuleList([not_causal("T5"), tiny("llama"), not_causal("RobertaForMaskedLM")]))
 
     class Scores(Holder):

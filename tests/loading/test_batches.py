@@ -127,7 +127,8 @@ def test_the_built_in_gpt_does_too(path):
     expected = pytest.approx(one_at_a_time(lambda ids: model.hidden(ids) @ model.tokens.weight.T, path), rel=1e-5)
     packed = evaluation(path, True)
     assert sum(model(batch).sum().item() for batch in packed) == expected
-    assert sum(model(batch | {"document_ids": None}).sum().item() for batch in packed) != expected
+    leaking = ({key: batch[key] for key in ("input_ids", "targets")} for batch in packed)
+    assert sum(model(batch).sum().item() for batch in leaking) != expected
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

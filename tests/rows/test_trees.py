@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from lm_datamodule import Chat, ConfigError, DataError, Mix, Pairs, ResumeError, Text
+from lm_datamodule.cli.gpt import GPT
 from tests.loading.test_examples import DIVIDING
 from tests.support import PLAIN_CHAT, byte_tokenizer, jsonl, module, plain, rows, spelt, write
 
@@ -140,6 +141,16 @@ def test_trees_mix_with_windows_and_masks_and_resume_on_workers():
     assert first + plain(resumed.train_dataloader()) == expected
     with pytest.raises(ResumeError, match="share_prefixes"):
         made({"pack": True}, shuffle=True).load_state_dict(data.state_dict())
+
+
+def test_the_built_in_model_has_the_loss_of_the_separate_examples():
+    path = jsonl("a.jsonl", ({"messages": turns("a" * n, "b", "c", "d")} for n in range(1, 6)))
+    model = GPT(260, 99, None, width=8, layers=1, heads=2)
+    alone, shared = (
+        sum(model(batch).sum().item() for batch in module(source, seq_len=99).train_dataloader())
+        for source in (Chat(path, chat_template=DIVIDING), Chat(path, chat_template=DIVIDING, **SHARED))
+    )
+    assert shared == pytest.approx(alone, rel=1e-6)
 
 
 def test_what_cannot_hold_a_tree_is_refused():
