@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lm_datamodule.base.errors import ConfigError
+
 if TYPE_CHECKING:
     from torch.nn.attention.flex_attention import BlockMask
 
 
 def attention_ends(batch: Mapping[str, Any] | torch.Tensor) -> torch.Tensor:
-    """[B, T], for a batch or its `document_ids`: query q sees key k where `k <= q < ends[k]`."""
+    """[B, T], for a batch, its `document_ids` or its `attention_ends`: q sees key k where `k <= q < ends[k]`."""
     if isinstance(batch, torch.Tensor):
         documents = (batch != batch.roll(1, 1)).cumsum(1)
-    elif "attention_ends" in batch:
+        return batch.where(_are_ends(batch), torch.searchsorted(documents, documents, right=True))
+    if "attention_ends" in batch:
         return torch.as_tensor(batch["attention_ends"])
-    elif "position_ids" in batch:
+    if "position_ids" in batch:
         documents = (batch["position_ids"] == 0).cumsum(1)
     else:
         documents = torch.zeros_like(batch["input_ids"])
@@ -44,6 +47,13 @@ def flex_mask(batch: Mapping[str, Any] | torch.Tensor) -> "BlockMask":
 
 def cu_seqlens(document_ids: torch.Tensor) -> torch.Tensor:
     """The int32 edges of the documents in the batch flattened to [B * T], from 0 to B * T, for varlen kernels."""
+    if not isinstance(document_ids, torch.Tensor) or _are_ends(document_ids):
+        raise ConfigError("cu_seqlens() takes document_ids. The trees of share_prefixes need sdpa_mask or flex_mask.")
     is_start = torch.ones_like(document_ids, dtype=torch.bool)
     is_start[:, 1:] = document_ids[:, 1:] != document_ids[:, :-1]
     return torch.cat([is_start.flatten(), is_start.new_ones(1)]).nonzero().flatten().to(torch.int32)
+
+
+def _are_ends(values: torch.Tensor) -> torch.Tensor:
+    """Every row of `attention_ends` ends in its width, which `document_ids` never reach."""
+    return (values[:, -1] == values.shape[1]).all()

@@ -58,7 +58,7 @@ class ExamplePlan:
 
     @property
     def widest_scattered(self) -> list[int]:
-        """The first document and the width of the widest group that does not fit one row. Empty if all do."""
+        """The first document and the width of the widest divided record. Empty if every group fits one row."""
         return self.arrays["widest_scattered"].tolist()  # type: ignore[no-any-return]
 
     def before(self, rows: Ints) -> RowTotals:

@@ -33,7 +33,10 @@ def plan_examples(index: Arrays, corpus: Corpus, is_chosen: Array, fitting: Fitt
     group_edges = None
     if record_starts is not None:
         group_edges = np.append(np.flatnonzero(_opens_group(documents, record_starts)), len(documents))
-    scattered = [] if group_edges is None else _widest_scattered(documents, widths - depths, group_edges, fitting)
+    scattered = []
+    if group_edges is not None and _are_scattered(widths - depths, group_edges, fitting):
+        whole_widths = np.diff(index["starts"], append=corpus.size) - fitting.unused_tokens - shared
+        scattered = _widest_divided(index, whole_widths * is_chosen, fitting)
     yield reported | {"widest_scattered": np.array(scattered, np.int64)}
     if scattered:
         return
@@ -90,14 +93,18 @@ def _opens_group(documents: Array, record_starts: Ints | None) -> Array:
     return opens
 
 
-def _widest_scattered(documents: Array, widths: Array, group_edges: Ints, fitting: Fitting) -> list[int]:
-    """Without packing, a row has a line for each side and no more."""
-    group_widths = sums_between(widths, group_edges)
-    is_scattered = group_widths > fitting.seq_len if fitting.packs else np.diff(group_edges) > fitting.sides
-    if not is_scattered.any():
-        return []
-    widest = (group_widths * is_scattered).argmax()
-    return [documents[group_edges[widest]], group_widths[widest]]
+def _are_scattered(widths: Array, group_edges: Ints, fitting: Fitting) -> bool:
+    """Return whether some group needs several rows. Without packing, a row has a line for each side and no more."""
+    if fitting.packs:
+        return bool((sums_between(widths, group_edges) > fitting.seq_len).any())
+    return bool((np.diff(group_edges) > fitting.sides).any())
+
+
+def _widest_divided(index: Arrays, widths: Ints, fitting: Fitting) -> list[int]:
+    """Return the first document and the width of the widest divided record. Nothing is cut, so that width will do."""
+    edges = np.append(np.flatnonzero(index["opens_record"]), len(widths))
+    record_widths = sums_between(widths, edges) * (np.diff(edges) > fitting.sides)
+    return [edges[record_widths.argmax()], record_widths.max()]
 
 
 def _zeros(count: int) -> Ints:

@@ -93,6 +93,9 @@ class Fitted(NamedTuple):
         lengths, unit_edges = ends - starts, np.append(np.flatnonzero(opens_unit), len(documents))
         rooms = _rooms(lengths, unit_edges, shared := shared[documents], fitting)
         is_overlong = lengths > rooms
+        if fitting.packs and fitting.overlong == "drop":  # the sides of a pair may be divided into many documents
+            unit_widths = sums_between(lengths - fitting.unused_tokens - shared, unit_edges)
+            is_overlong |= (unit_widths > fitting.seq_len).repeat(np.diff(unit_edges))
         spans = _spans_that_fit(index, span_edges, documents, rooms, is_overlong, fitting)
         # An example with no span is dropped, and one that is too long ends with its last span that fits.
         kept = np.flatnonzero((sums_between(spans.counts == 0, unit_edges) == 0).repeat(np.diff(unit_edges)))

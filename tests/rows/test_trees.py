@@ -1,11 +1,12 @@
 """`share_prefixes`: each target keeps the context that it has in its example alone."""
 
 import random
+import re
 from collections import Counter
 
 import pytest
 
-from lm_datamodule import Chat, ConfigError, DataError, Mix, Pairs, ResumeError, Text
+from lm_datamodule import Chat, ConfigError, DataError, Mix, Pairs, ResumeError, Text, cu_seqlens, sdpa_mask
 from lm_datamodule.cli.gpt import GPT
 from tests.loading.test_examples import DIVIDING
 from tests.support import PLAIN_CHAT, byte_tokenizer, jsonl, module, plain, rows, spelt, write
@@ -151,6 +152,31 @@ def test_the_built_in_model_has_the_loss_of_the_separate_examples():
         for source in (Chat(path, chat_template=DIVIDING), Chat(path, chat_template=DIVIDING, **SHARED))
     )
     assert shared == pytest.approx(alone, rel=1e-6)
+
+
+def test_the_masks_take_attention_ends_in_place_of_document_ids():
+    path = jsonl("a.jsonl", [{"messages": turns("ab", "c", "d", "e")}])
+    (batch,) = module(Chat(path, chat_template=DIVIDING, **SHARED), seq_len=14).train_dataloader()
+    assert sdpa_mask(batch["attention_ends"]).equal(sdpa_mask(batch))
+    for given in (batch, batch["attention_ends"]):
+        with pytest.raises(ConfigError, match="takes document_ids"):
+            cu_seqlens(given)
+
+
+@pytest.mark.parametrize("sharing", [{"pack": True}, SHARED])
+def test_a_divided_pair_that_is_too_long_is_dropped_or_gets_a_length_that_will_do(sharing):
+    long = {
+        side: turns("q" * 10, text, "r" * 10, text) for side, text in (("chosen", "a" * 10), ("rejected", "b" * 10))
+    }
+    path = jsonl("a.jsonl", [long, {"chosen": turns("x", "y"), "rejected": turns("x", "z")}])
+
+    def pairs(seq_len, **options):
+        data = module(Pairs(path, chat_template=DIVIDING, **sharing, **options), seq_len=seq_len)
+        return sum(batch["num_pairs"] for batch in data.train_dataloader())
+
+    with pytest.raises(DataError, match="line 1") as caught:
+        pairs(40)
+    assert (pairs(int(re.search(r"seq_len=(\d+)", str(caught.value))[1])), pairs(60, overlong="drop")) == (2, 1)
 
 
 def test_what_cannot_hold_a_tree_is_refused():
