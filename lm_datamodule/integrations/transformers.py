@@ -18,6 +18,7 @@ from lm_datamodule.feed import Feed, Loop
 from lm_datamodule.integrations.isolation import check_model
 from lm_datamodule.integrations.losses import has_plain_loss, target_losses
 from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
+from lm_datamodule.integrations.tree_guard import guard_against_unmasked_trees
 from lm_datamodule.loading.rank_topology import RankTopology
 from lm_datamodule.order.batching import Cursor
 from lm_datamodule.order.plan import Topology
@@ -273,12 +274,16 @@ class TransformersTrainer(transformers.Trainer):  # type: ignore[misc,name-defin
         return result
 
     def _check_model(self) -> None:
-        """For "dict" batches, that is left to `target_losses` or to the subclass."""
-        if self.feed.options.batch_format == "hf" and not self._is_model_checked:
+        """For "dict" batches, the probe is left to `target_losses` or to the subclass."""
+        if self._is_model_checked:
+            return
+        if self.feed.options.batch_format == "hf":
             check_model(self.model, self.feed)
             fit_targets_to_prompt_tuning(self.model)
             self._uses_target_losses = not self._overrides_loss and has_plain_loss(self.model)
-            self._is_model_checked = True
+        elif any(source.has_trees for source in self.feed.sources):
+            guard_against_unmasked_trees(self.model)
+        self._is_model_checked = True
 
 
 class _Watch(transformers.TrainerCallback):  # type: ignore[misc,name-defined]

@@ -23,6 +23,7 @@ from lm_datamodule.integrations.lightning.dataloaders import EvalDataLoader, Pro
 from lm_datamodule.integrations.lightning.tracker import Tracker
 from lm_datamodule.integrations.metrics import LossMetrics
 from lm_datamodule.integrations.models import fit_targets_to_prompt_tuning
+from lm_datamodule.integrations.tree_guard import guard_against_unmasked_trees
 from lm_datamodule.options import BatchFormat, LossUnit, OnChange, Options
 from lm_datamodule.reports.export import export_shards
 from lm_datamodule.reports.summary import Summary, summarise
@@ -373,11 +374,16 @@ class LMDataModule(LightningDataModule):
 
     def _check_model(self, trainer: Trainer) -> None:
         """Probe the model once in each run of a Trainer, before its first step of any kind."""
-        if self.feed.options.batch_format == "hf" and not self._is_model_checked:
-            self._is_model_checked = True
-            internals.call_like_a_step(trainer, functools.partial(check_model, trainer.lightning_module, self.feed))
-            for handle in fit_targets_to_prompt_tuning(trainer.lightning_module):
-                patches.on_end(trainer, handle.remove)
+        if self._is_model_checked:
+            return
+        self._is_model_checked, model, hooks = True, trainer.lightning_module, []
+        if self.feed.options.batch_format == "hf":
+            internals.call_like_a_step(trainer, functools.partial(check_model, model, self.feed))
+            hooks = fit_targets_to_prompt_tuning(model)
+        elif any(source.has_trees for source in self.feed.sources):
+            hooks = guard_against_unmasked_trees(model)
+        for hook in hooks:
+            patches.on_end(trainer, hook.remove)
 
     def _skip_validation(self, trainer: Trainer, is_set_up: bool) -> None:
         if type(self).val_dataloader is LMDataModule.val_dataloader:
